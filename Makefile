@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint benchmarks score docs dashboards screenshot
+.PHONY: demo test test-all lint benchmarks score docs dashboards screenshot
 
 demo: .venv/installed
 	$(BIN)/distobs demo $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-test
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
+
+test-all: .venv/installed-dev
 	tests/get_servers.sh
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,6 +39,10 @@ screenshot: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-test: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@
 
 .venv/installed-dev: .venv/installed

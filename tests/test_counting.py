@@ -297,6 +297,7 @@ def test_own_metrics_and_the_scripts_registry_are_exported(launch):
     assert len(job.warnings()) == 2
 
 
+@pytest.mark.quick
 def test_an_optimizer_and_scheduler_made_before_start_are_counted(launch):
     source = """
         import distobs

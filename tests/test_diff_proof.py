@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from distobs.cli.main import main
 from distobs.dumper.core import Dumper
 from support.jobs import Job, torchrun
+from support.tiers import slow_to_start
 
 MODEL = "distilbert/distilgpt2"
 SHARDED = """
@@ -91,6 +92,7 @@ def diff(*arguments):
 
 
 @pytest.fixture(scope="module")
+@slow_to_start
 def gpt2_runs(tmp_path_factory):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -92,6 +92,7 @@ def test_abort_after_ends_a_critical_job_once_its_evidence_is_saved(launch):
     job.until(lambda: not job.pids())
 
 
+@pytest.mark.quick
 def test_a_wait_becomes_critical_after_hang_after_and_stays_in_the_summary_after_ctrl_c(launch):
     job = launch(SCRIPT, torchrun(2), DISTOBS_HANG_AFTER="4", DISTOBS_STALL_AFTER="2")
     job.logged("CRITICAL  Rank 1 is asleep or blocked on a lock in step 11")

@@ -78,6 +78,7 @@ def test_mp_spawn_keeps_the_exception_that_it_catches(launch, tmp_path, agent_is
     assert "CRITICAL  Rank 1 raised KeyError: 'labels'" in job.log
 
 
+@pytest.mark.quick
 def test_spawned_loader_workers_and_other_children_are_not_ranks(launch):
     source = """
 if __name__ == "__main__":
@@ -243,6 +244,7 @@ def test_run_waits_for_one_last_scrape_only_if_something_has_scraped(launch):
     assert scraped.wait() == 0
 
 
+@pytest.mark.quick
 def test_a_crash_after_a_wrapper_scripts_helper_is_still_named(launch):
     source = "toy.network()(torch.ones(1, 16)); import ctypes; ctypes.string_at(0)"
     wrapper = "python -c \"import torch; from support.steering import gate; gate('helper')\"; while [ ! -e end.gate ]; do sleep 0.1; done; python train.py"

@@ -112,6 +112,7 @@ def outcome(job, ranks=1):
     return [{name: value for name, value in said.items() if name != "pid"} for said in job.reached("done", ranks)]
 
 
+@pytest.mark.quick
 def test_weights_random_state_and_collectives_are_identical_and_the_model_loads_elsewhere(launch):
     watched = launch(TRAIN, torchrun(2))
     assert outcome(watched, 2) == outcome(launch(TRAIN, torchrun(2), watched=False), 2)

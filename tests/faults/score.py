@@ -24,6 +24,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 from support.ports import free_port
+from support.tiers import slow_to_start
 
 HERE = Path(__file__).resolve().parent
 FAULT_DEADLINE_S = 45
@@ -72,6 +73,7 @@ class Case:
 class Job:
     """A command under `distobs run`, on a free loopback port, with a folder of its own."""
 
+    @slow_to_start
     def __init__(self, source, world="3", **env):
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name)

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from distobs.model import runtime
 from support.ports import free_port
+from support.tiers import slow_to_start
 
 PATIENCE_SECONDS = float(os.environ.get("TEST_PATIENCE", 180))
 PRELUDE = """\
@@ -28,6 +29,7 @@ from support.steering import gate, reached
 """
 
 
+@slow_to_start
 def need(program):
     if path := shutil.which(program):
         return path
@@ -83,6 +85,7 @@ class Metrics:
 
 
 class Job:
+    @slow_to_start
     def __init__(self, folder, source, command=PYTHON, watched=True, prefix=(), prelude=PRELUDE, output=None, **env):
         self.folder, self.port, self._mark = Path(folder), free_port(), uuid.uuid4().hex
         self.folder.mkdir(exist_ok=True)
