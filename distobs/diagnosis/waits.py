@@ -84,19 +84,29 @@ class WaitGraph:
         unmatched = [issued for issued in history if self._absent_known(issued)]
         # A send or receive that was only posted does not hold the rank up, unless nothing else does.
         issued = min(unmatched, key=lambda issued: issued.call.op in ("send", "recv"), default=history[-1])
-        if not unmatched and not certain:
+        if not unmatched and not certain and not self._awaits_a_lost_node(issued):
             return None
         return Wait(issued, self.absent(issued), certain and len({each.call.channel for each in unmatched}) <= 1)
 
     def _blocked_in_torch(self, rank: int, last: Issued) -> bool:
         state, stack = self._view.ranks[rank], self._view.stack(rank)
-        if state.phase != "backward":
-            return state.phase == "wait"
-        # DDP waits at the end of backward, in C++; a hook of the user's on top of the stack is no such wait.
-        in_engine = not stack or origin(stack[0].file) == MACHINERY
+        if state.phase == "wait":
+            return True
+        if state.phase == "backward":
+            # DDP waits at the end of backward, in C++; a hook of the user's on top of the stack is no such wait.
+            in_ddp = not stack or origin(stack[0].file) == MACHINERY
+        else:
+            # Its reducer also waits before a forward pass, as when the ranks agree on new buckets in their second step.
+            in_ddp = bool(stack) and stack[0].file.endswith("/torch/nn/parallel/distributed.py")
         detail = self._view.snapshot.details[rank]
         computing = detail.stacks is not None and (detail.stacks.cpu or 0) > 0.5
-        return in_engine and not computing and last.op.step == state.steps and last.op.batch == state.batch
+        return in_ddp and not computing and last.op.step == state.steps and last.op.batch == state.batch
+
+    def _awaits_a_lost_node(self, issued: Issued) -> bool:
+        """A lost node's counts are unknown, so only a line that waits in so many words shows it."""
+        lost = (rank for node in self._view.snapshot.lost for rank in node.ranks)
+        waits = any("wait(" in frame.text for frame in self._view.stack(issued.rank)[:1])
+        return waits and not self.absent(issued).isdisjoint(lost)
 
     def _seems_to_wait(self, rank: int) -> bool:
         stack = self._view.stack(rank)
