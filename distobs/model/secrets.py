@@ -1,63 +1,223 @@
-"""Masks secrets in the environment, command lines, the store and free text."""
+"""Masks secrets in the environment, command lines, the store and free text.
+
+Ranks import this, so patterns are compiled at their first use. Each takes linear time: it either starts only at the
+beginning of a word, or looks a bounded way ahead.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
 
+from distobs.model.secret_names import ORDINARY, SECRET, STEMS, is_header, is_password, secrecy, words_of
+
 MASK = "***"
-_WORDS = r"token(?!s|iz)|secret|passw(?:or)?d|passphrase|credential|api[_-]?key|access[_-]?key|private[_-]?key"
-_SECRET_NAME = re.compile(
-    rf"{_WORDS}|(?:^|[_\-/.])(?:key|pass|pwd(?<!^pwd)|pat|auth|dsn|jwt|sas|cookie|headers)(?:$|[_\-/.])"
-    r"|authorization|webhook|connection_?string|signature|^distobs/",
-    re.I,
+MAX_REMEMBERED = 1024
+_LEAST_KNOWN_LENGTH = 8  # a shorter value would be found in ordinary words
+_JUDGED_LENGTH = 256  # of a value's beginning, which decides whether it is masked
+
+_QUOTE = r"""\\{0,7}["']"""  # escaped once more by each repr or shell around it
+_IN_URL = r"""(?:(?!://)[^\s"])"""
+# Secrets that are known by their own form. The first group stays.
+_FORMS = (
+    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)(?:[^-]|-(?!----))+",
+    # A URL's password may hold `/` and `@`. But `host.org:80/a@b` and `host:80/image@sha256:` have none.
+    r"""(://(?!(?:localhost|[\w-]{1,63}\.[\w.-]{1,200}):\d{1,5}/)[^/\s:\["]{0,256}:)"""
+    rf"(?:{_IN_URL}{{1,512}}?(?=@[\w-]{{1,63}}\.[\w.-]{{1,200}}[:/])|{_IN_URL}{{1,512}}(?=@(?!sha256:)))",
+    r"(://)[^/\s:@]{16,512}(?=@)",
+    r"(\w:)[^\s:]{1,128}(?=@tcp\()",
+    r"(hooks\.slack\.com/\w{1,20}/|discord(?:app)?\.com/api/webhooks/|\.webhook\.office\.com/)[\w/@-]+",
+    r"(\b[Bb]earer )(?!auth|token\b)[\w.~+/=-]{8,}",
+    r"(\b(?:Basic|Token) )(?![A-Za-z][a-z]{0,20}\b)[\w.~+/=-]{8,}",
+    r"()(?<![\w-])(?:hf_(?=[A-Za-z0-9]{16})|gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|wandb_v1_|AIza|A[KS]IA)[\w-]{16,}",
+    r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+    r"""(\bcurl\b[^\n]{0,200}? (?:-u ?|--user[ =])["']?[^\s:]{1,128}:)[^\s"']+""",
+    r"""(\b(?:sshpass|(?:docker|podman|registry) login)\b[^\n]{0,200}? -p ?["']?|\bmysql\b[^\n]{0,200}? -p)[^\s"']+""",
+    r"""(\bwandb login (?:--\w{1,20} ){0,3}["']?)\w{16,}""",
+    r"(\blogin \S{1,128}\s{1,16}password )\S+",
+    r"""((?:\bauth ?= ?|Auth)\(["'][^"'\n]{0,128}["'], ?["']|\blogin\(["'](?=[\w-]{16}))[^"'\n]+""",
 )
-_IN_TEXT = [
-    re.compile(r"(://[^/\s:@]{0,256}:)[^/\s]{1,512}(?=@)"),
-    re.compile(r"(://)[^/\s:@]{16,512}(?=@)"),
-    re.compile(r"(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"),
-    re.compile(rf"((?:{_WORDS}|\bsig|signature)[\w-]{{0,32}}[\"']?\s{{0,2}}[=:]\s{{0,2}}[\"'])[^\"'\n]+", re.I),
-    re.compile(rf"((?:{_WORDS}|\bsig|signature)[\w-]{{0,32}}=)[^\s&\"',;)]+", re.I),
-    re.compile(rf"(--[\w-]{{0,32}}(?:{_WORDS})[\"']?,? [\"']?)[^-\s\"'][^\s\"']*", re.I),
-    re.compile(r"(\bkey=[\"'])[\w-]{16,}"),
-    re.compile(r"()\b(?:hf_|ghp_|github_pat_|sk-|xox[bp]-|AKIA)[\w-]{16,}"),
-]
+
+_NAME = rf"(?<![\w.-])(?=[\w.-]*?(?i:{STEMS}))[\w.-]+"
+_SEPARATOR = rf"""(?x)
+    (?:{_QUOTE})? ,? \s{{1,40}} (?:{_QUOTE})? value (?:{_QUOTE})? [:=] [ ]?  # a Pod's `name:` and `value:`
+  | (?:{_QUOTE}\]?)? [ \t]{{0,40}} (?:
+        (?P<block> : [ ]{{0,4}} (?:[|>][-+]?)? \r?\n (?P<indent>[ ]{{1,40}}) (?![ ]|[\w.-]{{1,64}}:\s) )
+      | (?P<comparison> [=!]= )
+      | (?P<assignment> :[ ]?(?:str|bytes|Optional\[str\]|str[ ]\|[ ]None)[ ]?= | => | := | = | %3[Dd] )
+      | (?P<colon> :(?![:/]) )
+    ) [ \t]{{0,40}}
+  | (?P<item> {_QUOTE} , \s{{0,40}} )
+  | (?P<tag> > (?=[^<\n]{{1,256}}</) )
+  | (?P<space> (?:{_QUOTE})? (?:[ ]is:?)? [ \t]{{1,40}} (?:\\\n[ \t]{{0,40}})? )
+"""
+_OPENING_QUOTES = rf"(?:Secret\w{{0,8}}\()?[bfru]{{0,2}}((?:{_QUOTE}){{1,8}})"
+# Punctuation ends a value only where something else follows: a password may hold any of it.
+_BARE = r"""(?:[^\s"'`\\&;,)\]}]|[&;,](?![\w.-]{1,40}=)(?=[^\s"'])|["'`)\]}](?=\w)|\\(?![nr"'\\]))+"""
+_REST_OF_LINE = r"""(?:[^\r\n"'`\\]|["'](?=\w)|\\(?![nr"'\\]))+"""
+_CODE = (
+    r"(?:await |not )?[A-Za-z_][\w.]*[(\[](?:\s|$|.*?[)\]](?!\w))"  # a call or an index
+    r"|(?:self|args|cfg|config|settings|os)\.[a-z_]"
+    r"|[\[({]"
+)
+_NO_VALUE = (
+    r"(?i:none|null|nil|true|false|str|bytes|int|bool|lambda)|\W{0,3}"
+    r"|<[\w|/ -]*>|\{[\w.]*\}?|\$\{?[A-Z_][A-Z0-9_]*\}?|\$\(.*"  # placeholders
+)
+_WORD = r"[A-Z]{1,14}|[A-Za-z][a-z]{1,13}(?:[A-Z][a-z]{2,13}){0,4}(?:\d{1,2}[a-z]?)?|[A-Za-z]?\d{0,6}"
+
+_remembered: tuple[str, ...] = ()
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """From now on, this process masks these values wherever they stand."""
+    global _remembered
+    usable = (secret for secret in secrets if len(secret) >= _LEAST_KNOWN_LENGTH)
+    _remembered = tuple(dict.fromkeys((*_remembered, *usable)))[-MAX_REMEMBERED:]
 
 
 def mask_text(text: str, known: Iterable[str] = ()) -> str:
-    """Masks what looks like a secret, and the `known` ones wherever they stand."""
-    for secret in known:
+    """Masks what looks like a secret, and the `known` ones wherever they stand. Cut a text only after this."""
+    for secret in sorted((*known, *_remembered), key=len, reverse=True):  # one may be a part of another
         text = text.replace(secret, MASK)
-    for pattern in _IN_TEXT:
-        text = pattern.sub(rf"\g<1>{MASK}", text)
-    return text
+    if len(text) < 5:
+        return text
+    for form in _FORMS:
+        text = re.sub(form, rf"\g<1>{MASK}", text)
+    return _mask_named_values(text)
+
+
+def _mask_named_values(text: str) -> str:
+    pieces, copied_to = [], 0
+    for name in re.finditer(_NAME, text):
+        if name.start() >= copied_to and (value := _secret_after(name)):
+            pieces += [text[copied_to : value[0]], MASK]
+            copied_to = value[1]
+    return "".join(pieces) + text[copied_to:]
+
+
+def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
+    """Where the value of that name begins and ends, if it has one and that is a secret."""
+    text, name = found.string, found[0][-128:]
+    before = text[max(0, found.start() - 48) : found.start()]
+    if before.endswith("\\") and name[0] in "nrt":  # a line break in a repr
+        name, before = name[1:], "\n"
+    if secrecy(name) == ORDINARY:
+        return None
+    separator = re.compile(_SEPARATOR).match(text, found.end())
+    if separator is None:
+        return None
+    start, is_flag = separator.end(), name.startswith("-")
+    if separator["item"] and not is_flag and not before.rstrip("\\\"'").endswith("("):
+        return None  # a list of names, and no pair such as `("password", "...")`
+    if quotes := re.compile(_OPENING_QUOTES).match(text, start):
+        start, pattern = quotes.end(), _quoted(quotes[1])
+    elif separator["comparison"] or separator["item"] or (is_flag and text.startswith("--", start)):
+        return None
+    elif before.endswith(";") and is_password(name):  # a connection string
+        pattern = r"""\{[^}\n]*\}|[^;\n"']+"""
+    elif re.compile(_CODE).match(text, start, start + _JUDGED_LENGTH):
+        return None
+    else:
+        pattern = _unquoted(name, separator, before)
+    beginning = re.compile(pattern).match(text, start, start + _JUDGED_LENGTH)
+    if beginning is None or not _is_secret(name, beginning[0], separator, is_quoted=bool(quotes)):
+        return None
+    return (re.compile(pattern).match(text, start) or beginning).span()
+
+
+def _quoted(opening: str) -> str:
+    """The pattern of a value that follows those quotes. It does not match where they close a string."""
+    if opening[:2] in ('""', "''") and opening[:3] not in ('"""', "'''"):
+        return r"[\w$][^\s\"']*"  # an empty string, or a shell's two strings in a row
+    character = rf"\\+.|[^\\\n{opening}]" if len(opening) == 1 else rf"(?!{re.escape(opening)})."
+    return rf"(?![\s)\]}}]|, )(?:{character})+"
+
+
+def _unquoted(name: str, separator: re.Match[str], before: str) -> str:
+    if separator["block"]:
+        return rf".+(?:\n{separator['indent']}.*)*"
+    if separator["tag"]:
+        return r"[^<\n]+"
+    if separator["space"]:
+        return _BARE
+    begins_line = before.endswith(("'", '"')) or not before.rpartition("\n")[2].strip(" \t-")
+    is_configuration = begins_line and separator[0].endswith(" ")  # YAML or INI, where a value may hold spaces
+    return _REST_OF_LINE if is_header(name) or (is_configuration and is_password(name)) else _BARE
+
+
+def _is_secret(name: str, value: str, separator: re.Match[str], is_quoted: bool) -> bool:
+    if re.fullmatch(_NO_VALUE, value) or (not is_quoted and value == name and separator[0] == "="):
+        return False
+    if separator["space"] and not name.startswith("-"):  # most likely a sentence
+        return secrecy(name) == SECRET and len(value) >= _LEAST_KNOWN_LENGTH and not _is_plain(value)
+    if secrecy(name) != SECRET or (separator["colon"] and name.lower() in ("pass", "auth") and separator[0][0] == ":"):
+        least_length = 16 if words_of(name) == ["key"] else 6
+        return len(value) >= least_length and not _is_plain(value)
+    if is_password(name):
+        return not (name.lower() == "pwd" and value.startswith("/"))
+    return not re.fullmatch(r"-?\d{1,6}", value)  # a token of a language model
+
+
+def _is_plain(value: str) -> bool:
+    """Made of words and small numbers, as `eval/loss` and `layer1.weight` are, and as no generated secret is."""
+    return all(re.fullmatch(_WORD, part) for part in re.split(r"[\W_]", value)[:8])
+
+
+def _hides_value(name: str) -> bool:
+    """Of a variable, a flag or a key of the store. Their values are masked on a mere suspicion."""
+    return name.startswith("distobs/") or (name != "PWD" and secrecy(name[-128:]) != ORDINARY)
 
 
 def mask_value(name: str, value: str) -> str:
-    return MASK if value and _SECRET_NAME.search(name) else mask_text(value)
+    return MASK if value and _hides_value(name) else mask_text(value)
 
 
 def mask_environment(environ: Mapping[str, str]) -> dict[str, str]:
     known = secret_values(environ)
-    return {name: mask_text(mask_value(name, value), known) for name, value in sorted(environ.items())}
-
-
-def secret_values(environ: Mapping[str, str]) -> list[str]:
-    """Values long enough to be searched for in other text without hitting ordinary words."""
-    return [value for name, value in environ.items() if len(value) >= 8 and _SECRET_NAME.search(name)]
+    return {
+        name: MASK if value and _hides_value(name) else mask_text(value, known)
+        for name, value in sorted(environ.items())
+    }
 
 
 def mask_command(arguments: Iterable[str], known: Iterable[str] = ()) -> list[str]:
-    masked, follows_secret_flag = [], False
-    for argument in arguments:
-        name, equals, value = argument.partition("=")
-        if follows_secret_flag and not argument.startswith("--"):
-            masked.append(MASK)
-        else:
-            masked.append(mask_text(f"{name}={mask_value(name, value)}" if equals else argument, known))
-        follows_secret_flag = argument.startswith("-") and not equals and bool(_SECRET_NAME.search(argument))
+    masked = []
+    for name, prefix, value in _named_arguments(arguments):
+        masked.append(prefix + MASK if value and _hides_value(name) else mask_text(prefix + value, known))
     return masked
 
 
+def _named_arguments(arguments: Iterable[str]) -> list[tuple[str, str, str]]:
+    """For each argument: the flag or name that it gives a value to, its text before that value, and the value."""
+    named, flag = [], ""
+    for argument in arguments:
+        own_name = re.match(r"[\w.+/-]+=", argument)
+        if _hides_value(flag) and not argument.startswith("--"):
+            named.append((flag, "", argument))
+        elif own_name:
+            named.append((own_name[0][:-1], own_name[0], argument[own_name.end() :]))
+        else:
+            named.append(("", "", argument))
+        flag = argument if re.fullmatch(r"-[\w.-]+", argument) else ""
+    return named
+
+
+def secret_values(environ: Mapping[str, str]) -> list[str]:
+    """Values that can be searched for in other text without hitting ordinary words."""
+    return _searchable(environ.items())
+
+
 def secret_arguments(arguments: list[str]) -> list[str]:
-    """The values of secret flags, to be searched for like `secret_values`."""
-    hidden = (own for own, shown in zip(arguments, mask_command(arguments), strict=True) if shown.endswith(MASK))
-    return [value for own in hidden if len(value := own.partition("=")[2] or own) >= 8]
+    """The values of secret flags, those inside a shell's command too, to be searched for like `secret_values`."""
+    words = [word.strip("\"';") for argument in arguments for word in argument.split()]
+    return _searchable((name, value) for name, _, value in _named_arguments([*arguments, "--", *words]))
+
+
+def _searchable(pairs: Iterable[tuple[str, str]]) -> list[str]:
+    found = []
+    for name, value in pairs:
+        if len(value) < _LEAST_KNOWN_LENGTH or not _hides_value(name):
+            continue
+        # `--data-key messages` must not hide the word from `KeyError: 'messages'`.
+        if secrecy(name[-128:]) == SECRET or "://" in value or not _is_plain(value):
+            found.append(value)
+    return list(dict.fromkeys(found))
