@@ -21,9 +21,28 @@ _SERVICE_LINK = re.compile(
     r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=.*|\w+_PORT=(tcp|udp|sctp)://.*"
 )
 
+# Each unit's spellings and its length in seconds, in the order in which they may be combined.
+_UNITS = {
+    "d|days?": 86400.0,
+    "h|hrs?|hours?": 3600.0,
+    "m|mins?|minutes?": 60.0,
+    "s|secs?|seconds?": 1.0,
+    "ms|msecs?|milliseconds?": 0.001,
+}
+_DURATION = "".join(rf"(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(?:{spellings}) *)?" for spellings in _UNITS)
+DURATION_EXAMPLES = "such as 90, 30s, 10m or 1h30m"
+
 
 class SettingError(ValueError):
     """A setting has a name or a value that is not allowed."""
+
+
+def seconds(text: str) -> float:
+    """A duration such as `500ms`, `10min` or `1h30m`. A plain number is seconds. Raises ValueError."""
+    found = re.fullmatch(_DURATION, text.strip().lower())
+    if found is None or not found[0]:
+        return float(text)
+    return sum(float(count) * unit for count, unit in zip(found.groups(), _UNITS.values(), strict=True) if count)
 
 
 def _number(kind: Callable[[str], float], low: float, high: float = 1e9) -> Callable[[str], float]:
@@ -68,11 +87,11 @@ def _web_address(text: str) -> str:
     return text
 
 
-def agent_url(text: str, secure: bool = False) -> str:
+def agent_url(text: str, secure: bool = False, default_port: int = DEFAULT_PORT) -> str:
     """`host`, `host:port` or a URL, as a URL without a final slash."""
     if "://" not in text:
         host, slash, path = text.partition("/")
-        port = "" if urlsplit(f"//{host}").port else f":{DEFAULT_PORT}"
+        port = "" if urlsplit(f"//{host}").port else f":{default_port}"
         text = f"{'https' if secure else 'http'}://{host}{port}{slash}{path}"
     return _web_address(text).rstrip("/")
 
@@ -88,8 +107,9 @@ def _setting(default: Any, parse: Callable[[str], Any], allowed: str, meaning: s
     return field(default=default, metadata={"parse": parse, "allowed": allowed, "meaning": meaning, "secret": secret})
 
 
-_SECONDS = "a number of seconds, 0 or more"
-_POSITIVE_SECONDS = "a number of seconds, 0.1 or more"
+def _duration(default: float | None, least: float, meaning: str) -> Any:
+    allowed = f"a duration of {least:g} seconds or more, {DURATION_EXAMPLES}"
+    return _setting(default, _number(seconds, least), allowed, meaning)
 
 
 @dataclass(frozen=True)
@@ -124,25 +144,19 @@ class Settings:
         None, agent_url, "host, host:port or an http(s) URL",
         "The address of `distobs serve`; needs the token. Unset: rank 0's agent, found through the job's store.",
     )  # fmt: skip
-    linger: float = _setting(30.0, _number(float, 0), _SECONDS, "How long to wait for a last scrape at the end.")
-    hang_after: float = _setting(
-        600.0, _number(float, 0.1), _POSITIVE_SECONDS, "A wait without progress is critical after this long."
+    linger: float = _duration(30.0, 0, "How long to wait for a last scrape at the end.")
+    hang_after: float = _duration(600.0, 0.1, "A wait without progress is critical after this long.")
+    stall_after: float | None = _duration(
+        None, 0.1, "A wait without progress is a warning after this long. Unset: follows the job's pace."
     )
-    stall_after: float | None = _setting(
-        None, _number(float, 0.1), _POSITIVE_SECONDS,
-        "A wait without progress is a warning after this long. Unset: follows the job's pace.",
-    )  # fmt: skip
     straggler_share: float = _setting(
         0.2, _number(float, 0.01, 1), "a number from 0.01 to 1",
         "The share of a step that peers must spend waiting for a rank to make it a straggler.",
     )  # fmt: skip
-    growth_after: float = _setting(
-        24.0, _number(float, 5), "a number of seconds, 5 or more", "How long memory must grow steadily to be reported."
+    growth_after: float = _duration(24.0, 5, "How long memory must grow steadily to be reported.")
+    abort_after: float | None = _duration(
+        None, 0, "`distobs run` ends a job that has been critical this long. Unset: never."
     )
-    abort_after: float | None = _setting(
-        None, _number(float, 0), _SECONDS,
-        "`distobs run` ends a job that has been critical this long. Unset: never.",
-    )  # fmt: skip
     webhook: str | None = _setting(
         None, _web_address, "an http(s) URL", "Receives a POST when a finding appears or clears.", secret=True
     )
@@ -150,6 +164,9 @@ class Settings:
         None, _folder, "a file",
         "`distobs run` also writes its summary here, in 4,096 bytes at most. In a Pod: `/dev/termination-log`.",
     )  # fmt: skip
+    log: str | None = _setting(
+        None, _folder, "a file", "Where the agent writes its own log, with tracebacks. Agents may share one file."
+    )
     keep_incidents: int = _setting(20, _number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
     keep_dumps: int = _setting(100, _number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
     registry: bool = _setting(
@@ -230,6 +247,8 @@ def as_variables(arguments: Mapping[str, object]) -> dict[str, str]:
             raise SettingError(f"unknown setting {name!r}; {_suggestion(name, list(FIELDS))}")
         if isinstance(value, list | tuple | set | frozenset):
             value = ",".join(map(str, value))
+        elif hasattr(value, "total_seconds"):  # a timedelta, as torch's own timeouts are
+            value = value.total_seconds()
         if value is not None:
             variables[variable(name)] = _parse_to_text(name, str(value).strip())
     return variables

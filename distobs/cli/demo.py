@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from distobs.cli.options import resolve, setting_flags
+from distobs.cli.options import Duration, resolve, setting_flags
 from distobs.cli.run import run_watched
 
 FAULTS = ("hang", "straggler", "crash", "nan")
@@ -19,9 +19,7 @@ _CRITICAL_SECONDS = "3"
 @click.command()
 @click.option("--fault", type=click.Choice(FAULTS), help="Let this go wrong, to see it caught.")
 @click.option("--ranks", type=click.IntRange(3, 16), default=4, show_default=True)
-@click.option(
-    "--seconds", type=click.FloatRange(1, 3600), default=30, show_default=True, help="About how long to train."
-)
+@click.option("--seconds", type=Duration(1, 3600), default=30, show_default=True, help="About how long to train.")
 @setting_flags(["port", "bind", "dir"])
 def demo(fault: str | None, ranks: int, seconds: float, **flags: object) -> None:
     """Train a small model with DDP on the CPU, under distobs. It ends by itself.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from distobs.cli.dump_show import show
-from distobs.cli.options import CannotTell, parsed, resolve, setting_flags
+from distobs.cli.options import CannotTell, Duration, parsed, resolve, setting_flags
 from distobs.model.captures import MAX_STEPS, OPEN_STATES
 from distobs.model.text import printable
 
@@ -44,10 +44,9 @@ class _Dump(click.Group):
 @click.option("--name", metavar="NAME", help="The folder's name in the job's dump directory.  [default: generated]")
 @click.option(
     "--wait",
-    type=click.FloatRange(0, 86400),
+    type=Duration(0, 86400),
     default=10.0,
     show_default=True,
-    metavar="SECONDS",
     help="How long to wait for a job that has stopped taking steps. With 0, do not wait for the capture at all.",
 )
 @click.option("--cancel", is_flag=True, help="End the capture that is open.")

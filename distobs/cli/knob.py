@@ -9,17 +9,16 @@ from typing import Any
 
 import click
 
-from distobs.cli.options import parsed, resolve, setting_flags
+from distobs.cli.options import Duration, parsed, resolve, setting_flags
 from distobs.model.ranks import format_ranks, name_ranks
 from distobs.model.text import printable
 
 _ROUTE = "/api/v1/knobs"
 _wait = click.option(
     "--wait",
-    type=click.FloatRange(0.001, 300),
+    type=Duration(0.001, 300),
     default=10.0,
     show_default=True,
-    metavar="SECONDS",
     help="How long to wait for the ranks to reach the step.",
 )
 

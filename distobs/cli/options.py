@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,23 @@ class CannotTell(click.ClickException):
 
     def show(self, file: Any = None) -> None:
         click.echo(printable(f"distobs: {self.message}"), err=True)
+
+
+class Duration(click.ParamType):
+    """A flag's duration, as seconds."""
+
+    name = "duration"
+
+    def __init__(self, least: float, most: float) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        with contextlib.suppress(ValueError):
+            seconds = config.seconds(str(value))
+            if self._least <= seconds <= self._most:
+                return seconds
+        allowed = f"a duration from {self._least:g} to {self._most:g} seconds, {config.DURATION_EXAMPLES}"
+        self.fail(f"it must be {allowed}, not {str(value)[:80]!r}", param, ctx)
 
 
 def setting_flags(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from distobs.cli.options import CannotTell, resolve, setting_flags
+from distobs.cli.options import CannotTell, Duration, resolve, setting_flags
 
 if TYPE_CHECKING:
     from distobs.cli.jobs import LiveJob
@@ -25,9 +25,7 @@ ANSWER_SECONDS = 3.0
 @click.command()
 @click.argument("job", required=False)
 @click.option("--once", is_flag=True, help="Print it once, as when the output is piped.")
-@click.option(
-    "--interval", type=float, metavar="SECONDS", help="From 0.2 to 3600. By default 1, or more for huge jobs."
-)
+@click.option("--interval", type=Duration(0.2, 3600), help="From 0.2s to 1h. By default 1s, or more for huge jobs.")
 @click.option("--json", "as_json", is_flag=True, help=f"Print the document of {ROUTE}, once.")
 @setting_flags(["token"])
 def top(job: str | None, once: bool, interval: float | None, as_json: bool, **flags: object) -> None:
@@ -45,8 +43,6 @@ def top(job: str | None, once: bool, interval: float | None, as_json: bool, **fl
     from distobs.cli.jobs import find_job
     from distobs.model.overview import Overview
 
-    if interval is not None and not 0.2 <= interval <= 3600:
-        raise CannotTell(f"--interval is {interval:g}, and must be from 0.2 to 3600 seconds")
     live = find_job(job, resolve(flags)[0])
     overview, silent_for = live.read(ROUTE, Overview), None
     if as_json:

@@ -47,10 +47,10 @@ def start_debug_server(
     worker_port: int = 0,
     start_method: Literal["fork", "spawn", "forkserver"] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
-    dump_interval: float = 60.0,
+    dump_interval: float | str = 60.0,
     enabled_dumps: Iterable[str] | None = None,
     handlers: list[DebugHandler] | None = None,
-    fetch_timeout: float = 60.0,
+    fetch_timeout: float | str = 60.0,
 ) -> None:
     """Start distobs on this rank, with the pages on `port` of rank 0's node. Call it on every rank.
 
@@ -60,7 +60,9 @@ def start_debug_server(
     """
     if _running:
         raise AssertionError("debug server already started")
-    _check(port, worker_port, start_method, dump_interval, fetch_timeout)
+    _check(port, worker_port, start_method)
+    dump_interval = _seconds("dump_interval", dump_interval)
+    fetch_timeout = _seconds("fetch_timeout", fetch_timeout)
     was_watched = session.folder is not None
     session.start({} if was_watched else {"port": port}, is_rank=True)
     _running["stops_session"] = not was_watched
@@ -89,13 +91,20 @@ def start_debug_server(
         warn("frontend", "the handlers' routes and links take more than 16 KiB, so they are not served.")
 
 
-def _check(port: int, worker_port: int, start_method: str | None, dump_interval: float, fetch_timeout: float) -> None:
+def _seconds(name: str, duration: float | str) -> float:
+    try:
+        seconds = config.seconds(str(duration))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise config.SettingError(f"{name} must be a duration above 0, {config.DURATION_EXAMPLES}, not {duration!r}")
+    return seconds
+
+
+def _check(port: int, worker_port: int, start_method: str | None) -> None:
     for name, number in (("port", port), ("worker_port", worker_port)):
         if not isinstance(number, int) or not 0 <= number <= 65535:
             raise config.SettingError(f"{name} must be a port from 0 to 65535, not {number!r}")
-    for name, seconds in (("dump_interval", dump_interval), ("fetch_timeout", fetch_timeout)):
-        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-            raise config.SettingError(f"{name} must be a number of seconds above 0, not {seconds!r}")
     if start_method not in (None, "fork", "spawn", "forkserver"):
         raise config.SettingError(f"start_method must be fork, spawn or forkserver, not {start_method!r}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from distobs.config import DUMPER_FIELDS, DUMPER_PREFIX, DumperConfig, SettingError
+from distobs.config import DUMPER_FIELDS, DUMPER_PREFIX, DURATION_EXAMPLES, DumperConfig, SettingError, seconds
 from distobs.dumper.filters import Filter
 
 OLDER_PREFIX = "SGLANG_DUMPER_"
@@ -68,7 +69,7 @@ def _parsed(name: str, text: str, strict: bool) -> object:
     if kind == "bool":
         _require(name, text, text.lower() in "1 true yes on 0 false no off".split(), "true or false")
         return text.lower() in "1 true yes on".split()
-    if kind == "int" and name not in SIZES:
+    if kind == "int" and name not in (*SIZES, "collective_timeout"):
         _require(name, text, re.fullmatch(r"[-+]?[0-9]{1,18}", text), "a whole number")
         return int(text)
     return text
@@ -82,6 +83,8 @@ def _checked(name: str, value: Any) -> Any:
         value = os.fspath(value)
     if name in SIZES and isinstance(value, str):
         value = _size(name, value)
+    if name == "collective_timeout" and isinstance(value, str):
+        value = _whole_seconds(name, value)
     kind = str(DUMPER_FIELDS[name].type)
     if not isinstance(value, _TYPES[kind]) or (kind == "int" and isinstance(value, bool)):
         raise TypeError(f"the dumper's {name} must be {kind}, not {type(value).__name__}")
@@ -113,6 +116,13 @@ def _size(name: str, text: str) -> int:
     _require(name, text, found, "a size, such as 500MB or 2GiB")
     assert found
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def _whole_seconds(name: str, text: str) -> int:
+    try:
+        return math.ceil(seconds(text))
+    except (ValueError, OverflowError):
+        raise SettingError(f"the dumper's {name} must be a duration, {DURATION_EXAMPLES}, not {text[:80]!r}") from None
 
 
 def _require(name: str, value: object, holds: object, allowed: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from aiohttp import web
 
+from distobs import config
 from distobs.aggregator.job import Job
 from distobs.model.ranks import parse_ranks
 
@@ -41,11 +42,11 @@ class Query:
 
     def seconds(self, name: str, default: float, most: float) -> float:
         try:
-            value = float(self._values.get(name) or default)
+            value = config.seconds(self._values.get(name) or str(default))
         except ValueError:
             value = -1
         if name in self._values and not 0 < value <= most:
-            raise bad(name, f"it must be a number of seconds above 0, up to {most:g}")
+            raise bad(name, f"it must be a duration above 0, up to {most:g} seconds")
         return value
 
     def ranks(self, job: Job) -> list[int] | None:
