@@ -8,11 +8,12 @@ demo: .venv/installed
 	$(BIN)/distobs demo $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadgroup $(ARGS)
 
+# These tests wait for about half of their time, so three workers keep two cores busy.
 test-all: .venv/installed-dev
 	tests/get_servers.sh
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m slow --numprocesses 3 --dist loadgroup $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

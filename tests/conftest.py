@@ -1,3 +1,4 @@
+import compileall
 import os
 import sysconfig
 from pathlib import Path
@@ -16,6 +17,12 @@ tools = Path(__file__).parent.parent / ".tools" / "bin"
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), str(tools), os.environ["PATH"]])
 for name in [name for name in os.environ if name.startswith(("DISTOBS_", "OTEL_"))]:
     del os.environ[name]
+
+
+def pytest_sessionstart(session):
+    """Under PYTHONDONTWRITEBYTECODE, every process of every job would otherwise compile distobs anew."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(Path(__file__).parent.parent / "distobs", quiet=2)
 
 
 @pytest.fixture

@@ -69,6 +69,8 @@ def names(objects):
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("kind", ["bare", "equipped"])
+@pytest.mark.slow
+@pytest.mark.xdist_group("test_chart_cluster")  # it asks for its shared cluster by name
 def test_each_use_installs_upgrades_and_uninstalls(request, kind, use, next_version):
     (values, count), has_crds = USES[use], kind == "equipped"
     release = Release(request.getfixturevalue(kind), values)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from distobs.probe import sites
-from support.jobs import PYTHON, Job, torchrun
+from support.jobs import PYTHON, PYTHON_PATH, Job, torchrun
 from support.ports import free_port
 
 SCRIPTS = Path(__file__).parent / "frameworks"
@@ -59,7 +59,7 @@ LAUNCHES = {
 def run(request, tmp_path_factory):
     source = (SCRIPTS / f"{request.param}.py").read_text()
     command, env = LAUNCHES[request.param]()
-    path = os.pathsep.join(map(str, (SCRIPTS.parent, SCRIPTS)))
+    path = os.pathsep.join([PYTHON_PATH, str(SCRIPTS)])
     job = Job(tmp_path_factory.mktemp(request.param), source, command, prelude="", PYTHONPATH=path, **env)
 
     def has_trained(metrics):

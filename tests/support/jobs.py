@@ -21,6 +21,9 @@ from support.ports import free_port
 from support.tiers import slow_to_start
 
 PATIENCE_SECONDS = float(os.environ.get("TEST_PATIENCE", 180))
+TESTS = Path(__file__).resolve().parent.parent
+# The second folder makes importing torch cheaper. A job whose Python must be untouched takes `PYTHONPATH=str(TESTS)`.
+PYTHON_PATH = f"{TESTS}{os.pathsep}{TESTS / 'support' / 'startup'}"
 PRELUDE = """\
 import os, sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -90,8 +93,7 @@ class Job:
         self.folder, self.port, self._mark = Path(folder), free_port(), uuid.uuid4().hex
         self.folder.mkdir(exist_ok=True)
         (self.folder / "train.py").write_text(prelude + textwrap.dedent(source))
-        tests = Path(__file__).resolve().parent.parent
-        shutil.copy(tests / "faults" / "toy.py", self.folder)
+        shutil.copy(TESTS / "faults" / "toy.py", self.folder)
         self.env = os.environ | {
             "DISTOBS_PORT": str(self.port),
             "DISTOBS_BIND": "127.0.0.1",
@@ -99,7 +101,7 @@ class Job:
             "DISTOBS_DIR": str(self.folder / "out"),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(tests),
+            "PYTHONPATH": PYTHON_PATH,
             "JOB_MARK": self._mark,
         }
         self.env = {name: value for name, value in (self.env | env).items() if value is not None}

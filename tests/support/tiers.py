@@ -70,9 +70,12 @@ def leads_to_a_start(functions):
 
 
 def pytest_itemcollected(item):
-    fixtures = [definitions[-1].func for definitions in item._fixtureinfo.name2fixturedefs.values()]
-    if not is_marked(item) and leads_to_a_start([item.function, *fixtures]):
+    fixtures = [definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values()]
+    if not is_marked(item) and leads_to_a_start([item.function, *(fixture.func for fixture in fixtures)]):
         item.add_marker("slow")
+    # Tests that share a job run in one worker, in their order. Any other goes to the worker that is free.
+    if any(fixture.scope == "module" for fixture in fixtures):
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.hookimpl(wrapper=True)
