@@ -58,7 +58,8 @@ def test_endpoints_follow_the_specification():
     [
         "TRACES_SAMPLER",
         "BSP_MAX_QUEUE_SIZE",
-        *(f"EXPORTER_OTLP_{end}" for end in ("PROTOCOL", "TIMEOUT", "ENDPOINT", "COMPRESSION")),
+        *(f"EXPORTER_OTLP_{end}" for end in ("PROTOCOL", "TIMEOUT", "ENDPOINT", "COMPRESSION", "HEADERS")),
+        "RESOURCE_ATTRIBUTES",
         "EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
     ],
 )

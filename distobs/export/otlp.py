@@ -29,11 +29,13 @@ class LogEntry(NamedTuple):
     span_id: str = ""
 
 
-def _connect(signal: str, destination: Destination, service: str) -> Send:
+def _connect(signal: str, destination: Destination, resource: Mapping[str, str]) -> Send:
     with _loading:
-        from distobs.export.otlp_sdk import sender
+        from distobs.export.otlp_messages import encode
+        from distobs.export.otlp_transport import Transport
 
-        return sender(signal, destination, service)
+        transport = Transport(signal, destination)
+    return lambda batch: transport.send(encode(signal, resource, batch))
 
 
 class Exporter:
@@ -53,7 +55,7 @@ class Exporter:
                 loop.call_soon_threadsafe(warn, mask_text(message))
 
         for signal, destination in settings.destinations.items():
-            connect = partial(_connect, signal, destination, settings.service)
+            connect = partial(_connect, signal, destination, settings.resource)
             self._outboxes[signal] = Outbox(
                 connect, partial(on_failure, signal), settings.queue_size, settings.batch_size
             )

@@ -1,14 +1,17 @@
-"""The standard OTEL_* variables that distobs reads itself. The SDK's exporters read those for headers."""
+"""The standard OTEL_* variables."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 SIGNALS = ("traces", "metrics", "logs")
 BOUNDED = "bounded"
 _LONGEST_TIMEOUT_MILLISECONDS = 2**31 - 1  # also stands for 0, which means no limit
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+=[ -~]*", re.ASCII)
 _SAMPLERS = tuple(
     f"{parent}{name}" for parent in ("", "parentbased_") for name in ("always_on", "always_off", "traceidratio")
 )
@@ -24,6 +27,7 @@ class Destination:
     certificate: str
     client_key: str
     client_certificate: str
+    headers: dict[str, str] = field(repr=False)  # they may hold a secret
 
 
 class OtlpSettings:
@@ -36,6 +40,9 @@ class OtlpSettings:
         self.service = self._text("SERVICE_NAME") or "distobs"
         if not self.destinations:
             self._environ = {}  # the rest belongs to the script's own set-up, and is not ours to criticise
+        self.resource = {"service.name": self.service, **self._pairs("RESOURCE_ATTRIBUTES")}
+        if self._text("SERVICE_NAME"):
+            self.resource["service.name"] = self.service
         if "metrics" in self.destinations:
             self._choice("EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", ("cumulative",))
         sampler = self._choice("TRACES_SAMPLER", (BOUNDED, *_SAMPLERS))
@@ -75,7 +82,26 @@ class OtlpSettings:
             certificate=self._text(name("CERTIFICATE")),
             client_key=self._text(name("CLIENT_KEY")),
             client_certificate=self._text(name("CLIENT_CERTIFICATE")),
+            headers=self._headers(name("HEADERS")),
         )
+
+    def _headers(self, name: str) -> dict[str, str]:
+        pairs = self._pairs(name)
+        headers = {key.lower(): value for key, value in pairs.items() if _HEADER.fullmatch(f"{key}={value}")}
+        if len(headers) < len(pairs):
+            self._warn(f"OTEL_{name} must have only what HTTP allows in a header; the other entries are ignored.")
+        return headers
+
+    def _pairs(self, name: str) -> dict[str, str]:
+        """From `key=value,key=value`, where values are percent-encoded. A warning quotes none of it."""
+        pairs = {}
+        for entry in self._text(name).split(","):
+            key, equals, value = entry.partition("=")
+            if equals and key.strip():
+                pairs[key.strip()] = unquote(value).strip()
+            elif entry.strip():
+                self._warn(f"OTEL_{name} must be a list such as key=value,key=value; the other entries are ignored.")
+        return pairs
 
     def _text(self, name: str) -> str:
         return self._environ.get(f"OTEL_{name}", "").strip()

@@ -38,7 +38,7 @@ class Outbox:
         while True:
             batch = []
             try:
-                # At once, since loading the SDK would take much of the time that the end of a job allows.
+                # At once, since loading protobuf would take much of the time that the end of a job allows.
                 send = send or self._connect()
                 batch = self._take()
                 send([item for item, _ in batch])

@@ -1,0 +1,112 @@
+"""Delivers OTLP requests over HTTP or gRPC, and tries again where the specification says so."""
+
+from __future__ import annotations
+
+import gzip
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+
+from distobs import __version__
+from distobs.export.otlp_settings import Destination
+
+MAX_TRIES = 6
+_USER_AGENT = f"distobs/{__version__}"
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = "CANCELLED DEADLINE_EXCEEDED RESOURCE_EXHAUSTED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS".split()
+_SERVICES = {"traces": "trace.v1.TraceService", "metrics": "metrics.v1.MetricsService", "logs": "logs.v1.LogsService"}
+
+Post = Callable[[bytes, float], None]  # a request, and the seconds that it may take
+
+
+class _PassingError(ConnectionError):
+    """The collector may take the same request later, and may have said when."""
+
+    def __init__(self, reason: str, pause: float | None = None) -> None:
+        super().__init__(reason)
+        self.pause = pause
+
+
+class Transport:
+    def __init__(self, signal: str, destination: Destination) -> None:
+        self._post = _over_grpc(signal, destination) if destination.grpc else _over_http(destination)
+        self._timeout = destination.timeout
+
+    def send(self, request: bytes) -> None:
+        """Blocks for about the destination's timeout at most. Raises if the request was not accepted."""
+        deadline = time.monotonic() + self._timeout
+        for tries in range(1, MAX_TRIES + 1):
+            try:
+                return self._post(request, max(0.001, deadline - time.monotonic()))
+            except _PassingError as error:
+                # The jitter keeps a job's agents from all coming back at once.
+                pause = error.pause or 2 ** (tries - 1) * random.uniform(0.8, 1.2)
+                if tries == MAX_TRIES or time.monotonic() + pause >= deadline:
+                    raise
+            time.sleep(pause)
+
+
+def _over_http(destination: Destination) -> Post:
+    session = requests.Session()
+    session.trust_env = False  # no proxy
+    session.verify = destination.certificate or True
+    if destination.client_certificate:
+        session.cert = destination.client_certificate
+        if destination.client_key:
+            session.cert = (destination.client_certificate, destination.client_key)
+    session.headers.update({"User-Agent": _USER_AGENT, **destination.headers})
+    session.headers["Content-Type"] = "application/x-protobuf"
+    if destination.gzip:
+        session.headers["Content-Encoding"] = "gzip"
+
+    def post(request: bytes, seconds: float) -> None:
+        body = gzip.compress(request) if destination.gzip else request
+        try:
+            reply = session.post(destination.endpoint, body, timeout=seconds, allow_redirects=False)
+        except requests.ConnectionError as error:
+            raise _PassingError(str(error)) from None
+        status = reply.status_code
+        reason = f"the collector answers {status} {reply.reason}"
+        if status in _PASSING_STATUSES:
+            pause = reply.headers.get("Retry-After", "")
+            raise _PassingError(reason, float(pause) if pause.isdecimal() else None)
+        if status >= 400:
+            raise ConnectionError(reason)
+        if status >= 300:
+            raise ConnectionError(f"the endpoint redirects ({status}); give the collector's own address")
+
+    return post
+
+
+def _over_grpc(signal: str, destination: Destination) -> Post:
+    import grpc  # here, because it is large and starts threads
+
+    target = destination.endpoint
+    if target.lower().startswith(("http://", "https://")):
+        target = urlsplit(target).netloc
+    options = [
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.primary_user_agent", _USER_AGENT),
+        ("grpc.max_reconnect_backoff_ms", 5000),  # else a collector that is back goes unnoticed for two minutes
+    ]
+    compression = grpc.Compression.Gzip if destination.gzip else grpc.Compression.NoCompression
+    if destination.insecure:
+        channel = grpc.insecure_channel(target, options, compression)
+    else:
+        files = (destination.certificate, destination.client_key, destination.client_certificate)
+        credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+        channel = grpc.secure_channel(target, credentials, options, compression)
+
+    def post(request: bytes, seconds: float) -> None:
+        export = channel.unary_unary(f"/opentelemetry.proto.collector.{_SERVICES[signal]}/Export")
+        try:
+            export(request, timeout=seconds, metadata=tuple(destination.headers.items()))
+        except grpc.RpcError as error:
+            kind = _PassingError if error.code().name in _PASSING_CODES else ConnectionError
+            raise kind(f"{error.code().name}: {error.details()}") from None
+
+    return post
