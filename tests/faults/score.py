@@ -5,7 +5,8 @@ Each case runs under `distobs run` as an anonymous train.py. A fault passes when
 has the expected kind and culprits, nothing was critical before the fault, and no finding since has
 blamed only innocent ranks. Scored beside it: the cause (with the right severity, and no second
 finding) and the line, where the case states them. A healthy case passes when it ends with status 0,
-was seen healthy, and never had a finding above its allowed severity. Exits 0 when all is right.
+was seen healthy, and never had a finding above its allowed severity. A case's SETTINGS are
+variables for its job. Exits 0 when all is right.
 """
 
 import ast
@@ -46,12 +47,17 @@ class Result:
     seconds: float | None = None
 
 
+def is_case(path):
+    return bool(re.search(r"^EXPECT = ", path.read_text(), re.M))
+
+
 class Case:
     def __init__(self, path):
         source = path.read_text()
         self.name = path.stem
         self.expect = ast.literal_eval(re.search(r"^EXPECT = (.*)", source, re.M)[1])
         self.world = (re.search(r"^WORLD = (\d+)", source, re.M) or [None, "3"])[1]
+        self.settings = ast.literal_eval((re.search(r"^SETTINGS = (.*)", source, re.M) or [None, "{}"])[1])
         self.lines = {n for n, text in enumerate(source.splitlines(), 1) if text.endswith("# here")}
         self.anonymous = re.sub(r'\A""".*"""|^EXPECT = .*|  # here$', "", source, flags=re.M)
         self.healthy = "at_most" in self.expect
@@ -172,10 +178,10 @@ def score_fault(case, job):
 
 
 def main(paths):
-    paths = paths or [p for p in sorted(HERE.glob("*.py")) if p.stem not in ("score", "score_outside", "toy", "record")]
+    paths = paths or [path for path in sorted(HERE.glob("*.py")) if is_case(path)]
     faults, healthy = [], []
     for case in map(Case, paths):
-        with Job(case.anonymous, case.world) as job:
+        with Job(case.anonymous, case.world, **case.settings) as job:
             result = (score_healthy if case.healthy else score_fault)(case, job)
         (healthy if case.healthy else faults).append(result)
         detail = (
