@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from distobs.diagnosis.view import View, odd_ones, sides
 from distobs.diagnosis.wording import subject, table, where
-from distobs.model.findings import CRITICAL, Finding
+from distobs.model.findings import CRITICAL, WARNING, Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Mark
 
@@ -24,6 +24,10 @@ ADVICE = {
     "hyperparameters": "Step the scheduler on every rank, and give it a metric that has been all-reduced.",
     None: "Look for code that changes the weights or the optimizer's state on some ranks only.",
 }
+LOCAL_STEPS_ADVICE = (
+    "If this is local SGD, it will pass when the weights are first averaged. "
+    "If not, run each step's last forward and backward outside no_sync()."
+)
 Marks = dict[int, Mark]  # by rank, for one step
 
 
@@ -87,12 +91,16 @@ def _compare(view: View, ranks: list[int]) -> Finding | None:
     since = max((place + 1 for place, differs in enumerate(apart) if not differs), default=0)
     gradients = [_split(marks, lambda mark: mark.gradients) for marks in common[since:]]
     unsynced = next((parts for parts in gradients if len(parts) > 1), None)
-    if unsynced and _may_average_weights(view, ranks, common):
+    # All of them have asked DDP for this, and may yet average their weights, however late.
+    on_purpose = all((model := view.ranks[rank].model) and model.steps_locally for rank in ranks)
+    if (unsynced or on_purpose) and _may_average_weights(view, ranks, common):
         return None
     step = common[since][ranks[0]].step
     differing = next((place for place in range(since, len(common)) if len(settings[place]) > 1), None)
     evidence = []
-    if unsynced:
+    if on_purpose:
+        cause, parts, what = "gradients_not_synced", weights[-1], "taken steps with DDP's gradient sync turned off"
+    elif unsynced:
         cause, parts, what = "gradients_not_synced", weights[-1], "different gradients at the optimizer's step"
         parts = unsynced if len(parts) == len(ranks) else parts
     elif step == 1 and len(weights[0]) > 1:
@@ -113,14 +121,14 @@ def _compare(view: View, ranks: list[int]) -> Finding | None:
     return Finding(
         kind="replica_divergence",
         cause=cause,
-        severity=CRITICAL,
+        severity=WARNING if on_purpose else CRITICAL,
         ranks=culprits,
         step=step,
         summary=f"{subject(culprits, 'has', 'have')} {what}, so the replicas train different models.",
         evidence=evidence,
-        advice=ADVICE[cause],
+        advice=LOCAL_STEPS_ADVICE if on_purpose else ADVICE[cause],
         where=where((culprits[0], model.frames if model else ())),
-        lost_share=1.0,
+        lost_share=0.0 if on_purpose else 1.0,
     )
 
 

@@ -101,6 +101,7 @@ class Model(Struct, omit_defaults=True, gc=False):
     reduces_weights: bool = False  # it has all-reduced the weights themselves, as local SGD does
     drifts_by_design: bool = False  # it uses join(), or torch's own local SGD
     frames: Frames = ()  # where the optimizer steps
+    steps_locally: bool = False  # it has told DDP not to reduce the gradients of whole steps, as with no_sync()
 
 
 class NonFinite(Struct, omit_defaults=True):

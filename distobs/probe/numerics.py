@@ -30,6 +30,7 @@ from distobs.probe.source import Source
 SAMPLED_PARAMETERS = 12
 SAMPLED_VALUES = 32
 MAX_HYPERPARAMETERS = 24
+LOCAL_STEPS = 2  # in a row under no_sync(); a single one is more likely a slip at the end of an epoch
 _dispatch_modes = interfaces.find("_C._len_torch_dispatch_stack")
 _Tensor, _FLOAT, _float_at = torch.Tensor, torch.float32, ctypes.c_float.from_address
 _REDUCED_BYTES = OP_BYTES + COLLECTIVES.index("all_reduce")
@@ -91,6 +92,9 @@ class Numerics(Source):
         self._bad_step = 0
         self._model: dict[str, Any] = {}
         self._reduced = (0, 0.0)
+        self._trained_wrapper: weakref.ref[DistributedDataParallel] | None = None
+        self._synced_step = 0  # the last step with a backward pass outside no_sync()
+        self._steps_locally = False
 
     def install(self) -> None:
         def creating(original: Any) -> Any:
@@ -118,6 +122,11 @@ class Numerics(Source):
 
     def _loss(self, root: Any) -> None:
         """The common case, read from memory: `item` goes through the dispatcher, at several times the cost."""
+        wrapper = self._trained_wrapper and self._trained_wrapper()
+        if wrapper is None or wrapper.require_backward_grad_sync:
+            self._synced_step = clock.steps
+        elif clock.steps - self._synced_step > LOCAL_STEPS:
+            self._steps_locally = True
         if type(root) is _Tensor and root.dtype is _FLOAT and root.is_cpu and self._scaled is None and self.on:
             try:
                 address = root.numel() == 1 and root.data_ptr()
@@ -236,6 +245,7 @@ class Numerics(Source):
         (last_step, last_bytes), reduced = self._reduced, recorder.cells[_REDUCED_BYTES]
         self._reduced = (clock.steps + 1, reduced)
         steps = max(1, clock.steps + 1 - last_step)
+        self._trained_wrapper = weakref.ref(wrapper) if wrapper is not None else None
         sharded = any(hasattr(parameter, "_local_tensor") for parameter in trained[:1])
         hooks = repr([getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", [])])
         model = {
@@ -244,6 +254,7 @@ class Numerics(Source):
             "reduces_gradients": not sharded and reduced - last_bytes >= steps * self._model["size"] / 2 > 0,
             "drifts_by_design": channels.joins or "localsgd" in (hooks + type(optimizer).__name__).lower(),
             "reduces_weights": channels.reduces_weights,
+            "steps_locally": self._steps_locally or "noop" in hooks,
             "frames": self._model["frames"],
         }
         if model != session.identity.get("model"):
