@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import statistics
 import time
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from distobs.model.findings import CRITICAL, Finding
 
 # A trend near its threshold would otherwise come and go in the log.
 HOLD_SECONDS = {"straggler": 10.0, "memory_growth": 30.0}
-MAX_REMEMBERED = 100
+MAX_REMEMBERED = 100  # of the episodes that have cleared, and of the symptoms that earlier ones had
+REPEATS_FOR_ROUTINE = 5
+# A routine warning is unusual again once it lasts this many times as long as usual, and this many seconds more.
+OVERDUE_FACTOR = 1.5
+OVERDUE_SECONDS = 2.0
+STEADY_SECONDS = 3.0  # for so long a stalled rank must stay at a new line before that is news
+MAX_SYMPTOMS_TOLD = 5  # in one episode
+
+Identity = tuple[str, tuple[int, ...]]  # the kind, and the culprits
+
+
+class Symptom(NamedTuple):
+    """What tells one rank's checkpoint from its hang."""
+
+    cause: str | None
+    line: tuple[str, int] | None
 
 
 @dataclass
@@ -21,16 +38,33 @@ class Episode:
     finding: Finding
     began_at: float
     seen_at: float
-    repeats: int = 0
+    changed_at: float  # when its symptom last changed
+    told: list[Symptom] = field(default_factory=list)
+    # How long the last few episodes lasted that had the symptom which was told last.
+    earlier_seconds: list[float] = field(default_factory=list)
+    has_stopped_the_job: bool = False
+    printed: bool = False
     critical_at: float | None = None
     incident: Path | None = None
     cleared: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.seen_at - self.began_at
+
+    @property
+    def is_routine(self) -> bool:
+        """A warning that has often come and gone, at this line and for about this long."""
+        if self.finding.severity == CRITICAL or len(self.earlier_seconds) < REPEATS_FOR_ROUTINE:
+            return False
+        return self.seconds <= OVERDUE_FACTOR * statistics.median(self.earlier_seconds) + OVERDUE_SECONDS
 
 
 class Episodes:
     def __init__(self) -> None:
         self.lost_seconds: defaultdict[str, float] = defaultdict(float)
-        self._latest: dict[tuple[str, tuple[int, ...]], Episode] = {}
+        self._latest: dict[Identity, Episode] = {}
+        self._alike: dict[tuple[Identity, Symptom], deque[Episode]] = {}
         self._counted_until = time.monotonic()
 
     @property
@@ -59,24 +93,45 @@ class Episodes:
         return [episode for episode in ended if not (still_stopped and episode.finding.costs_everything)]
 
     def note(self, findings: list[Finding]) -> list[Episode]:
-        """Returns the episodes that are new, or have become critical."""
+        """Returns the episodes that are new, have become graver, or have moved to another cause or line."""
         now, news = time.monotonic(), []
         for finding in findings:
-            earlier = self._latest.pop(_identity(finding), None)
-            if earlier is not None and not earlier.cleared:
-                episode = earlier
-            else:
-                episode = Episode(finding, now - finding.seconds, now, earlier.repeats + 1 if earlier else 0)
-            if episode is not earlier or (finding.severity == CRITICAL and episode.critical_at is None):
-                news.append(episode)
-            if finding is not episode.finding:  # else it is only being held
+            episode = self._latest.pop(_identity(finding), None)
+            if episode is None or episode.cleared:
+                episode = Episode(finding, began_at=now - finding.seconds, seen_at=now, changed_at=now)
+            elif finding is not episode.finding:  # else it is only being held
+                if _symptom(finding) != _symptom(episode.finding):
+                    episode.changed_at = now
                 episode.finding, episode.seen_at = finding, now
+            if not episode.told or _is_graver(episode) or _has_moved(episode):
+                self._tell(episode)
+                news.append(episode)
             episode.critical_at = (episode.critical_at or now) if finding.severity == CRITICAL else None
             self._latest[_identity(finding)] = episode
-        self._latest = dict(list(self._latest.items())[-MAX_REMEMBERED:])
         if findings:
             self._count_loss(self._latest[_identity(max(findings, key=lambda each: each.lost_share))], now)
+        self._forget_the_oldest()
         return news
+
+    def _tell(self, episode: Episode) -> None:
+        symptom = _symptom(episode.finding)
+        episode.has_stopped_the_job |= episode.finding.costs_everything
+        if symptom in episode.told:
+            return
+        key = _identity(episode.finding), symptom
+        alike = self._alike.pop(key, deque(maxlen=REPEATS_FOR_ROUTINE))
+        episode.told.append(symptom)
+        episode.earlier_seconds = [earlier.seconds for earlier in alike]
+        alike.append(episode)
+        self._alike[key] = alike
+
+    def _forget_the_oldest(self) -> None:
+        """Never an open episode, which would be news again in every round."""
+        cleared = [identity for identity, episode in self._latest.items() if episode.cleared]
+        for identity in cleared[:-MAX_REMEMBERED]:
+            del self._latest[identity]
+        for key in list(self._alike)[:-MAX_REMEMBERED]:
+            del self._alike[key]
 
     def _count_loss(self, costliest: Episode, now: float) -> None:
         """From when the evidence says that it began, but no moment twice."""
@@ -87,5 +142,25 @@ class Episodes:
             self._counted_until = now
 
 
-def _identity(finding: Finding) -> tuple[str, tuple[int, ...]]:
+def _identity(finding: Finding) -> Identity:
     return finding.kind, tuple(finding.ranks)
+
+
+def _symptom(finding: Finding) -> Symptom:
+    return Symptom(finding.cause, (finding.where[0].file, finding.where[0].line) if finding.where else None)
+
+
+def _is_graver(episode: Episode) -> bool:
+    if episode.finding.severity == CRITICAL and episode.critical_at is None:
+        return True
+    return episode.finding.costs_everything and not episode.has_stopped_the_job
+
+
+def _has_moved(episode: Episode) -> bool:
+    """One stall has led straight to another, as when a rank hangs right after its checkpoint."""
+    symptom = _symptom(episode.finding)
+    if not episode.finding.costs_everything or symptom in episode.told or len(episode.told) >= MAX_SYMPTOMS_TOLD:
+        return False
+    if symptom.cause == episode.told[-1].cause == "busy":  # a rank that works is at another line at every look
+        return False
+    return episode.seen_at - episode.changed_at >= STEADY_SECONDS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import shlex
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from distobs.aggregator import incidents
-from distobs.aggregator.episodes import Episode
+from distobs.aggregator.episodes import REPEATS_FOR_ROUTINE, Episode
 from distobs.aggregator.evidence import Evidence
 from distobs.aggregator.job import Job
 from distobs.aggregator.pacing import Pacing
@@ -26,7 +27,6 @@ from distobs.model.text import duration, printable
 # After a first death, the deaths that it causes and the launcher's signals take about this long.
 SETTLE_SECONDS = 0.4
 SAVE_SECONDS = 10.0  # the folder may be on the very file system that the job hangs on
-MAX_REPEATS_SAID = 5
 
 
 class Watch:
@@ -83,7 +83,7 @@ class Watch:
         verdict = diagnose(snapshot)
         if await self._evidence.find_slow_lines(snapshot, verdict.findings):
             verdict = diagnose(snapshot)
-        self.proven = lasting(verdict.findings)
+        self.proven = self.proven or lasting(verdict.findings)
         # What was open when the job ended or was cancelled has not cleared.
         goes_on = not over and verdict.state != "cancelled"
         if goes_on and (held := self._episodes.held(verdict.findings)):
@@ -95,6 +95,9 @@ class Watch:
             await self._save(snapshot, verdict)
         for episode in (*passed, *news) if goes_on else news:
             self._announce(episode)
+        for episode in self._episodes.open:
+            if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
+                self._print(episode)
 
     def _deserves_a_bundle(self, news: list[Episode], failed: bool) -> bool:
         findings = [episode.finding for episode in news]
@@ -128,22 +131,30 @@ class Watch:
             episode.incident = self.last_incident
 
     def _announce(self, episode: Episode) -> None:
-        finding = episode.finding
-        if episode.repeats >= MAX_REPEATS_SAID and finding.severity != CRITICAL:
-            return
+        """Only the job's own log is spared routine warnings."""
+        worth_printing = episode.printed if episode.cleared else not episode.is_routine
+        if worth_printing:
+            self._print(episode)
+        self.tracer.note(episode)
+        if self.webhook:
+            incident = str(episode.incident) if episode.incident else None
+            self.webhook.post("cleared" if episode.cleared else "found", self._job.run_id, episode.finding, incident)
+
+    def _print(self, episode: Episode) -> None:
+        finding, repeats = episode.finding, len(episode.earlier_seconds)
         if episode.cleared:
-            lines = [printable(f"cleared after {duration(episode.seen_at - episode.began_at)}: {finding.summary}")]
+            lines = [printable(f"cleared after {duration(episode.seconds)}: {finding.summary}")]
         else:
             lines = finding.lines()
             if episode.incident:
                 lines.append(f"  Evidence saved: {doctor_command(episode.incident)}")
-            if episode.repeats == MAX_REPEATS_SAID - 1 and finding.severity != CRITICAL:
-                lines.append("  This keeps coming back, and will not be printed again unless it becomes critical.")
-        self.tracer.note(episode)
+            if finding.severity != CRITICAL and repeats == REPEATS_FOR_ROUTINE - 1:
+                lines.append("  This keeps coming back, and will be printed again only if it lasts longer than usual.")
+            elif finding.severity != CRITICAL and repeats == REPEATS_FOR_ROUTINE:
+                usual = duration(statistics.median(episode.earlier_seconds))
+                lines.append(f"  This has come before, but usually passed within {usual}.")
+        episode.printed = True
         self._say(lines, finding.ranks if finding.severity == CRITICAL else [])
-        if self.webhook:
-            incident = str(episode.incident) if episode.incident else None
-            self.webhook.post("cleared" if episode.cleared else "found", self._job.run_id, finding, incident)
 
     def abort_is_due(self) -> Finding | None:
         """An unreachable node alone may be a healthy one that we cannot see."""
