@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from distobs.diagnosis import endings
 from distobs.diagnosis.absent import absent_ranks
+from distobs.diagnosis.aftermath import with_earlier_mismatch
 from distobs.diagnosis.deadlock import deadlocks
 from distobs.diagnosis.deaths import death, first_deaths, unexplained_deaths
-from distobs.diagnosis.divergence import Divergence, first_divergence
+from distobs.diagnosis.divergence import Divergence, divergences
 from distobs.diagnosis.environment import environment_mismatch
 from distobs.diagnosis.group_creation import group_creation
 from distobs.diagnosis.leavers import early_leavers
@@ -58,7 +59,7 @@ def job_state(snapshot: Snapshot) -> str:
 
 def _findings(view: View) -> list[Finding]:
     """One root cause makes one finding, so a rule is asked only if none before it explains what it would see."""
-    findings = _which_came_first(list(view.snapshot.proven) or _stoppage(view), non_finite(view))
+    findings = _which_came_first(_stoppage(view), non_finite(view))
     if not any(finding.kind in ("collective_mismatch", "non_finite") for finding in findings):
         findings += diverged_replicas(view)
     if not findings:
@@ -80,26 +81,34 @@ def _which_came_first(stoppage: list[Finding], bad_numbers: list[Finding]) -> li
         return stoppage
     if (mismatched or stop.cause in ("exception", "exited")) and 0 <= steps_later <= 2:
         bad.evidence.append(f"Then: {stop.summary}")
-        return bad_numbers
+        return bad_numbers + stoppage[1:]
     return stoppage + bad_numbers
 
 
 def _stoppage(view: View) -> list[Finding]:
     graph = WaitGraph(view)
-    dead, divergence = first_deaths(view, graph), first_divergence(view, graph)
+    found = divergences(view, graph)
+    outlived = next((divergence for divergence in found if divergence.outlived), None)
+    if outlived is None and not view.snapshot.proven:
+        return _explain(view, graph, next(iter(found), None))
+    recent = next((divergence for divergence in found if divergence.hangs and not divergence.outlived), None)
+    return with_earlier_mismatch(view, graph, outlived, _explain(view, graph, recent))
+
+
+def _explain(view: View, graph: WaitGraph, divergence: Divergence | None) -> list[Finding]:
+    """The first rule that speaks has the explanation. A mere warning must not hide what a later rule can prove."""
+    dead = first_deaths(view, graph)
     if dead and not (divergence and _crashed_on(view, dead[0], divergence)):
         return [death(view, dead)]
-    if found := group_creation(view, graph):
-        return found
-    if divergence:
-        return [mismatch(view, graph, divergence, cause_of(view, divergence))]
-    return (
-        deadlocks(view, graph)
-        or early_leavers(view, graph)
-        or stuck_ranks(view, graph)
-        or absent_ranks(view, graph)
-        or _without_culprit(view, graph)
-    )
+    findings = group_creation(view, graph)
+    if divergence and not findings:
+        findings = [mismatch(view, graph, divergence, cause_of(view, divergence))]
+    for rule in (deadlocks, early_leavers, stuck_ranks, absent_ranks, _without_culprit):
+        if any(finding.severity == CRITICAL for finding in findings):
+            break
+        explained = any(finding.costs_everything for finding in findings)
+        findings += [finding for finding in rule(view, graph) if finding.severity == CRITICAL or not explained]
+    return findings
 
 
 def _without_culprit(view: View, graph: WaitGraph) -> list[Finding]:
@@ -115,5 +124,7 @@ def _crashed_on(view: View, dead: RankState, divergence: Divergence) -> bool:
     issued = divergence.ops.get(dead.rank)
     assert dead.ending is not None
     if issued is None or issued.call.handling or dead.ending.out_of_memory:
+        return False
+    if view.snapshot.proven and dead.ending.signal != "SIGABRT":  # the ranks have been seen to survive it
         return False
     return divergence.proven and dead.ending.signal not in ("SIGKILL", "SIGTERM")

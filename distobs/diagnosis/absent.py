@@ -61,7 +61,9 @@ def _absent(view: View, graph: WaitGraph, kind: str, ranks: list[int]) -> Findin
     waiting = graph.waiting_for(ranks)
     awaited = graph.awaited_by(waiting)
     waited = max((view.ranks[rank].idle for rank in waiting), default=0.0)
-    critical = waited >= view.thresholds.hang_after or any(map(graph.is_victim, waiting))
+    # A rank that has joined without reporting runs unwatched, and may well be at work.
+    unwatched = kind == "rank_missing" and all(issued.call.op != "init_process_group" for issued in awaited)
+    critical = (waited >= view.thresholds.hang_after and not unwatched) or any(map(graph.is_victim, waiting))
     return Finding(
         kind=kind,
         severity=CRITICAL if critical else WARNING,

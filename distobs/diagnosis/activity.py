@@ -6,16 +6,18 @@ import re
 
 from distobs.diagnosis.view import View
 from distobs.diagnosis.wording import Site
+from distobs.model.origin import library_path
+from distobs.model.snapshot import Frame
 
 BUSY_CPU_SHARE = 0.15
 _COMPILER = re.compile(
     r"/torch/(_dynamo/(convert_frame|output_graph|symbolic_convert)|_inductor/(compile_fx|codecache|async_compile)"
     r"|_functorch/_aot_autograd/(graph_compile|graph_capture))|/triton/(compiler|runtime/autotuner)"
 )
-_STORAGE = re.compile(
-    r"/torch/(serialization|distributed/checkpoint/)|/(safetensors|fsspec|s3fs|boto\w*|urllib\d?|http|shutil|socket|ssl)\b"
-)
-_COORDINATION = re.compile(r"/(multiprocessing|concurrent/futures|asyncio)/|/(subprocess|threading|queue)\.py")
+_CHECKPOINTING = re.compile(r"/torch/(serialization\.py|distributed/checkpoint/)")
+# Top-level names of libraries. A folder of the user's may be called the same.
+_STORAGE = set("boto boto3 botocore fsspec http s3fs safetensors shutil socket ssl urllib urllib3".split())
+_COORDINATION = set("asyncio concurrent multiprocessing queue subprocess threading".split())
 
 DOING = {
     "stopped": "stopped by a signal or a debugger",
@@ -51,21 +53,25 @@ def activity(view: View, rank: int) -> str | None:
         return "stopped"
     if any(_COMPILER.search(frame.file) and frame.function != "<module>" for frame in frames):
         return "compile"
+    if state.idle < 1 and state.ending is None:  # it moves, though not towards the operation
+        return "busy"
     if state.phase == "input":
         return "input"
     if stacks is None or stacks.source == "crash":
         return None
     if view.is_gil_held(rank):
         return "gil_held"
-    if state.idle < 1:  # it moves, though not towards the operation
-        return "busy"
-    if any(_STORAGE.search(frame.file) for frame in frames[:8]):
+    if any(_library_of(frame) in _STORAGE or _CHECKPOINTING.search(frame.file) for frame in frames[:8]):
         return "io"
     if (stacks.cpu or 0) >= BUSY_CPU_SHARE:
         return "busy"
-    if stacks.in_io and not any(_COORDINATION.search(frame.file) for frame in frames[:3]):
+    if stacks.in_io and not any(_library_of(frame) in _COORDINATION for frame in frames[:3]):
         return "io"
     return "blocked" if frames or stacks.cpu is not None else None
+
+
+def _library_of(frame: Frame) -> str:
+    return library_path(frame.file).partition("/")[0].removesuffix(".py")
 
 
 def telling_stacks(view: View, rank: int, cause: str | None) -> list[Site]:

@@ -24,6 +24,7 @@ class Divergence:
     shift: Shift | None = None
     proven: bool = True
     hangs: bool = True
+    outlived: bool = False  # the ranks have gone on for several steps since
 
 
 def _contract(issued: Issued) -> Hashable:
@@ -56,16 +57,20 @@ def _before_trouble(view: View, rank: int, stream: Stream) -> Stream:
 
 
 def first_divergence(view: View, graph: WaitGraph) -> Divergence | None:
-    """Of several, the one in the earliest step."""
+    return next(iter(divergences(view, graph)), None)
+
+
+def divergences(view: View, graph: WaitGraph) -> list[Divergence]:
+    """The proven ones first, and of those the one in the earliest step."""
     found = []
     for name, streams in _groups(view):
-        if divergence := _conflict(view, name, streams) or _shifted(view, graph, streams):
+        if divergence := _conflict(view, graph, name, streams) or _shifted(view, graph, streams):
             found.append(divergence)
     found += _pair_conflicts(view, graph)
-    return min(found, key=lambda each: (not each.proven, each.odd.op.step, -each.odd.op.age), default=None)
+    return sorted(found, key=lambda each: (not each.proven, each.odd.op.step, -each.odd.op.age))
 
 
-def _conflict(view: View, name: str, streams: dict[int, Stream]) -> Divergence | None:
+def _conflict(view: View, graph: WaitGraph, name: str, streams: dict[int, Stream]) -> Divergence | None:
     for seq in sorted(set().union(*streams.values())):
         ops = {rank: stream[seq] for rank, stream in streams.items() if seq in stream}
         parts = sides(ops, lambda rank: _contract(ops[rank]))  # noqa: B023
@@ -81,8 +86,15 @@ def _conflict(view: View, name: str, streams: dict[int, Stream]) -> Divergence |
         if shift:
             divergence.ops = {rank: stream[shift.seq] for rank, stream in streams.items() if shift.seq in stream}
         divergence.hangs = not all(view.ranks[rank].alive and view.count(rank, name) > seq + 1 for rank in ops)
+        divergence.outlived = all(_is_long_past(view, graph, issued) for issued in ops.values())
         return divergence
     return None
+
+
+def _is_long_past(view: View, graph: WaitGraph, issued: Issued) -> bool:
+    """A host's steps do not show that, since it may run ahead of its device."""
+    unfinished_since = min((each.op.step for each in graph.front(issued.rank)), default=view.ranks[issued.rank].steps)
+    return unfinished_since >= issued.op.step + SILENT_STEPS
 
 
 def _shifted(view: View, graph: WaitGraph, streams: dict[int, Stream]) -> Divergence | None:
@@ -109,9 +121,15 @@ def _shifted(view: View, graph: WaitGraph, streams: dict[int, Stream]) -> Diverg
         if lasting or waited or (hangs and ended):
             parts = sides(ops, lambda rank: _follows(streams[rank], streams[others[0]], streams[alike[0][0]]))  # noqa: B023
             divergence = _take_sides(ops, parts, streams, shift)
-            divergence.proven, divergence.hangs = lasting or ended, hangs
+            divergence.proven, divergence.hangs = lasting or ended or _is_final(graph, shift.surplus.rank, short), hangs
+            divergence.outlived = lasting
             return divergence
     return None
+
+
+def _is_final(graph: WaitGraph, waiter: int, awaited: int) -> bool:
+    """The wait can no longer end well."""
+    return graph.is_victim(waiter) or any(waiter in knot or awaited in knot for knot in graph.knots())
 
 
 def _follows(stream: Stream, first: Stream, second: Stream) -> bool:

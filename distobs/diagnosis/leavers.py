@@ -32,11 +32,12 @@ def early_leavers(view: View, graph: WaitGraph) -> list[Finding]:
     if error := swallowed_error(view, state.rank, awaited.rank):
         evidence.append(f"Rank {state.rank} carried on in step {error.step + 1} after {error}.")
         sites.insert(0, (state.rank, error.frames))
+    gave_up = any(map(graph.is_victim, waiting))
     return [
         Finding(
             kind="rank_died" if cause == "exited" else "collective_mismatch",
             cause=cause,
-            severity=CRITICAL if gone or waited >= view.thresholds.hang_after else WARNING,
+            severity=CRITICAL if gone or gave_up or graph.has_hung(leavers) else WARNING,
             ranks=leavers,
             waiting_ranks=waiting,
             step=step_of(awaited),

@@ -12,6 +12,7 @@ from distobs.model.findings import CRITICAL, WARNING, Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.text import plural
 
+NOTHING_HANGS = "Nothing hangs, but operations that do not belong together are paired, so their results are wrong."
 ADVICE = {
     "uneven_inputs": "Give every rank the same number of batches, or wrap the loop in model.join().",
     "left_loop_early": "Decide to stop on all ranks together, for instance by all-reducing a flag.",
@@ -42,9 +43,7 @@ def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: str | 
     if guard := guard_of(odd, typical) or guard_of(typical, odd):
         evidence.append(f"One of the calls is under `{guard}`.")
     if not divergence.hangs:
-        evidence.append(
-            "Nothing hangs, but operations that do not belong together are paired, so their results are wrong."
-        )
+        evidence.append(NOTHING_HANGS)
     elif divergence.shift:
         evidence.append("These fitted each other by chance, so the job stopped only at a later operation.")
     if aborted := [rank for rank in others if (ending := view.ranks[rank].ending) and ending.signal == "SIGABRT"]:

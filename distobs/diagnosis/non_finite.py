@@ -7,17 +7,17 @@ import math
 from distobs.diagnosis import endings
 from distobs.diagnosis.view import View
 from distobs.diagnosis.wording import at, subject, where
-from distobs.model.findings import CRITICAL, Finding
+from distobs.model.findings import CRITICAL, WARNING, Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import NonFinite, RankState
 
 # A script may discard a bad step, and a GradScaler discards several while it finds its scale.
 BAD_STEPS = 3
-BAD_STEPS_WITH_SCALER = 25
+BAD_STEPS_FOR_PROOF = 25
 
 
 def _did_harm(state: RankState, trouble: NonFinite) -> bool:
-    if trouble.weights_step is not None or trouble.streak >= (BAD_STEPS_WITH_SCALER if trouble.scaler else BAD_STEPS):
+    if trouble.weights_step is not None or trouble.streak >= BAD_STEPS_FOR_PROOF:
         return True
     # The script's own check ended it.
     ending = state.ending
@@ -26,7 +26,8 @@ def _did_harm(state: RankState, trouble: NonFinite) -> bool:
 
 def non_finite(view: View) -> list[Finding]:
     troubled = {rank: state.non_finite for rank, state in view.ranks.items() if state.non_finite}
-    if not any(_did_harm(view.ranks[rank], trouble) for rank, trouble in troubled.items()):
+    harmed = any(_did_harm(view.ranks[rank], trouble) for rank, trouble in troubled.items())
+    if not harmed and not any(trouble.streak >= BAD_STEPS and not trouble.scaler for trouble in troubled.values()):
         return []
     losses = {rank: (each.loss_step, each.loss_batch) for rank, each in troubled.items() if each.loss_step is not None}
     weights = {rank: (each.weights_step, 0) for rank, each in troubled.items() if each.weights_step is not None}
@@ -57,10 +58,12 @@ def non_finite(view: View) -> list[Finding]:
         evidence.append(f"It reached {name_ranks(later)} only afterwards.")
     if trouble.scaler and trouble.weights_step is None:
         evidence.append(f"The GradScaler has skipped {trouble.streak} steps in a row.")
+    if not harmed:
+        evidence.append("The sampled weights are still finite, so the script may be discarding these steps.")
     return [
         Finding(
             kind="non_finite",
-            severity=CRITICAL,
+            severity=CRITICAL if harmed else WARNING,
             ranks=culprits,
             step=step,
             summary=summary,

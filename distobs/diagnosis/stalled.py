@@ -18,6 +18,7 @@ from distobs.diagnosis.wording import (
 )
 from distobs.model.findings import CRITICAL, WARNING, Finding
 from distobs.model.ranks import name_ranks
+from distobs.model.snapshot import RankState
 
 AT_START_SECONDS = 30.0
 
@@ -30,7 +31,10 @@ def stalled_job(view: View, graph: WaitGraph) -> list[Finding]:
     )  # fmt: skip
     gave_up = any(map(graph.is_victim, in_transit))
     states = list(view.ranks.values()) if gave_up else view.living
-    if not states or graph.roots() or view.snapshot.partial or any(s.rank not in view.snapshot.details for s in states):
+    sees_all = not (view.snapshot.partial or view.snapshot.lost) and all(
+        s.rank in view.snapshot.details for s in states
+    )
+    if not states or graph.roots() or not sees_all:
         return []
     idle, everyone = min(state.idle for state in states), sorted(state.rank for state in states)
     pace = view.pace_of(everyone[0])
@@ -49,7 +53,7 @@ def stalled_job(view: View, graph: WaitGraph) -> list[Finding]:
 def _stalled_by_themselves(view: View, everyone: list[int], idle: float) -> list[Finding]:
     states = [view.ranks[rank] for rank in everyone]
     # A server that waits for requests, or a script that has finished its training, is idle by right.
-    if all(state.membership == "left" or (state.step_mode == "forward" and state.phase == "other") for state in states):
+    if all(state.membership == "left" or _awaits_requests(state) for state in states):
         return []
     causes = {activity(view, rank) for rank in everyone}
     if causes & {"busy", "compile", "stopped"} and idle < view.thresholds.hang_after:
@@ -65,6 +69,13 @@ def _stalled_by_themselves(view: View, everyone: list[int], idle: float) -> list
         finding.severity = WARNING
     finding.advice = ADVICE[common] if common else "Compare the ranks' stacks at /stacks."
     return [finding]
+
+
+def _awaits_requests(state: RankState) -> bool:
+    """It has no optimizer, and is outside the model or in a receive from any rank."""
+    channel = state.channels.get(state.waiting[0]) if state.waiting else None
+    listens = channel is not None and channel.kind == "recv" and channel.peer is None
+    return state.step_mode == "forward" and (state.phase == "other" or listens)
 
 
 def _stalled(

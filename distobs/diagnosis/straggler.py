@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 
+from distobs.diagnosis.serving import may_train
 from distobs.diagnosis.view import View, sides
 from distobs.diagnosis.wording import subject, table, where
 from distobs.model.findings import WARNING, Finding
@@ -112,12 +113,23 @@ def _slow_ranks(view: View, states: list[RankState]) -> Finding | None:
     excess = {cause: max(0.0, _mean(slow, figure) - _mean(others, figure)) for cause, figure in figures.items()}
     # Pauses and compilations lie inside the phases, so they are looked at first.
     cause = next((cause for cause, seconds in excess.items() if seconds >= delay / 2), "compute")
+    if cause == "compute" and _wait_for_requests(view, slow, others, delay):
+        return None
     ranks, step = [state.rank for state in slow], statistics.fmean(steps)
     summary = (
         f"{subject(ranks, 'spends', 'spend')} {duration(delay)} more per step {DOING[cause]} "
         f"than {'its' if len(ranks) == 1 else 'their'} peers, who wait {delay / step:.0%} of the time."
     )
     return _finding(view, cause, slow, others, summary, delay / step)
+
+
+def _wait_for_requests(view: View, slow: list[RankState], others: list[RankState], delay: float) -> bool:
+    """In a server, a group's first rank takes the requests, and its workers wait while it is outside the model."""
+    if any(may_train(state) or state.phase_seconds.get("input") for state in (*slow, *others)):
+        return False
+    lead = all(any(view.members(state.rank, group)[:1] == [state.rank] for group in state.groups) for state in slow)
+    in_the_model = _mean(slow, lambda window: window.forward) - _mean(others, lambda window: window.forward)
+    return lead and in_the_model < delay / 2
 
 
 def _without(states: list[RankState], some: list[RankState]) -> list[RankState]:

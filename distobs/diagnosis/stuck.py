@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from distobs.diagnosis.activity import ADVICE, DOING, activity, telling_stacks
+from distobs.diagnosis.serving import Idleness, idleness
 from distobs.diagnosis.view import Issued, View, sides
 from distobs.diagnosis.waits import WaitGraph
 from distobs.diagnosis.wording import (
@@ -26,11 +27,20 @@ BLOCKED_AT_START_SECONDS = 5.0
 WORKING_SECONDS = 7.0
 START_UP_SECONDS = 15.0
 IMPORT_SECONDS = 120.0  # some launchers start the other ranks only when the first is ready to join
+STEPPING_ADVICE = "If the others are meant to wait for it, it will pass. If not, find out why its loop is longer."
 
 
 def _will_wake(view: View, rank: int) -> bool:
     """A sleep ends by itself, unlike a wait for a lock."""
     return any("sleep(" in frame.text for frame in view.stack(rank)[:1])
+
+
+def _is_stepping(view: View, rank: int, waited: float) -> bool:
+    """It has ended a step well after the others began to wait, and the next one is not overdue."""
+    state = view.ranks[rank]
+    if state.step_age is None or state.ending or state.stopped_for:
+        return False
+    return state.step_age < min(waited / 2, view.stall_seconds(state.step_seconds))
 
 
 def _patience(view: View, rank: int, cause: str | None) -> float:
@@ -54,7 +64,8 @@ def stuck_ranks(view: View, graph: WaitGraph) -> list[Finding]:
     if len(stopped) == view.snapshot.world_size:  # the scheduler has suspended the job
         return []
     devices = {rank for rank in graph.hung_devices if graph.waiting_for([rank])}
-    roots = stopped | devices | {rank for rank in graph.roots() if rank in view.ranks}
+    awaited = {rank for rank in graph.roots() if rank in view.ranks}
+    roots = stopped | devices | {rank for rank in awaited if idleness(view, graph, rank) != Idleness.SHOWN}
     causes = {rank: "device" if rank in devices - stopped else activity(view, rank) for rank in roots}
     # A rank that still moves may only be working until a stuck one needs it.
     roots = stopped or {rank for rank in roots if view.ranks[rank].idle >= 1} or roots
@@ -67,6 +78,9 @@ def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: str | None) ->
     direct = [rank for rank in waiting if rank in graph.waits and not graph.waits[rank].blockers.isdisjoint(ranks)]
     waited = max((view.ranks[rank].idle for rank in direct), default=0.0)
     gave_up = [rank for rank in waiting if graph.is_victim(rank)]
+    stepping = cause != "device" and all(_is_stepping(view, rank, waited) for rank in ranks)
+    if stepping:
+        cause = "busy"
     if cause == "stopped":
         if state.stopped_for < STOPPED_SECONDS:
             return None
@@ -91,7 +105,15 @@ def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: str | None) ->
     if gave_up:
         evidence.append(f"{subject(gave_up)} gave up waiting and ended; that is not the cause.")
     held = f"; {verb(waiting, 'waits', 'wait')} in {name_op(graph.waits[direct[0]].issued)}" if direct else ""
-    critical = cause == "stopped" or bool(gave_up) or waited >= view.thresholds.hang_after
+    if cause == "device":
+        hung = waited >= view.thresholds.hang_after
+    elif all(idleness(view, graph, rank) == Idleness.POSSIBLE for rank in ranks):
+        hung = False
+        evidence.append("These ranks do not train, so this may be a server that waits for its next request.")
+    else:
+        hung = graph.has_hung(ranks)
+    critical = cause == "stopped" or bool(gave_up) or hung
+    doing = "still taking steps" if stepping else f"{DOING[cause]}{in_step(step)}"
     return Finding(
         kind="rank_stuck",
         cause=cause,
@@ -99,11 +121,11 @@ def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: str | None) ->
         ranks=ranks,
         waiting_ranks=waiting,
         step=step,
-        summary=f"{subject(ranks, 'is', 'are')} {DOING[cause]}{in_step(step)}{held}.",
+        summary=f"{subject(ranks, 'is', 'are')} {doing}{held}.",
         evidence=evidence,
-        advice=ADVICE[cause].replace("PID", str(state.pid)),
+        advice=STEPPING_ADVICE if stepping else ADVICE[cause].replace("PID", str(state.pid)),
         where=where(*sites, *((rank, view.stack(rank)) for rank in ranks[1:3])),
-        lost_share=1.0,
+        lost_share=len(waiting) / view.snapshot.world_size if stepping and not gave_up else 1.0,
         seconds=max(waited, state.stopped_for),
     )
 

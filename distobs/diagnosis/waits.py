@@ -40,7 +40,8 @@ class WaitGraph:
         self._detailed: dict[Hashable, list[int]] = {}
         self._passing: dict[Hashable, frozenset[int]] = {}
         self._union = cache(frozenset[int]().union)
-        self.front = cache(self._front_uncached)
+        # A cache around a method would make a cycle, and keep the whole snapshot until the garbage collector runs.
+        self._fronts: dict[int, list[Issued]] = {}
         self.hung_devices: set[int] = set()
         self.has_known = cache(lambda ranks: any(rank in view.ranks for rank in ranks))
         self.singled_out = {rank for each in view.snapshot.singled_out for rank in from_runs(each.ranks)}
@@ -115,8 +116,13 @@ class WaitGraph:
             "wait(" in top.text or "/torch/futures/" in top.file or "/torch/distributed/" in top.file
         )
 
-    def _front_uncached(self, rank: int) -> list[Issued]:
+    def front(self, rank: int) -> list[Issued]:
         """The oldest incomplete device operation, with the rest of its batch, which is an unordered set."""
+        if rank not in self._fronts:
+            self._fronts[rank] = self._find_front(rank)
+        return self._fronts[rank]
+
+    def _find_front(self, rank: int) -> list[Issued]:
         history = [issued for issued in self._view.history(rank) if issued.op.on_device and not issued.op.background]
         first = next((place for place, issued in enumerate(history) if self._incomplete(issued)), None)
         if first is None:
@@ -181,7 +187,8 @@ class WaitGraph:
         """Those whose part passes the test, this rank's included. Worked out once for a group, not per member."""
         ranks, channel = self._partners(issued.rank, issued.call.channel)
         lane = (channel, *ranks[:2])
-        if (key := (test, lane, issued.op.seq)) not in self._passing:
+        # By name, since a bound method as a key would make a cycle too.
+        if (key := (test.__name__, lane, issued.op.seq)) not in self._passing:
             if lane not in self._detailed:
                 self._detailed[lane] = [rank for rank in ranks if rank in self._view.snapshot.details]
             parts = (self._view.stream(rank, channel).get(issued.op.seq) for rank in self._detailed[lane])
@@ -259,6 +266,16 @@ class WaitGraph:
             if targets.issuperset(culprits := frozenset(from_runs(each.ranks))):
                 waiters.setdefault(culprits, []).extend(from_runs(each.waiting))
         return waiting_for(waiters, targets)
+
+    def has_hung(self, ranks: list[int]) -> bool:
+        """A rank has waited too long for one of these, and nobody that it waits for has done anything in that time.
+
+        A rank that steps, runs its model or draws batches is at work, however long others have to wait for it.
+        """
+        states, limit = self._view.ranks, self._view.thresholds.hang_after
+        at_work = {state.rank for state in self._view.living if state.idle < limit}
+        overdue = {wait.blockers for rank, wait in self.waits.items() if states[rank].idle >= limit}
+        return any(not blockers.isdisjoint(ranks) and blockers.isdisjoint(at_work) for blockers in overdue)
 
     def knots(self) -> list[list[int]]:
         """Sets of ranks that can never go on, because each waits, in the end, for each other one."""

@@ -19,6 +19,14 @@ _FRAMEWORK = re.compile(rf"/((site|dist)-packages|(transformers|accelerate|(pyto
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d\.\d+t?/")
 
 
+def library_path(file: str) -> str:
+    """Its path within the installed packages or the standard library, such as `http/client.py`; else empty."""
+    for folder in (_INSTALLED, _STANDARD_LIBRARY):
+        if matches := list(folder.finditer(file)):
+            return file[matches[-1].end() :]
+    return ""
+
+
 @lru_cache(maxsize=4096)
 def origin(file: str) -> int:
     if _MACHINERY.search(file):
