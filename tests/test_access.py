@@ -15,7 +15,7 @@ from support.jobs import Job, http
 SCRIPT = "import distobs; distobs.start(); gate()"
 ELSEWHERE = {"Host": "rebound.example"}
 PAGES = """stacks collectives pyspy_dump fr_trace fr_trace_json fr_trace_nccl fr_trace_nccl_json torchcomms_fr_trace
-torchcomms_fr_trace_json torchcomms_health_check compile wait_counters tcpstore timeline knobs dumper""".split()
+torchcomms_fr_trace_json torchcomms_health_check c10d_health_check compile wait_counters tcpstore timeline knobs dumper""".split()
 HANDLERS = ["/handler/{name}", "/ranks/{rank}/handler/{name}", "/api/v1/handler/{name}"]
 # A new route fails the walk until it stands here.
 RULES = {
@@ -29,7 +29,7 @@ RULES = {
             *(f"/api/v1/{name}" for name in "diagnosis overview status ranks stacks incident knobs captures".split()),
         ],
         "call": HANDLERS,
-        "profile": ["/profile", "/flame", "/ranks/{rank}/profile", "/ranks/{rank}/flame"],
+        "profile": [f"{prefix}/{page}" for page in ("profile", "flame", "fr_dump_file") for prefix in ("", "/ranks/{rank}")],
         "link": ["/api/v1/link"],
     },
     "POST": {
@@ -106,6 +106,8 @@ def test_the_stores_token_cannot_profile_by_another_route(jobs):
     for path in (
         "/ranks/0/handler/torch_profile",
         "/api/v1/handler/distobs_profile",
+        "/api/v1/handler/fr_dump_file",
+        "/ranks/0/handler/torchcomms_fr_dump_file",
         "/pyspy_dump?native=1",
         "/ranks/0/handler/pyspy_dump?native=0&native=x",
     ):

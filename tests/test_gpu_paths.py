@@ -16,7 +16,6 @@ from distobs.dumper import buffers
 from distobs.model import layout
 from distobs.probe import cuda as cuda_source
 from distobs.probe.clock import Clock
-from distobs.probe.handlers import handlers
 from distobs.probe.readback import Readback
 from distobs.probe.recorder import recorder
 from support.recorders import Recorder
@@ -227,19 +226,6 @@ def test_a_pinned_copy_leaves_torch_nothing_to_do_on_the_host(monkeypatch):
         buffer.fill(value)
         assert buffer.tensor(value.dtype, value.shape).item() == value.item()
     assert pending and not any(pending)
-
-
-def test_a_profile_ends_without_a_device_sync(monkeypatch):
-    class OnDevice(torch.autograd.profiler.profile):
-        def _start_trace(self):
-            super()._start_trace()
-            self.use_device = "cuda"
-
-    syncs = []
-    monkeypatch.setattr(torch.autograd.profiler, "profile", OnDevice)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: syncs.append(1))
-    assert handlers._profile(SimpleNamespace(get_param=lambda _: "0.01"))[0] == 200
-    assert not syncs
 
 
 def test_nvml_figures_are_in_base_units_and_a_missing_one_is_absent(monkeypatch):

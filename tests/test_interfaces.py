@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import distobs.probe
-from distobs.probe.interfaces import NEEDS
+from distobs.probe.interfaces import NEEDS, PROFILER_NEEDS
 from support.jobs import Job
 
 PATHS = sorted({path for paths in NEEDS.values() for path in paths})
@@ -105,7 +105,7 @@ def test_only_the_sources_that_need_it_turn_off_with_one_warning(ranks, path):
 
 
 def test_every_private_name_that_the_probe_spells_out_is_listed():
-    listed = " ".join(PATHS) + " _nccl_version _inductor"  # these two are used only where present
+    listed = " ".join([*PATHS, *PROFILER_NEEDS]) + " _nccl_version _inductor"  # these two are used only where present
     unlisted = set()
     for file in Path(distobs.probe.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):

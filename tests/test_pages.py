@@ -95,6 +95,7 @@ def test_each_page_is_html_or_json_for_the_job_or_one_rank(job, name):
         document = page(job, f"{prefix}/{name}{query}")
         assert document["failed"] == []
         absent = "torchcomms" in name or ("nccl" in name and not torch.distributed.is_nccl_available())
+        absent |= name in ("fr_dump_file", "c10d_health_check") and torch.__version__ < "2.15"
         assert document["absent"] == absent == ("This source is absent" in reply.text)
 
 

@@ -7,12 +7,13 @@ from urllib.parse import parse_qs
 from distobs.agent import stacks
 from distobs.agent.rank import Rank
 from distobs.agent.spy import Spy, SpyError
+from distobs.agent.worker import names_another_backend
 from distobs.model import secrets
 from distobs.model.wire import Answer
 
 
 async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body: bytes) -> Answer:
-    """Three of torch's handlers are answered in a way that is safer, or that works on a frozen rank."""
+    """Some of torch's handlers are answered in a way that is safer, or works on a frozen rank or an older torch."""
     if name == "dump_traceback":
         found = await stacks.take(rank, spy, timeout)
         failure = Answer.failure("dead" if rank.gone else "error", found.error)
@@ -29,7 +30,13 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
             return Answer.failure("error", str(error))
         lines = [_masked_heading(line, rank) if line.startswith("Process ") else line for line in text.split("\n")]
         return Answer(200, "\n".join(lines).encode())
-    return await rank.call("distobs_profile" if name == "torch_profile" else name, query, timeout, body)
+    # An older torch would ignore the argument, and pass gloo's operations off as that back end's.
+    if names_another_backend(name, query) and (reason := rank.lacks(name) or rank.lacks("backend")):
+        return Answer.failure("absent", reason)
+    answer = await rank.call("distobs_profile" if name == "torch_profile" else name, query, timeout, body)
+    if name == "fr_trace_json" and answer.reason == "absent" and not rank.lacks(name):
+        return await rank.call("distobs_fr_trace_json", query, timeout)
+    return answer
 
 
 def _masked_heading(line: str, rank: Rank) -> str:

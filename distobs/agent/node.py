@@ -34,7 +34,7 @@ RESULT_TYPES: dict[str, Any] = {
     "environment": dict[int, Environment],
     "samples": dict[int, list[Frames]],
     "flame": dict[int, Profile],
-    "store": list[tuple[str, str]] | None,
+    "store": list[tuple[str, str]] | str | None,
     "spans": list[RankSpans],
     "busiest": list[tuple[float, int]],
     "slot": dict[int, Any],
@@ -157,10 +157,16 @@ class Node(Census):
         listings = await asyncio.gather(*(dumps.listing(rank, capture, containing, timeout) for rank in ranks))
         return {rank.number: listing for rank, listing in zip(ranks, listings, strict=True)}
 
-    async def _answer_store(self, ranks: list[Rank], timeout: float) -> list[tuple[str, str]] | None:
+    async def _answer_store(self, ranks: list[Rank], timeout: float) -> list[tuple[str, str]] | str | None:
+        """The keys, or why they cannot be had, or None if the job has no TCPStore."""
         address = self.fact("store") or ""
         known = [secret for rank in ranks for secret in rank.secrets]
-        return await asyncio.wait_for(store.listing(address, known), timeout) if store.is_tcp(address) else None
+        if not store.is_tcp(address):
+            return None
+        for rank in self.ranks.values():
+            if reason := rank.lacks("store_keys"):
+                return reason
+        return await asyncio.wait_for(store.listing(address, known), timeout)
 
     async def _answer_environment(self, ranks: list[Rank], timeout: float) -> dict[int, Environment]:
         return {

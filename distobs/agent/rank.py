@@ -14,7 +14,7 @@ from distobs.agent import rank_ending, source_text
 from distobs.agent.process import Process, memory_of
 from distobs.agent.rank_file import RankFile
 from distobs.agent.trends import Growth, Pace
-from distobs.agent.worker import NATIVE_HANDLERS, Worker
+from distobs.agent.worker import NATIVE_HANDLERS, Worker, queries_device
 from distobs.export.prometheus import Exemplars
 from distobs.model import layout, secrets
 from distobs.model.snapshot import GIL_HELD_SECONDS, Ending, Error, Frames, Mark, Model, Stacks, Thread
@@ -37,7 +37,7 @@ class Rank:
         self.rss: int | None = None
         self.children_rss = 0
         self.incomplete: tuple[float, dict[str, int]] | None = None
-        self._worker = Worker(path.with_suffix(".sock"))
+        self._worker = Worker(path)
         self.growth, self.device_growth = Growth(), Growth()
         self._children: tuple[float, list[int]] = (0.0, [])
         self._cpu: deque[tuple[float, float]] = deque(maxlen=3)
@@ -161,12 +161,19 @@ class Rank:
         threads = [Thread("At its end", frames, "training", self.process.pid)] if frames else []
         return Stacks(threads, "crash", error="" if frames else "the rank has ended")
 
+    def lacks(self, feature: str) -> str | None:
+        """The reason, if its torch cannot give that. The names are those of the probe's `absent_features`."""
+        reason: str | None = self.identity.get("absent", {}).get(feature)
+        return reason
+
     async def call(self, name: str, query: str, timeout: float, body: bytes = b"") -> Answer:
         if self.gone or self.cells[layout.EXITING]:
             return Answer.failure("dead", "the rank has ended" if self.gone else "the rank is exiting")
         if "handlers" in self.identity.get("blind", ()):
             return Answer.failure("absent", "the rank's handlers are turned off")
-        if self.identity.get("capturing") and name.startswith("dump_nccl_trace"):  # it queries CUDA events
+        if reason := self.lacks(name):
+            return Answer.failure("absent", reason)
+        if self.identity.get("capturing") and queries_device(name, query):
             return Answer.failure("busy", "the rank is capturing a CUDA graph")
         if self.process.stat()[:1] == ["T"]:
             return Answer.failure("timeout", "the rank's process is stopped")
@@ -177,5 +184,6 @@ class Rank:
     def remove(self) -> None:
         self._worker.close()
         self.process.close()
-        for suffix in (layout.RANK_SUFFIX, ".sock", ".crash", ".pages"):
+        sockets = (layout.TORCH_HANDLERS_SUFFIX, layout.OWN_HANDLERS_SUFFIX, ".pages")
+        for suffix in (layout.RANK_SUFFIX, ".crash", *sockets):
             self.path.with_suffix(suffix).unlink(missing_ok=True)

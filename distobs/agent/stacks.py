@@ -118,6 +118,8 @@ def _threads(dumped: list[dict[str, Any]], rank: Rank, is_read: Callable[[str], 
         raw = [(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]]
         if not raw or any("/distobs/probe/" in file and name.endswith("_beat") for file, _, name in raw):
             continue
+        if raw[-1][0].endswith("/distobs/probe/handler_server.py"):
+            continue
         name = thread["thread_name"] or "unnamed"
         frames = tuple(
             source_text.frame(file, line, function, rank.process.folder)

@@ -1,24 +1,45 @@
-"""Calls the handlers of one rank's worker server, without ever piling requests up in it."""
+"""Calls the handlers of one rank's servers, torch's and the probe's, without ever piling requests up in them."""
 
 from __future__ import annotations
 
 import asyncio
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import aiohttp
 from yarl import URL
 
 from distobs.export.request_spans import traceparent
+from distobs.model import layout
 from distobs.model.wire import Answer
 
 MAX_ANSWER_BYTES = 128 << 20
 # These are written in C++ and answer while the GIL is held. Any other is taken to need it.
-NATIVE_HANDLERS = ("ping", "fr_trace_json", "wait_counter_values", "dump_nccl_trace_json", "dump_nccl_trace_pickle")
+NATIVE_HANDLERS = (
+    "ping",
+    "fr_trace_json",
+    "fr_dump_file",
+    "c10d_health_check",
+    "wait_counter_values",
+    "dump_nccl_trace_json",
+    "dump_nccl_trace_pickle",
+)
+
+
+def names_another_backend(name: str, query: str) -> bool:
+    """Whether the call is for a flight recorder other than gloo's, which is torch's default."""
+    backends = parse_qs(query).get("backend", ())
+    return name in ("fr_trace_json", "fr_dump_file") and any(backend != "gloo" for backend in backends)
+
+
+def queries_device(name: str, query: str) -> bool:
+    """A dump of a device's flight recorder queries events, which would invalidate the capture of a CUDA graph."""
+    return name.startswith("dump_nccl_trace") or names_another_backend(name, query)
 
 
 class Worker:
-    def __init__(self, socket: Path) -> None:
-        self._socket = socket
+    def __init__(self, rank_file: Path) -> None:
+        self._rank_file = rank_file
         self._turns: dict[str, asyncio.Lock] = {}
         self._requests: set[asyncio.Task[Answer]] = set()
 
@@ -46,7 +67,9 @@ class Worker:
             return Answer.failure("timeout", f"no answer within {timeout:.1f} s")
 
     async def _request(self, name: str, query: str, body: bytes) -> Answer:
-        connector = aiohttp.UnixConnector(str(self._socket), force_close=True)
+        is_ours = name.startswith("distobs_")
+        socket = self._rank_file.with_suffix(layout.OWN_HANDLERS_SUFFIX if is_ours else layout.TORCH_HANDLERS_SUFFIX)
+        connector = aiohttp.UnixConnector(str(socket), force_close=True)
         url = URL(f"http://rank/handler/{name}?{query}")
         headers = {"Accept-Encoding": "identity"} | ({"traceparent": parent} if (parent := traceparent()) else {})
         try:
@@ -61,7 +84,12 @@ class Worker:
             return Answer.failure("unreachable", "its worker server is not running: torch is not loaded, or is exiting")
         except (aiohttp.ClientError, OSError) as error:
             return Answer.failure("error", f"{type(error).__name__}: {error}")
+        if reply.status == 404 and is_ours:
+            return Answer.failure("absent", content.decode(errors="replace"))
         if reply.status == 404 and b"Failed to find handler" in content:
-            return Answer.failure("absent", f"the rank has no handler {name}")
+            unused = name.startswith("torchcomms_")
+            return Answer.failure(
+                "absent", "this job does not use TorchComms" if unused else f"the rank has no handler {name}"
+            )
         reason = "" if reply.status == 200 else "busy" if reply.status == 409 else "error"
         return Answer(reply.status, content, reply.content_type, reason)

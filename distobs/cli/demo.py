@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from distobs.cli.needs_torch import require_torch
 from distobs.cli.options import Duration, resolve, setting_flags
 from distobs.cli.run import run_watched
 
@@ -28,6 +29,7 @@ def demo(fault: str | None, ranks: int, seconds: float, **flags: object) -> None
     Example:
       distobs demo --fault hang
     """
+    require_torch("demo")
     defaults = {"bind": "127.0.0.1", "linger": "0", "abort_after": _CRITICAL_SECONDS if fault == "hang" else None}
     given = {name: value for name, value in flags.items() if value is not None}
     settings, variables = resolve(

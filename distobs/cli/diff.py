@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from distobs.cli.needs_torch import require_torch
 from distobs.cli.options import CannotTell
 from distobs.model.runtime import write_atomically
 
@@ -86,6 +87,7 @@ def diff(a: str, b: str | None, across_ranks: bool, html: Path | None, **flags: 
         raise click.UsageError("Give two runs, or one run and --across-ranks.")
     if html and not html.parent.is_dir():
         raise CannotTell(f"cannot write {html}: there is no folder {html.parent}")
+    require_torch("diff")
 
     from distobs.dumper.compare import dims, files, matching, measure, placements, report, terminal
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from distobs.cli.diff import reading_options
+from distobs.cli.needs_torch import require_torch
 from distobs.cli.options import CannotTell
 
 _EXIT_CODES = {"finite": 0, "non_finite": 1, "unknown": 2}
@@ -27,6 +28,8 @@ def show(folder: str, as_json: bool, everything: bool, **filters: Any) -> None:
     Example:
       distobs dump show /tmp/dumper/run --filter attn --steps 3-5
     """
+    require_torch("dump show")
+
     from distobs.dumper.compare import files, listing, matching, terminal
 
     try:

@@ -38,7 +38,7 @@ __all__ = [
     "stop_debug_server",
 ]
 
-_DEFAULT_DUMPS = ("stacks", "fr_trace", "torchcomms_health_check")
+_DEFAULT_DUMPS = ("stacks", "fr_trace", "torchcomms_health_check", "c10d_health_check")
 _running: dict[str, Any] = {}
 
 

@@ -42,6 +42,10 @@ class TorchCommsHealthCheckHandler(_BuiltIn):
     _dump = "torchcomms_health_check"
 
 
+class C10dHealthCheckHandler(_BuiltIn):
+    _dump = "c10d_health_check"
+
+
 class ProfilerHandler(_BuiltIn):
     pass
 

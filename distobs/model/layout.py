@@ -15,6 +15,8 @@ from itertools import accumulate
 
 MAGIC = b"distobs1"
 RANK_SUFFIX = ".rank"
+TORCH_HANDLERS_SUFFIX = ".sock"
+OWN_HANDLERS_SUFFIX = ".own"
 
 PHASES = ("other", "input", "forward", "backward", "optimizer", "wait")
 OTHER, INPUT, FORWARD, BACKWARD, OPTIMIZER, WAIT = range(len(PHASES))

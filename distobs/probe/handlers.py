@@ -1,141 +1,120 @@
-"""Runs torch's C++ worker server on a private socket, for what only the process itself can give."""
+"""Answers the agent on two private sockets, for what only the process itself can give.
+
+torch's C++ worker server has torch's handlers, which answer while the GIL is held, and the script's. Ours are on a
+server of our own, because torch takes handlers written in Python only from 2.10 on.
+"""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import json
 import os
+import signal
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from distobs.model import layout
-from distobs.probe import sites
+from distobs.probe import interfaces, sites
 from distobs.probe.control import control
+from distobs.probe.handler_server import HandlerServer, Reply, Request
 from distobs.probe.lifetime import keep_forever
+from distobs.probe.profiler import Profiler, without_cpp_warnings
 from distobs.probe.recorder import recorder
 from distobs.probe.session import session
 from distobs.probe.source import Source
 
-MAX_PROFILE_SECONDS = 60.0
 _EXIT_WAIT_SECONDS = 10.0
+# A thread that faults must still get its signal, or the crash would leave no stack.
+_SCRIPTS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 class Handlers(Source):
     def __init__(self) -> None:
         super().__init__("handlers")
-        self._exiting = threading.Event()
-        self._profiling = threading.Lock()
-        self._socket: Path | None = None
+        self._profiler = Profiler()
+        self._dumping = threading.Lock()
+        self._server: HandlerServer | None = None
         self._pid = 0
 
     def install(self) -> None:
-        self._register("distobs_stacks", self._stacks)
-        self._register("distobs_profile", self._profile)
-        self._register("distobs_control", lambda request: control.receive(request.body()))
+        self._profiler.install()
         atexit.register(self._at_exit)
 
     def resume(self) -> None:
         assert session.folder
-        self._socket, self._pid = session.folder / f"{session.file_stem}.sock", os.getpid()
-        with _without_announcement(session.folder):
-            server = torch._C._distributed_c10d._WorkerServer(str(self._socket))
-        keep_forever(server)  # its destructor calls its shutdown, which can hang
+        self._pid = os.getpid()
+        self._start_servers(session.folder / session.file_stem)
+        session.publish_identity(absent=interfaces.absent_features())
+
+    def _start_servers(self, stem: Path) -> None:
+        own = {
+            "distobs_stacks": _stacks,
+            "distobs_profile": self._profiler.take,
+            "distobs_control": lambda request: control.receive(request.body),
+            "distobs_fr_trace_json": self._flight_recorder,
+        }
+        # New threads inherit the mask. Else they would take a signal that the script has blocked, to wait for it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SCRIPTS_SIGNALS)
+            self._server = HandlerServer(f"{stem}{layout.OWN_HANDLERS_SUFFIX}", own)
+            if worker_server := interfaces.find("_C._distributed_c10d._WorkerServer"):
+                with without_cpp_warnings():  # it announces itself in one
+                    # Its destructor calls its shutdown, which can hang.
+                    keep_forever(worker_server(f"{stem}{layout.TORCH_HANDLERS_SUFFIX}"))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def suspend(self) -> None:
         control.forget()
+        if server := self._server:
+            self._server = None
+            server.stop()
 
     def after_fork(self) -> None:
         control.forget()
+        self._profiler.after_fork()
+        self._dumping = threading.Lock()
+        if server := self._server:
+            self._server = None
+            server.let_go()
 
-    def _register(self, name: str, handler: Callable[[Any], tuple[int, bytes]]) -> None:
-        def serve(request: Any, response: Any) -> None:
-            try:
-                status, body = handler(request)
-            except Exception as error:
-                status, body = 500, f"{type(error).__name__}: {error}".encode(errors="replace")
-            response.set_content(body, "application/json" if status == 200 else "text/plain")
-            response.set_status(status)
-
-        keep_forever(serve)  # torch lets go of handlers after the interpreter is gone, which would abort
-        torch._C._distributed_c10d._register_handler(name, serve)
-
-    def _stacks(self, _: Any) -> tuple[int, bytes]:
-        """In the form of `py-spy dump --json`, for where ptrace is refused."""
-        known = {thread.ident: thread for thread in threading.enumerate()}
-        threads = [
-            {
-                "pid": os.getpid(),
-                "thread_id": ident,
-                "thread_name": known[ident].name if ident in known else None,
-                "os_thread_id": known[ident].native_id if ident in known else None,
-                "frames": [{"filename": file, "line": line, "name": name} for file, line, name in sites.stack(frame)],
-            }
-            for ident, frame in sys._current_frames().items()
-            if ident != threading.get_ident()
-        ]
-        return 200, json.dumps(threads).encode()
-
-    def _profile(self, request: Any) -> tuple[int, bytes]:
-        seconds = min(float(request.get_param("duration") or 1), MAX_PROFILE_SECONDS)
-        if torch.autograd.profiler._is_profiler_enabled or not self._profiling.acquire(blocking=False):
-            return 409, b"a profiler is already running in this rank"
-        try:
-            with _profiler() as profile:
-                self._exiting.wait(seconds)
-                # Else torch ends with a device sync, and on this thread's device, which is GPU 0 in every rank.
-                getattr(profile, "profiler", profile).use_device = None
-            with tempfile.TemporaryDirectory(prefix="distobs-") as folder:
-                profile.export_chrome_trace(f"{folder}/trace.json")
-                return 200, Path(folder, "trace.json").read_bytes()
-        finally:
-            self._profiling.release()
+    def _flight_recorder(self, _: Request) -> Reply:
+        """For torch 2.8 and 2.9, which can record gloo's operations but have no handler for them."""
+        with self._dumping:
+            dump: bytes = interfaces.find("_C._distributed_c10d._dump_fr_trace_json")()
+        sizes = {os.environ.get(name) for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")}
+        if b'"entries"' not in dump and sizes <= {None, "0"}:
+            remedy = "TORCH_FR_BUFFER_SIZE=2000 turns it on, and /collectives needs none"
+            return 404, f"the flight recorder of torch {torch.__version__} is off; {remedy}".encode()
+        return 200, dump
 
     def _at_exit(self) -> None:
-        """A Python handler that wants the GIL while the interpreter shuts down would abort the process."""
-        if self._socket and self._pid == os.getpid():
+        """A thread that comes back from torch's C++ while the interpreter shuts down would abort the process."""
+        if self._pid == os.getpid():
             recorder.cells[layout.EXITING] = 1
-            with contextlib.suppress(OSError):
-                self._socket.unlink()
-            self._exiting.set()
-            self._profiling.acquire(timeout=_EXIT_WAIT_SECONDS)
+            self._profiler.close(_EXIT_WAIT_SECONDS)
+            self._dumping.acquire(timeout=_EXIT_WAIT_SECONDS)
 
 
-def _profiler() -> Any:
-    """`torch.profiler` imports Inductor. From this thread, that would break the script's own import of it."""
-    everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-    options: dict[str, Any] = {"record_shapes": True, "experimental_config": everywhere}
-    # A module becomes an attribute of its package only when it is whole.
-    if "_inductor" in vars(torch) and "config" in vars(torch._inductor):
-        return torch.profiler.profile(**options)
-    plain: Any = torch.autograd.profiler.profile
-    return plain(use_kineto=True, use_device="cuda" if torch.cuda.is_initialized() else None, **options)
-
-
-@contextlib.contextmanager
-def _without_announcement(folder: Path) -> Iterator[None]:
-    """The server announces itself on stderr as a warning. Drop that line, and pass on whatever else is written."""
-    try:
-        saved, caught = os.dup(2), os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-    except OSError:
-        yield
-        return
-    os.dup2(caught, 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        lines = os.pread(caught, 1 << 20, 0).splitlines(keepends=True)
-        os.close(saved)
-        os.close(caught)
-        if others := b"".join(line for line in lines if b"Server listening to" not in line):
-            os.write(2, others)
+def _stacks(_: Request) -> Reply:
+    """In the form of `py-spy dump --json`, for where ptrace is refused."""
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    threads = [
+        {
+            "pid": os.getpid(),
+            "thread_id": ident,
+            "thread_name": known[ident].name if ident in known else None,
+            "os_thread_id": known[ident].native_id if ident in known else None,
+            "frames": [{"filename": file, "line": line, "name": name} for file, line, name in sites.stack(frame)],
+        }
+        for ident, frame in sys._current_frames().items()
+        if ident != threading.get_ident()
+    ]
+    return 200, json.dumps(threads).encode()
 
 
 handlers = Handlers()

@@ -49,10 +49,10 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "compile": (*_HIDING, "_utils_internal.log_compilation_event", "_utils_internal.signpost_event"),
     "cuda": _HIDING,
     "handlers": (
-        "_C._distributed_c10d._WorkerServer",
-        "_C._distributed_c10d._register_handler",
-        "_C._profiler._ExperimentalConfig",
         "autograd.profiler._is_profiler_enabled",
+        "autograd.profiler._prepare_profiler",
+        "autograd.profiler._run_on_profiler_start",
+        "autograd.profiler._run_on_profiler_stop",
     ),
     "knobs": (
         *_HIDING,
@@ -61,6 +61,15 @@ NEEDS: dict[str, tuple[str, ...]] = {
         "_utils_internal.justknobs_getval_int",
     ),
 }
+# Without one of these there is no /profile, but the other handlers work.
+PROFILER_NEEDS = (
+    "_C._profiler._ExperimentalConfig",
+    "autograd._add_metadata_json",
+    "autograd._disable_profiler",
+    "autograd._enable_profiler",
+    "autograd._prepare_profiler",
+    "autograd._toggle_collection_dynamic",
+)
 _ABSENT = object()
 
 
@@ -86,3 +95,33 @@ def explain(path: str) -> str:
     *others, last = (source for source, paths in NEEDS.items() if path in paths)
     off = f"{', '.join(others)} and {last} sources are" if others else f"{last} source is"
     return f"torch {find('__version__')} has no torch.{path}, so the {off} off"
+
+
+def absent_features() -> dict[str, str]:
+    """What the pages ask of torch that this release or build cannot give, with the reason for each.
+
+    The keys are names of handlers, but for `backend` (the flight recorder's argument) and `store_keys`.
+    """
+    torch = f"torch {find('__version__')}"
+    handlers = find("_C._distributed_c10d._get_handler_names", list)()
+    absent = {}
+    if "dump_nccl_trace_json" not in handlers:
+        absent["dump_nccl_trace_json"] = f"this build of {torch} has no NCCL flight recorder"
+    if not find("_C._distributed_c10d._dump_fr_trace_json"):
+        absent["fr_trace_json"] = f"{torch} has no flight recorder for gloo (2.8 has); /collectives needs none"
+    if "wait_counter_values" not in handlers:
+        absent["wait_counter_values"] = f"{torch} does not give out its wait counters (2.10 does)"
+    if not find("distributed.Store.list_keys"):
+        absent["store_keys"] = f"the store of {torch} cannot list its keys (that of 2.10 can)"
+    if "fr_dump_file" not in handlers:
+        absent["fr_dump_file"] = f"{torch} cannot be told to write its flight recorder to a file (2.15 can)"
+        absent["backend"] = f"{torch} has no flight recorder for each back end (2.15 has); NCCL's is at /fr_trace_nccl"
+    if "c10d_health_check" not in handlers:
+        absent["c10d_health_check"] = f"{torch} has no health check of its back ends (2.15 has)"
+    if missing := [path for path in PROFILER_NEEDS if not find(path)]:
+        absent["distobs_profile"] = f"{torch} has no torch.{missing[0]}"
+    elif "profile_all_threads" not in find("_C._profiler._ExperimentalConfig.__init__.__doc__"):
+        absent["distobs_profile"] = (
+            f"the profiler of {torch} sees only the thread that starts it (that of 2.7 sees all)"
+        )
+    return absent

@@ -24,6 +24,7 @@ BUILT_IN = {
     "tcpstore": ("tcpstore",),
     "torchcomms_fr_trace": ("torchcomms_fr_trace",),
     "torchcomms_health_check": ("torchcomms_health_check",),
+    "c10d_health_check": ("c10d_health_check",),
 }
 
 

@@ -63,6 +63,14 @@ def check(request: web.Request, level: Level) -> None:
     raise web.HTTPUnauthorized(text=denied, headers={"WWW-Authenticate": 'Bearer realm="distobs"'})
 
 
+def allows(request: web.Request, level: Level) -> bool:
+    try:
+        check(request, level)
+    except web.HTTPException:
+        return False
+    return True
+
+
 def may_control(request: web.Request) -> bool:
     return _offers(request, request.app[CONTEXT].control_token)
 

@@ -22,6 +22,8 @@ NAVIGATION: dict[str, list[tuple[str, str, str]]] = {
         ("fr_trace", "Flight recorder", "of gloo"),
         ("fr_trace_nccl", "NCCL", "its flight recorder"),
         ("torchcomms_fr_trace", "TorchComms", "its flight recorder"),
+        ("fr_dump_file", "Dump to files", "each rank writes its flight recorder"),
+        ("c10d_health_check", "c10d health", "of the back ends"),
         ("torchcomms_health_check", "Health", "of TorchComms"),
         ("wait_counters", "Wait counters", "time in torch's waits"),
         ("tcpstore", "TCPStore", "the store's keys"),

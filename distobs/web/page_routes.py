@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from distobs.aggregator.overview import caveats
-from distobs.web import rendering
+from distobs.web import access, rendering
 from distobs.web.context import CONTEXT
 from distobs.web.pages import PAGES, profile
 from distobs.web.pages.page import Asking, Page
@@ -64,7 +64,8 @@ async def show(name: str, shown: Page, request: web.Request, always_json: bool =
     if chosen and (shown.most_ranks or 1) > 1 and len(chosen) > (shown.most_ranks or 0):
         raise bad("ranks", f"this page shows at most {shown.most_ranks} ranks at a time")
     ranks = [rank] if rank is not None else chosen or job.all_ranks
-    result = await shown.build(Asking(job, ranks[: shown.most_ranks], query, fetch_timeout(request, query)))
+    may_act = shown.may_dump and access.allows(request, access.Level.PROFILE)
+    result = await shown.build(Asking(job, ranks[: shown.most_ranks], query, fetch_timeout(request, query), may_act))
     left_out = len(ranks) - len(result.asked) if shown.most_ranks != 1 else 0
     if wants_json:
         return as_json({"run_id": job.run_id, "left_out": left_out, **result.document()})

@@ -34,6 +34,9 @@ class Query:
             raise bad(name, f"it must be one of {', '.join(choices)}")
         return value
 
+    def text(self, name: str) -> str:
+        return self._values.get(name, "")
+
     def flag(self, name: str, default: bool = False) -> bool:
         value = self._values.get(name)
         if value is not None and value.lower() not in _TRUE + _FALSE:

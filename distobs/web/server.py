@@ -36,6 +36,7 @@ MAX_BODY_BYTES = 1 << 20
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin", "Cache-Control": "no-store"}
 _POLLED = ("/api/v1/overview", "/api/v1/status")
 _KINDS = {Level.METRICS: "scrapes", Level.CONTROL: "commands", Level.LINK: "links"}
+_ACTING_HANDLERS = ("torch_profile", "distobs_profile", "fr_dump_file", "torchcomms_fr_dump_file")
 _BUNDLES = (api_routes.incident, incident_routes.one)
 
 ROUTES: dict[str, tuple[Level, Handler]] = {
@@ -67,7 +68,7 @@ ROUTES: dict[str, tuple[Level, Handler]] = {
     **control_routes.GET_ROUTES,
     **{
         f"{prefix}/{name}": (
-            Level.PROFILE if name in ("profile", "flame") else Level.READ,
+            Level.PROFILE if name in ("profile", "flame", "fr_dump_file") else Level.READ,
             partial(page_routes.page, name),
         )
         for name in PAGES
@@ -77,12 +78,12 @@ ROUTES: dict[str, tuple[Level, Handler]] = {
 
 
 def _level(request: web.Request, declared: Level) -> Level:
-    """Profiling slows a rank and native stacks pause it, by whichever route they are asked for."""
+    """Profiling slows a rank, native stacks pause it and a dump writes files, by whichever route they are asked for."""
     handler = request.match_info.get("name") or request.path.rpartition("/")[2]
     pauses = handler == "pyspy_dump" and any(
         value not in ("0", "false", "") for value in request.query.getall("native", ())
     )
-    return Level.PROFILE if pauses or handler in ("torch_profile", "distobs_profile") else declared
+    return Level.PROFILE if pauses or handler in _ACTING_HANDLERS else declared
 
 
 async def _admit(clients: Clients, declared: Level, handler: Handler, request: web.Request) -> web.StreamResponse:

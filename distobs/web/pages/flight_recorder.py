@@ -2,18 +2,45 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from distobs.diagnosis.view import sides
 from distobs.model.ranks import format_ranks, from_runs
-from distobs.web.pages.handlers import parsed
-from distobs.web.pages.page import Asking, Result
+from distobs.web.pages.handlers import documents, parsed
+from distobs.web.pages.page import Asking, Result, by_rank, split
+from distobs.web.query import bad
 
+ONLY_ACTIVE = "onlyactive=true"
 RECENT_PER_GROUP = 50
 MAX_PER_GROUP = 200
 # Each rank's own input may rightly differ in these.
 _UNEVEN = ("all_to_all", "scatter", "gather", "barrier", "coalesced")
 Entry = dict[str, Any]
+
+
+def _backend(asking: Asking) -> str:
+    """The query that chooses a back end's recorder."""
+    name = asking.query.text("backend") or "gloo"
+    if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        raise bad("backend", "it must be a back end's name, such as gloo")
+    return f"backend={name}"
+
+
+async def backend_tables(asking: Asking) -> Result:
+    return await tables("fr_trace_json", _backend(asking), asking)
+
+
+async def backend_documents(asking: Asking) -> Result:
+    return await documents("fr_trace_json", _backend(asking), asking)
+
+
+async def dump_file(asking: Asking) -> Result:
+    """Each rank writes its recorder to a file on its own node, where `TORCH_FR_DUMP_TEMP_FILE` says."""
+    answers = await asking.job.fan_out.handler("fr_dump_file", asking.ranks, asking.timeout, _backend(asking))
+    good, failures = split(answers)
+    texts = {rank: answer.text for rank, answer in good.items()}
+    return Result("texts.html", {"ranks": texts}, lambda: by_rank(texts), asking.ranks, failures, {"texts": texts})
 
 
 async def tables(handler: str, query: str, asking: Asking) -> Result:
@@ -39,7 +66,8 @@ async def tables(handler: str, query: str, asking: Asking) -> Result:
                 transfers.append({"rank": rank, "group": name, "op": entry["profiling_name"], "input": _input(entry)})
     for group in groups.values():
         # With only unfinished entries at hand, a rank that lacks one may just as well have finished it.
-        group["collectives"] = _rows(group.pop("entries"), [] if query else [r for r in group["ranks"] if r in dumps])
+        expected = [] if query == ONLY_ACTIVE else [rank for rank in group["ranks"] if rank in dumps]
+        group["collectives"] = _rows(group.pop("entries"), expected)
     data = {"groups": list(groups.values()), "transfers": transfers}
     return Result("flight_recorder.html", data, lambda: _text(data), asking.ranks, failures)
 
@@ -56,19 +84,19 @@ def _rows(entries: dict[int, dict[int, Entry]], members: list[int]) -> list[dict
     latest = {rank: seq for seq in sorted(entries) for rank in entries[seq]}
     rows = []
     for age, seq in enumerate(sorted(entries, reverse=True)):
-        by_rank = entries[seq]
+        issued = entries[seq]
 
-        def form(rank: int, by_rank: dict[int, Entry] = by_rank) -> tuple[str, str]:
-            name = by_rank[rank]["profiling_name"]
-            return name, "" if any(part in name for part in _UNEVEN) else _input(by_rank[rank])
+        def form(rank: int, issued: dict[int, Entry] = issued) -> tuple[str, str]:
+            name = issued[rank]["profiling_name"]
+            return name, "" if any(part in name for part in _UNEVEN) else _input(issued[rank])
 
-        parts = sides(by_rank, form)
-        pending = sorted(rank for rank, entry in by_rank.items() if not entry.get("retired"))
+        parts = sides(issued, form)
+        pending = sorted(rank for rank, entry in issued.items() if not entry.get("retired"))
         missing = [rank for rank in members if latest.get(rank, 0) < seq]
         state = "mismatch" if len(parts) > 1 else "in flight" if pending or missing else "completed"
         if age < RECENT_PER_GROUP or state != "completed":
             calls = [
-                {"ranks": part, "op": by_rank[part[0]]["profiling_name"], "input": _input(by_rank[part[0]])}
+                {"ranks": part, "op": issued[part[0]]["profiling_name"], "input": _input(issued[part[0]])}
                 for part in parts
             ]
             rows.append({"seq": seq, "state": state, "calls": calls, "pending": pending, "missing": missing})

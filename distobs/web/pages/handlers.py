@@ -56,22 +56,3 @@ async def pyspy(asking: Asking) -> Result:
     return Result(
         "pyspy.html", {"ranks": texts}, lambda: by_rank(texts), asking.ranks, failures, {"texts": texts, **options}
     )
-
-
-async def health_check(asking: Asking) -> Result:
-    """As in torch, a rank that calls itself unhealthy makes every rank write its flight recorder to a file."""
-    result = await documents("torchcomms_health_check", "", asking)
-    unhealthy = [
-        rank for rank, said in result.data["ranks"].items() if isinstance(said, dict) and not said.get("healthy", True)
-    ]
-    answers = (
-        await asking.job.fan_out.handler("torchcomms_fr_dump_file", asking.job.all_ranks, asking.timeout)
-        if unhealthy
-        else {}
-    )
-    dumps, health = {rank: answer.text for rank, answer in answers.items()}, result.text()
-    result.data |= {"unhealthy": unhealthy, "dumps": dumps}
-    result.template = "health.html"
-    if dumps:
-        result.text = lambda: f"{health}\n\nA rank is unhealthy, so the flight recorders were dumped:\n{by_rank(dumps)}"
-    return result

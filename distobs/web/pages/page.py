@@ -21,6 +21,7 @@ class Asking:
     ranks: list[int]
     query: Query
     timeout: float
+    may_act: bool = True  # whether the asker may make the ranks write files
 
 
 @dataclass
@@ -37,6 +38,12 @@ class Result:
         """No rank that could answer has this source, which is no failure."""
         reasons = {answer.reason for answer in self.failures.values()}
         return len(self.failures) == len(self.asked) and "absent" in reasons
+
+    @property
+    def absent_reason(self) -> str | None:
+        if not self.absent:
+            return None
+        return next(answer.text for answer in self.failures.values() if answer.reason == "absent")
 
     @property
     def headline(self) -> str | None:
@@ -56,6 +63,7 @@ class Result:
             "asked": len(self.asked),
             "responded": len(self.asked) - len(self.failures),
             "absent": self.absent,
+            "absent_reason": self.absent_reason,
             "partial": self.headline,
             "failed": [
                 {"rank": rank, "reason": answer.reason, "message": answer.text}
@@ -66,7 +74,7 @@ class Result:
 
     def as_text(self) -> str:
         if self.absent:
-            return "This source is absent from the job.\n"
+            return f"This source is absent from the job: {self.absent_reason}.\n"
         reasons = [f"  {sentence(name_ranks(ranks))}: {answer.text}" for ranks, answer in self.reasons()]
         return "\n".join([self.headline, *reasons, "", self.text()] if self.headline else [self.text()])
 
@@ -77,6 +85,7 @@ class Page:
     build: Callable[[Asking], Awaitable[Result]]
     arguments: tuple[str, ...] = ()
     most_ranks: int | None = MAX_RANKS
+    may_dump: bool = False  # anyone who reads it sees it, but for some it also makes the ranks write files
 
 
 def split(answers: dict[int, Answer]) -> tuple[dict[int, Answer], dict[int, Answer]]:

@@ -9,9 +9,9 @@ from distobs.web.pages.page import Asking, Result
 async def store(asking: Asking) -> Result:
     fetched = await asking.job.fan_out.fetch("store", asking.ranks, asking.timeout)
     rows, failures = next(iter(fetched.results), None), fetched.failures
-    if rows is None and not failures:
-        failures = dict.fromkeys(asking.ranks, Answer.failure("absent", "the job has no TCPStore"))
-    keys = dict(rows or ())
+    keys = dict(rows) if isinstance(rows, list) else {}
+    if not isinstance(rows, list) and not failures:
+        failures = dict.fromkeys(asking.ranks, Answer.failure("absent", rows or "the job has no TCPStore"))
     return Result(
         "store.html",
         {"keys": keys},

@@ -1,0 +1,55 @@
+"""The pages that newer torch has added, against stand-ins for its handlers. tests/release has the real ones."""
+
+import asyncio
+import json
+from unittest import mock
+
+import pytest
+from aiohttp import web
+
+from distobs.agent import handlers
+from distobs.model.wire import Answer
+from distobs.web.pages import PAGES
+from distobs.web.pages.page import Asking
+from distobs.web.query import Query
+
+
+def build(name, answers, may_act=True, **arguments):
+    """The page's result, and the calls that it made."""
+    calls = []
+
+    async def handler(handler, ranks, timeout, query=""):
+        calls.append((handler, ranks, query))
+        return {rank: Answer(200, json.dumps(answers.get((handler, rank), {})).encode()) for rank in ranks}
+
+    job = mock.Mock(all_ranks=[0, 1, 2])
+    job.fan_out.handler, job.snapshot().ranks = handler, {}
+    asking = Asking(job, [0, 1], Query(arguments, PAGES[name].arguments), 1, may_act)
+    return asyncio.run(PAGES[name].build(asking)), calls
+
+
+@pytest.mark.parametrize("name", ["fr_trace", "fr_trace_json", "fr_dump_file"])
+def test_the_backend_is_passed_on_and_must_be_a_name(name):
+    assert [query for _, _, query in build(name, {})[1]] == ["backend=gloo"]
+    assert [query for _, _, query in build(name, {}, backend="xccl")[1]] == ["backend=xccl"]
+    with pytest.raises(web.HTTPBadRequest):
+        build(name, {}, backend="gloo&other=1")
+
+
+def test_an_unhealthy_rank_makes_all_dump_its_backends_if_the_asker_may():
+    answers = {("c10d_health_check", 1): {"healthy": False, "unhealthy_backends": ["xccl", 3, "nccl2"]}}
+    result, calls = build("c10d_health_check", answers)
+    assert calls[1:] == [("fr_dump_file", [0, 1, 2], f"backend={name}") for name in ("nccl2", "xccl")]
+    assert (result.data["unhealthy"], list(result.data["dumps"])) == ([1], [0, 1, 2])
+    result, calls = build("c10d_health_check", answers, may_act=False)
+    assert (len(calls), result.data["unhealthy"], result.data["dumps"]) == (1, [1], {})
+    assert len(build("c10d_health_check", {})[1]) == 1
+
+
+def test_an_older_torch_does_not_pass_gloo_off_as_another_backend():
+    rank = mock.Mock(lacks={"backend": "too old"}.get, call=mock.AsyncMock(return_value=Answer(200, b"{}")))
+
+    def ask(backend):
+        return asyncio.run(handlers.call(rank, None, "fr_trace_json", f"backend={backend}", 1, b""))
+
+    assert (ask("nccl").reason, ask("nccl").text, ask("gloo").status) == ("absent", "too old", 200)
