@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Runs the core tests on these minor releases of torch. distobs is installed in an environment of its own, without
+# torch, and the jobs run in one that has no distobs.
+#   run.sh 2.7 2.16
+#   run.sh --lowest 2.6     also gives distobs the job's Python, and the lowest versions that it accepts
+# The releases are kept in TEST_TORCH_DIR. PYTEST_ADDOPTS takes options for pytest.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+torches=${TEST_TORCH_DIR:-$PWD/.tools/torch}
+lowest=false
+if [[ ${1-} == --lowest ]]; then lowest=true && shift; fi
+
+for program in uv micromamba; do
+  if ! command -v $program >/dev/null; then
+    echo "$program is not installed, so the tests on other releases of torch cannot run."
+    exit "$([[ -n ${CI-} ]] && echo 1 || echo 0)"
+  fi
+done
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export UV_TOOL_DIR=$scratch UV_TOOL_BIN_DIR=$scratch/bin UV_PYTHON_DOWNLOADS=never UV_COMPILE_BYTECODE=1
+
+# These need no torch, and between them use each library.
+LIBRARY_TESTS=(tests/test_{damaged_input,model,otlp_resource,otlp_troubles,overview_parts,pages_newer_torch,settings}.py)
+
+failed=()
+for release; do
+  echo "=== torch $release ==="
+  tests/release/get_torch.sh "$release" "$torches/$release"
+  export TEST_TORCH=$release TEST_TORCH_PYTHON=$torches/$release/bin/python
+  if $lowest; then
+    uv tool install --quiet --python "$TEST_TORCH_PYTHON" --resolution lowest-direct .
+  else
+    uv tool install --quiet .
+  fi
+  uv pip install --quiet --python "$scratch/distobs" hypothesis pytest pytest-xdist
+  "$scratch/distobs/bin/pytest" tests/release || failed+=("$release")
+  if $lowest; then
+    "$scratch/distobs/bin/pytest" -m "not slow" "${LIBRARY_TESTS[@]}" || failed+=("the lowest versions")
+  fi
+done
+if ((${#failed[@]})); then
+  echo "Failed on: ${failed[*]}"
+  exit 1
+fi
