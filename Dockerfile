@@ -1,4 +1,4 @@
-# distobs on top of an image that has Python 3.10 or later. See docs/kubernetes.md.
+# distobs on top of an image that has Python 3.10 or later, whose torch it leaves alone. See docs/kubernetes.md.
 #   docker build --build-arg BASE=your-training-image -t your-training-image:distobs .
 ARG BASE=python:3.12-slim
 FROM ${BASE}

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+RELEASES ?= 2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16
 
-.PHONY: demo test test-all lint benchmarks score docs dashboards screenshot
+.PHONY: demo test test-all test-oldest test-release lint benchmarks score docs dashboards screenshot
 
 demo: .venv/installed
 	$(BIN)/distobs demo $(ARGS)
@@ -14,6 +15,12 @@ test: .venv/installed-test
 test-all: .venv/installed-dev
 	tests/get_servers.sh
 	$(BIN)/pytest -m slow --numprocesses 3 --dist loadgroup $(ARGS)
+
+test-oldest: .venv/installed-dev
+	tests/release/run.sh --lowest 2.6
+
+test-release: .venv/installed-dev
+	tests/release/run.sh $(RELEASES)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
