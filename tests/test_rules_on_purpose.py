@@ -94,6 +94,17 @@ def test_a_rank_at_work_hides_no_lost_node():
     assert verdict(result) == [("warning", "node_unreachable", [3]), ("warning", "rank_stuck", [0])]
 
 
+@pytest.mark.parametrize(
+    ("mode", "found"), [("forward", []), ("optimizer", [("critical", "collective_mismatch", [2])])]
+)
+def test_an_evaluator_whose_count_of_passes_lags_a_round_behind_the_trainers_steps_is_in_step(mode, found):
+    program = looping(("broadcast", 10), stops_at={})
+    program.code[2] = [Instruction("broadcast", "0", 10, max(0, step - 1)) for step in range(STEPS)]
+    result = snapshot(program, rounds=6, idle=0.0)
+    result.ranks[2].step_mode = mode
+    assert verdict(result) == found
+
+
 def past_the_loop(**fields):
     result = awaited(**fields)
     result.details[0].stacks.threads[0].frames = (Frame("/src/train.py", 900, "main", loops=()),)
@@ -190,6 +201,13 @@ def test_a_server_that_hangs_inside_a_request_is_critical(hung):
     assert verdict(hung) == [("critical", "rank_stuck", [0])]
 
 
+def test_an_idle_server_hides_no_worker_that_hangs():
+    result = server(TOP, calls=QUEUE)
+    hung = server(BOTTOM, "log.write(reply)")
+    result.ranks[2], result.details[2] = replace(hung.ranks[0], rank=2), hung.details[0]
+    assert verdict(result) == [("critical", "rank_stuck", [2])]
+
+
 def test_a_worker_that_blocks_is_not_taken_for_the_idle_root():
     assert verdict(server(TOP, "with lock:", root=1)) == [("critical", "rank_stuck", [0])]
     assert verdict(server(TOP, calls=QUEUE, root=1)) != []
@@ -281,6 +299,13 @@ def test_replicas_may_drift_if_all_of_them_turn_the_sync_off(same_gradients):
 def test_a_few_bad_losses_that_leave_the_weights_finite_may_be_discarded_on_purpose(trouble, ending, severity):
     bad = {"steps": 41, "ending": ending, "non_finite": NonFinite(loss_step=41, loss="nan", **trouble)}
     assert verdict(job({"steps": 41}, bad)) == [(severity, "non_finite", [1])]
+
+
+def test_a_bad_loss_that_makes_a_rank_leave_is_as_grave_as_that():
+    result = awaited(
+        20.0, ending=Ending(code=0, called_exit=True), non_finite=NonFinite(loss_step=4, loss="nan", streak=3)
+    )
+    assert verdict(result) == [("critical", "non_finite", [0])]
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,8 @@ def _which_came_first(stoppage: list[Finding], bad_numbers: list[Finding]) -> li
         return stoppage
     if (mismatched or stop.cause in ("exception", "exited")) and 0 <= steps_later <= 2:
         bad.evidence.append(f"Then: {stop.summary}")
+        if stop.severity == CRITICAL:
+            bad.severity = CRITICAL
         return bad_numbers + stoppage[1:]
     return stoppage + bad_numbers
 

@@ -115,7 +115,9 @@ def _shifted(view: View, graph: WaitGraph, streams: dict[int, Stream]) -> Diverg
         short = others[0] if shift.surplus.rank != others[0] else alike[0][0]
         wait = graph.waits.get(shift.surplus.rank)
         hangs = wait is not None and short in wait.blockers and wait.issued.call.channel == shift.surplus.call.channel
-        lasting = shift.steps_after >= SILENT_STEPS
+        # An evaluator's steps are forward passes, and match a trainer's only by chance.
+        count_alike = view.ranks[short].step_mode == view.ranks[shift.surplus.rank].step_mode
+        lasting = count_alike and shift.steps_after >= SILENT_STEPS
         ended = not view.ranks[short].alive or view.ranks[short].membership == "left"
         waited = hangs and view.ranks[shift.surplus.rank].idle >= view.stall_seconds(view.pace)
         if lasting or waited or (hangs and ended):

@@ -29,17 +29,31 @@ class Idleness(Enum):
     SHOWN = auto()
 
 
-def idleness(view: View, graph: WaitGraph, rank: int) -> Idleness:
-    """Of a rank that others wait for."""
-    state, stack = view.ranks[rank], view.stack(rank)
-    if state.phase != "other" or state.ending or state.stopped_for or view.is_gil_held(rank) or may_train(state):
-        return Idleness.NO
-    waiting = graph.waiting_for([rank])
-    awaited = [wait.issued for wait in graph.waits.values() if rank in wait.blockers]
-    if not awaited or any(may_train(view.ranks[each]) or graph.is_victim(each) for each in waiting):
-        return Idleness.NO
+def idle_servers(view: View, graph: WaitGraph) -> dict[int, Idleness]:
+    """For those of the awaited ranks that could be a server's, how idle each is."""
+    candidates = {rank for rank in graph.roots() if rank in view.ranks and _is_outside_the_model(view, rank)}
+    waiting = graph.waiting_for(candidates) if candidates else []
+    if not waiting or any(may_train(view.ranks[rank]) or graph.is_victim(rank) for rank in waiting):
+        return {}
+    # Thousands of ranks may wait for the same ones at the same line, and one of them speaks for all.
+    distinct = {(wait.blockers, wait.issued.site, wait.issued.call.peer): wait for wait in graph.waits.values()}
+    awaited: dict[int, list[Issued]] = {}
+    for wait in distinct.values():
+        for rank in wait.blockers & candidates:
+            awaited.setdefault(rank, []).append(wait.issued)
+    return {rank: _idleness(view, rank, operations) for rank, operations in awaited.items()}
+
+
+def _is_outside_the_model(view: View, rank: int) -> bool:
+    state = view.ranks[rank]
+    can_run = not (state.ending or state.stopped_for or view.is_gil_held(rank))
+    return can_run and state.phase == "other" and not may_train(state)
+
+
+def _idleness(view: View, rank: int, awaited: list[Issued]) -> Idleness:
     if not all(_recurs(view, issued) for issued in awaited):
         return Idleness.NO
+    stack = view.stack(rank)
     hands_out_work = all(_is_message_from(rank, issued) for issued in awaited)
     between_requests = hands_out_work and not _is_inside_a_request(view, rank)
     receives = _receives(stack)

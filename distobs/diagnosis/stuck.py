@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distobs.diagnosis.activity import ADVICE, DOING, activity, telling_stacks
-from distobs.diagnosis.serving import Idleness, idleness
+from distobs.diagnosis.serving import Idleness, idle_servers
 from distobs.diagnosis.view import Issued, View, sides
 from distobs.diagnosis.waits import WaitGraph
 from distobs.diagnosis.wording import (
@@ -64,16 +64,21 @@ def stuck_ranks(view: View, graph: WaitGraph) -> list[Finding]:
     if len(stopped) == view.snapshot.world_size:  # the scheduler has suspended the job
         return []
     devices = {rank for rank in graph.hung_devices if graph.waiting_for([rank])}
-    awaited = {rank for rank in graph.roots() if rank in view.ranks}
-    roots = stopped | devices | {rank for rank in awaited if idleness(view, graph, rank) != Idleness.SHOWN}
+    servers = idle_servers(view, graph)
+    awaited = {rank for rank in graph.roots() if rank in view.ranks and servers.get(rank) != Idleness.SHOWN}
+    roots = stopped | devices | awaited
     causes = {rank: "device" if rank in devices - stopped else activity(view, rank) for rank in roots}
     # A rank that still moves may only be working until a stuck one needs it.
     roots = stopped or {rank for rank in roots if view.ranks[rank].idle >= 1} or roots
-    findings = (_stuck(view, graph, ranks, causes[ranks[0]]) for ranks in sides(roots, causes.__getitem__))
-    return [finding for finding in findings if finding]
+    findings = []
+    for ranks in sides(roots, causes.__getitem__):
+        may_be_idle = all(servers.get(rank) == Idleness.POSSIBLE for rank in ranks)
+        if finding := _stuck(view, graph, ranks, causes[ranks[0]], may_be_idle):
+            findings.append(finding)
+    return findings
 
 
-def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: str | None) -> Finding | None:
+def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: str | None, may_be_idle: bool) -> Finding | None:
     waiting, state = graph.waiting_for(ranks), view.ranks[ranks[0]]
     direct = [rank for rank in waiting if rank in graph.waits and not graph.waits[rank].blockers.isdisjoint(ranks)]
     waited = max((view.ranks[rank].idle for rank in direct), default=0.0)
@@ -107,7 +112,7 @@ def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: str | None) ->
     held = f"; {verb(waiting, 'waits', 'wait')} in {name_op(graph.waits[direct[0]].issued)}" if direct else ""
     if cause == "device":
         hung = waited >= view.thresholds.hang_after
-    elif all(idleness(view, graph, rank) == Idleness.POSSIBLE for rank in ranks):
+    elif may_be_idle:
         hung = False
         evidence.append("These ranks do not train, so this may be a server that waits for its next request.")
     else:

@@ -122,7 +122,7 @@ class Numerics(Source):
 
     def _loss(self, root: Any) -> None:
         """The common case, read from memory: `item` goes through the dispatcher, at several times the cost."""
-        wrapper = self._trained_wrapper and self._trained_wrapper()
+        wrapper = self._trained_wrapper() if self._trained_wrapper else None
         if wrapper is None or wrapper.require_backward_grad_sync:
             self._synced_step = clock.steps
         elif clock.steps - self._synced_step > LOCAL_STEPS:
