@@ -288,6 +288,13 @@ def load(environ: Mapping[str, str]) -> Settings:
     return settings
 
 
+def disables_all(arguments: Mapping[str, object], environ: Mapping[str, str]) -> bool:
+    """Whether distobs is switched off. It looks at no other setting, so that none can stand in the way."""
+    given = arguments.get("disable")
+    text = environ.get(variable("disable"), "") if given is None else str(given)
+    return "all" in re.findall(r"\w+", text.lower())
+
+
 def misspellings(environ: Mapping[str, str]) -> list[str]:
     """One warning for each DISTOBS_ variable that is no setting."""
     known = [variable(name) for name in FIELDS] + [DUMPER_PREFIX + name.upper() for name in DUMPER_FIELDS]

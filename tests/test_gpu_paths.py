@@ -144,10 +144,11 @@ def test_what_has_no_event_is_not_taken_for_unreached(gpu):
     assert recorder.cells[layout.DEVICE_REACHED] >= 20
 
 
-def test_a_barrier_before_set_device_does_not_settle_the_device(gpu):
+def test_a_barrier_before_set_device_does_not_settle_the_device(gpu, monkeypatch):
+    monkeypatch.setattr(cuda_source.models, "device", lambda _: DEVICE)
     first, gpu.source._device = torch.device("cuda", 0), None
     gpu.source._before_operation(1, first)
-    gpu.source._meet(SimpleNamespace(parameters=lambda: [SimpleNamespace(is_cuda=True, device=DEVICE)]))
+    gpu.source._meet(torch.nn.Linear(1, 1))
     gpu.streams.clear()
     for index, device in enumerate((DEVICE, first), 2):
         gpu.source._before_operation(index, device)

@@ -224,7 +224,7 @@ def test_an_existing_sitecustomize_still_runs(launch, tmp_path):
     source = "import sitecustomize, sys; print(sitecustomize.MARK, 'distobs.probe.session' in sys.modules, 'torch' in sys.modules)"
     job = launch(source, prelude="", PYTHONPATH=str(tmp_path))
     assert job.wait() == 0
-    assert "mine True False" in job.log
+    assert "mine False False" in job.log
 
 
 def test_disable_all_leaves_no_trace(launch):

@@ -70,21 +70,18 @@ def test_the_kernels_on_a_stand_in_device_and_their_removal_beside_a_thread_and_
     from distobs.probe.collectives import collectives
     from distobs.probe.waits import waits
 
-    class OnDevice(torch.Tensor):
-        is_cpu = False
-        __torch_function__ = torch._C._disabled_torch_function_impl
-
+    sys.modules["distobs.probe.collectives"].is_cpu = lambda tensor: False
     toy.join()
     group, tensor = dist.new_group(), torch.ones(1)
     schemas = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
     hooked = lambda name: torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect")
     unhooked = [name for name in schemas if not hooked(name)]
 
-    during, awaited = waits.during, []
-    waits.during = lambda issued, *rest: awaited.append(issued[1]) or during(issued, *rest)
+    awaited = []
+    waits.begin = lambda issued: awaited.append(issued[1])
     for _ in range(2):
-        dist.all_reduce(tensor.as_subclass(OnDevice), group=group, async_op=True).get_future().wait()
-    waits.during = during
+        dist.all_reduce(tensor, group=group, async_op=True).get_future().wait()
+    del waits.begin
 
     collectives.leave("test")
     remove, waits.before_issue = waits.before_issue, None

@@ -1,92 +1,129 @@
-"""`distobs run` puts this folder first on PYTHONPATH, so every Python process of the job starts here.
+"""`distobs run` and `distobs env` put this folder first on PYTHONPATH, so every Python process of the job starts here.
 
-It may run under any interpreter, so it must stay valid for old versions of Python 3, and must never raise.
+Most of them are no ranks. So it imports nothing, and loads distobs only once torch is imported, or in a process that
+a launcher has plainly started as a worker. It must stay valid for old versions of Python 3, and must never raise.
 """
 
 import os
 import sys
 
-TYPE_CHECKING = False  # importing typing would slow every process of the job
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_OLDEST_PYTHON = (3, 10)
 
 
-def _import_distobs() -> None:
-    """The copy that `distobs run` belongs to, though this interpreter may have another or none."""
-    import importlib.util
+class _Finder:
+    """Finds the distobs that this file belongs to, and calls back once `import torch` has finished."""
 
-    spec: Any = importlib.util.spec_from_file_location("distobs", os.path.join(os.path.dirname(_HERE), "__init__.py"))
-    sys.modules["distobs"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
-class _AfterTorch:
-    """An import hook that calls back once `import torch` has finished."""
-
-    def __init__(self, callback: "Callable[[], None]") -> None:
-        self._callback = callback
+    def __init__(self) -> None:
         self._finding = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name == "distobs" and sys.version_info >= _OLDEST_PYTHON:  # this interpreter may have another, or none
+            machinery = sys.modules["_frozen_importlib_external"]
+            return machinery.spec_from_file_location(name, os.path.join(os.path.dirname(_HERE), "__init__.py"))
         if name != "torch" or self._finding:  # another hook may ask all finders again
             return None
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         self._finding = True
         try:
-            spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._finding = False
-        if spec is None or not hasattr(spec.loader, "__dict__"):
-            return spec
-        execute = spec.loader.exec_module
+        if spec is not None and hasattr(spec.loader, "__dict__"):
+            self._call_back_after(spec.loader)
+        return spec
+
+    def _call_back_after(self, loader: "Any") -> None:
+        execute = loader.exec_module
 
         def execute_and_call_back(module: "Any") -> None:
-            del spec.loader.exec_module
+            vars(loader).pop("exec_module", None)
             execute(module)
             if self in sys.meta_path:
+                _guarded(_after_torch)
                 sys.meta_path.remove(self)
-                _guarded(self._callback)
 
-        spec.loader.exec_module = execute_and_call_back
-        return spec
+        loader.exec_module = execute_and_call_back
 
 
 def _guarded(function: "Callable[[], None]") -> None:
     try:
+        if sys.version_info < _OLDEST_PYTHON:
+            raise RuntimeError("it needs Python 3.10 or later")
         function()
     except Exception as error:
-        sys.stderr.write("distobs: warning: cannot watch this process: " + repr(error) + ". Training goes on.\n")
+        interrupts = sys.modules.get("distobs.probe.interrupts")
+        if interrupts is not None and interrupts.is_interruption(error):
+            raise
+        message = "distobs: warning: cannot watch this process: " + repr(error) + ". Training goes on.\n"
+        os.write(2, message.encode(errors="replace"))
 
 
-def _boot() -> None:
-    _import_distobs()
+def _after_torch() -> None:
     from distobs.probe.session import session
 
-    if not session.boot():
+    session.boot()
+    session.torch_imported()
+
+
+def _may_be_a_worker() -> bool:
+    """A cheap test, of which `distobs.probe.identity` has the exact form. A worker may hang before it has torch."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # The variable names the rank that this process descends from, or that it was before an exec.
+        rank = os.environ.get("_DISTOBS_PARENT", "").partition("-")[0]
+        return os.getsid(0) == os.getpid() and rank in ("", str(os.getpid()))
+    if "RANK" in os.environ or "NODE_RANK" not in os.environ or os.environ.get("LOCAL_RANK", "0") == "0":
+        return False
+    try:  # as under Lightning, whose first process starts the others
+        with open("/proc/" + str(os.getppid()) + "/environ", "rb") as file:
+            return b"\0LOCAL_RANK=" not in b"\0" + file.read()
+    except OSError:
+        return False
+
+
+def _boot_worker() -> None:
+    """The script's folder is not on the path yet. A module there must still win over one that we have loaded."""
+    before = set(sys.modules)
+    from distobs.probe import identity
+    from distobs.probe.session import session
+
+    session.boot()
+    folder = identity.script_folder(sys.orig_argv)
+    for name in set(sys.modules) - before:
+        top = name.partition(".")[0]
+        own_files = [os.path.join(folder, top + ".py"), os.path.join(folder, top, "__init__.py")]
+        if top != "distobs" and any(map(os.path.exists, own_files)):
+            del sys.modules[name]
+
+
+def _start() -> None:
+    if "all" in os.environ.get("DISTOBS_DISABLE", "").lower().replace(",", " ").split():
         return
+    sys.meta_path.insert(0, _Finder())
     if "torch" in sys.modules:
-        session.torch_imported()
-    else:
-        sys.meta_path.insert(0, _AfterTorch(session.torch_imported))
+        _guarded(_after_torch)
+    elif sys.version_info >= _OLDEST_PYTHON and _may_be_a_worker():
+        _guarded(_boot_worker)
 
 
 def _hand_over() -> None:
-    """Run the sitecustomize that this one hides, and leave it under that name."""
+    """Run the sitecustomize that this one hides. If there is none, `site` takes the ImportError as it always does."""
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _HERE]
+    sys.path_importer_cache.pop(_HERE, None)
     own = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
-    except BaseException as error:
-        sys.modules["sitecustomize"] = own
-        if not isinstance(error, ImportError) or getattr(error, "name", "sitecustomize") != "sitecustomize":
-            raise
+    except BaseException:
+        sys.modules["sitecustomize"] = own  # the import system removes it
+        raise
 
 
 try:
     _hand_over()
 finally:
-    if sys.version_info[:2] >= (3, 10):  # noqa: UP036
-        _guarded(_boot)
+    _start()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from distobs.probe import interrupts
 from distobs.probe.log import warn
 from distobs.probe.patching import opaque
 
@@ -30,7 +31,8 @@ def _may_break_graph() -> bool:
     try:
         tracer = modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
         strict = tracer.one_graph or tracer.export or modules["torch._dynamo.utils"]._get_error_on_graph_break()
-    except Exception:
+    except Exception as error:
+        interrupts.pass_on(error)
         return True
     if strict:
         warn("dumper fullgraph", "nothing is dumped inside code compiled with fullgraph=True. Training goes on.")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, TextIO
 
 import torch
 
 from distobs.dumper.shards import local_part
 from distobs.model.text import printable
+from distobs.probe import interrupts
 
 LABELS = {
     "value": "Dumper.Value", "grad": "Dumper.Grad", "param": "Dumper.ParamValue", "param_grad": "Dumper.ParamGrad",
@@ -25,7 +25,7 @@ def step_line(older: bool, rank: int, at: float, step: int) -> str:
 
 
 def say(stream: TextIO | None, line: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # closed, or a broken pipe
+    with interrupts.suppress(OSError, ValueError):  # closed, or a broken pipe
         if stream is not None:
             encoding = getattr(stream, "encoding", None) or "utf-8"
             stream.write(printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
@@ -36,6 +36,7 @@ def sample(value: object) -> str:
     try:
         return str(get_truncated_value(value))[:MAX_SAMPLE_LENGTH]
     except Exception as error:
+        interrupts.pass_on(error)
         return f"<cannot be shown: {type(error).__name__}>"
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable
 from sys import modules
 from typing import Any
 
 import torch
+
+from distobs.probe import interrupts
 
 CORE_FIELDS = frozenset(
     "input_ids positions position_ids seq_lens req_pool_indices rids cu_seqlens_q cu_seqlens_kv qkv_format".split()
@@ -43,7 +44,7 @@ _MEGATRON_GETTERS = _axes(
 
 def _call(module: str, function: str, *arguments: object) -> Any:
     if module in modules:
-        with contextlib.suppress(Exception):
+        with interrupts.suppress(Exception):
             return getattr(modules[module], function)(*arguments)
     return None
 
@@ -56,7 +57,8 @@ def _ask(module: str, getters: dict[str, str], failure: str) -> dict[str, Any]:
         try:
             value = getattr(modules[module], getter)()
             found[key] = value if value is None or type(value) is bool else int(value)
-        except Exception:  # not initialised, or another version
+        except Exception as error:  # not initialised, or another version
+            interrupts.pass_on(error)
             found[failure] = True
     return found
 

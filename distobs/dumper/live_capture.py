@@ -25,9 +25,9 @@ from distobs.dumper.live_names import Named, matches, named_modules, parameters_
 from distobs.dumper.live_slot import board
 from distobs.dumper.values import tensors_in
 from distobs.model.layout import BY_FORWARD
-from distobs.probe import forward
+from distobs.probe import forward, interrupts, models, threads
 from distobs.probe.clock import clock
-from distobs.probe.forward import compiler_state, forwards
+from distobs.probe.forward import forwards, is_compiling
 from distobs.probe.optimizers import optimizers
 from distobs.probe.patching import opaque
 
@@ -131,7 +131,7 @@ class Capture:
         for hook in hooks:
             hook.remove()
         if os.getpid() == self._pid:
-            threading.Thread(target=self._close, args=(state,), name="distobs-capture", daemon=True).start()
+            threads.start_hidden(self._close, state)
 
     def _close(self, state: str) -> None:
         try:
@@ -147,9 +147,11 @@ class Capture:
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
         try:
-            yield
+            with models.unseen():
+                yield
         except Exception as error:
-            with contextlib.suppress(Exception):
+            interrupts.pass_on(error)
+            with interrupts.suppress(Exception):
                 self.finish("failed", f"{type(error).__name__}: {error}")
 
     @property
@@ -173,18 +175,18 @@ class Capture:
         return (outer, target) if outer or target else None
 
     @opaque
-    def end(self, began: tuple[Any, Any], error: BaseException | None, result: Any = None) -> None:
+    def end(self, began: tuple[Any, Any], result: Any = None) -> None:
         outer, target = began
         with self._guard():
-            if target and error is None and self._is_recording:
+            if target and self._is_recording:
                 self._take(target.name, "output", result)
         if outer:
-            forwards.end(outer, error)
+            forwards.end(outer)
 
     def _take(self, module: str, role: str, value: Any) -> None:
         # Checkpointing computes the same values again. In its reentrant form, only those get gradients.
         again, step = torch._C._current_graph_task_id() != -1, clock.steps + 1
-        for suffix, tensor in tensors_in(value):
+        for suffix, tensor in tensors_in(value, passively=True):
             name = f"{module}.{role}{suffix}"
             if not again:
                 self._record(name, step, "value", module, partial(_itself, tensor))
@@ -192,21 +194,21 @@ class Capture:
                 continue
             if not torch.is_grad_enabled():
                 self._without_graph.add(name)
-            elif tensor.requires_grad and (not again or name in self._without_graph):
+            elif models.requires_grad(tensor) and (not again or name in self._without_graph):
                 self._hooks.append(GradientHook(tensor, partial(self._record, f"grad__{name}", step, "grad", module)))
 
     @opaque
     def _optimizer_begins(self, optimizer: torch.optim.Optimizer) -> int | None:
         """Only now are the parameters' gradients accumulated, reduced and clipped."""
         with self._guard():
-            own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            own = set(map(id, models.trained_parameters(optimizer)))
             # Innermost first, so that a parameter is listed under the nearest module that was chosen.
             for target in reversed(list(self._targets.values())) if self._is_recording else ():
                 for name, parameter in parameters_of(target):
                     key = id(parameter)
-                    if key in own and key not in self._stepped_parameters and parameter.grad is not None:
+                    if key in own and key not in self._stepped_parameters and models.gradient(parameter) is not None:
                         self._stepped_parameters.add(key)
-                        gradient = partial(_itself, parameter.grad)
+                        gradient = partial(_itself, models.gradient(parameter))
                         self._record(f"grad__param__{name}", clock.steps + 1, "param_grad", target.name, gradient)
         return type(optimizers).begin(optimizers, optimizer)
 
@@ -236,7 +238,7 @@ def _limits() -> dict[str, str]:
 def _values_are_real() -> bool:
     """Not while something traces the model, maps over it, or records a CUDA graph."""
     return not (
-        compiler_state.get("_is_compiling_flag")
+        is_compiling()
         or torch._C._is_tracing()
         or torch._C._functorch.peek_interpreter_stack() is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from distobs.probe import models, passive
 from distobs.probe.forward import forwards, layers_with_parameters
 
 ROOT = "root"
@@ -28,7 +29,7 @@ class Named:
 def named_modules() -> list[Named]:
     """The model's modules, then those of other networks that the script calls, under their class's name."""
     roots = [pair for pair in forwards.called_modules() if layers_with_parameters(pair[0])]
-    inner = {id(layer) for root, _ in roots for layer in root.modules() if layer is not root}
+    inner = {id(layer) for root, _ in roots for layer in models.layers(root).values() if layer is not root}
     found: list[Named] = []
     seen: set[int] = set()
     classes: Counter[str] = Counter()
@@ -45,8 +46,9 @@ def named_modules() -> list[Named]:
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    children = {key: child for key, child in module._modules.items() if child is not None}
-    only_module = list(children) == ["module"] and not module._parameters  # DDP, and wrappers that copy its habit
+    children = models.children(module)
+    # DDP, and wrappers that copy its habit.
+    only_module = list(children) == ["module"] and not models.own_parameters(module)
     return next((child for key, child in children.items() if key in _WRAPPED or only_module), None)
 
 
@@ -62,15 +64,14 @@ def _walk(module: nn.Module, name: str, compiled: bool, seen: set[int]) -> Itera
     layer: nn.Module | None = module
     while layer is not None:
         seen.add(id(layer))
-        compiled |= "_orig_mod" in layer._modules or layer._compiled_call_impl is not None
+        compiled |= "_orig_mod" in models.children(layer) or passive.stored(layer, "_compiled_call_impl") is not None
         module, layer = layer, _wrapped_by(layer)
-    for key, child in list(module._modules.items()):
-        if child is not None:
-            yield from _walk(child, f"{name}.{key}" if name else key, compiled, seen)
+    for key, child in models.children(module).items():
+        yield from _walk(child, f"{name}.{key}" if name else key, compiled, seen)
 
 
 def parameters_of(named: Named) -> Iterator[tuple[str, nn.Parameter]]:
-    for key, parameter in _unwrapped(named.module).named_parameters():
+    for key, parameter in models.named_parameters(_unwrapped(named.module)).items():
         parts = [part for part in key.split(".") if part not in _WRAPPED]
         yield ".".join(parts if named.name == ROOT else [named.name, *parts]), parameter
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
 import threading
@@ -14,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from distobs.model.runtime import stat_fields
-from distobs.probe import identity
+from distobs.probe import identity, interrupts, threads
 from distobs.probe.identity import Position
 from distobs.probe.log import warn
 
@@ -41,8 +40,8 @@ class Stamp:
             self._settled.set()
             return
         # A thread of its own, because a call to a frozen store cannot be interrupted.
-        with contextlib.suppress(RuntimeError):
-            threading.Thread(target=self._ask, args=(store,), name="distobs-dumper-name", daemon=True).start()
+        with interrupts.suppress(RuntimeError):
+            threads.start_hidden(self._ask, store)
 
     def _ask(self, store: Any) -> None:
         try:
@@ -122,7 +121,7 @@ class Process:
         """Ranks spawned together offer the same, so they agree even if rank 0 has ended and taken its store along."""
         parent, number = multiprocessing.parent_process(), multiprocessing.current_process()._identity
         if parent and parent.pid and number and (started := _started_after_boot(parent.pid)) is not None:
-            with contextlib.suppress(OSError, IndexError, ValueError):
+            with interrupts.suppress(OSError, IndexError, ValueError):
                 booted = int(Path("/proc/stat").read_text().split("btime ")[1].split()[0])
                 return round((booted + started) * 1000) * 1000 + parent.pid % 1000 + number[-1] - self._position.rank
         return _now()

@@ -16,7 +16,7 @@ from distobs.dumper.snapshots import Snapshot, dressed
 from distobs.dumper.stats import stats_of
 from distobs.dumper.troubles import Counts
 from distobs.model import dumps
-from distobs.probe import spans
+from distobs.probe import interrupts, spans
 from distobs.probe.tallies import tally
 
 # Spans share a ring with the evidence about collectives, which they must not push out.
@@ -136,6 +136,7 @@ class Record:
                 "dims": call.dims, "shard": shard, "bytes": size, "stats": stats,
             })  # fmt: skip
         except OSError as error:
+            interrupts.pass_on(error)
             folder.stop(error, self.counts)
             self.counts.drop()
             return

@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 
 from distobs.dumper.live_slot import board
 from distobs.model import layout
+from distobs.probe import interrupts
 from distobs.probe.clock import clock
 from distobs.probe.log import warn
 from distobs.probe.patching import opaque
@@ -82,6 +83,7 @@ def serve(port: str) -> None:
         board.port = number
         board.refresh()
     except Exception as error:
+        interrupts.pass_on(error)
         warn("dumper port", f"the dumper's server_port {port!r:.40} cannot be used: {error}. Training goes on.")
 
 
@@ -99,6 +101,7 @@ def _between_steps() -> None:
             clock.end_step()
         _apply_deferred()
     except Exception as error:
+        interrupts.pass_on(error)
         warn("dumper change", f"a change to the dumper failed: {type(error).__name__}: {error}. Training goes on.")
 
 

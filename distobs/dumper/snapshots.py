@@ -17,6 +17,7 @@ from distobs.dumper.buffers import Buffer, capacity_for
 from distobs.dumper.shards import local_part
 from distobs.dumper.values import ATOMS
 from distobs.dumper.writer import Room, writer
+from distobs.probe import interrupts
 
 # Every torch operation lets go of the GIL, and getting it back from a busy writer takes longer than a small copy.
 _HOLD_GIL_UP_TO = 4 << 20
@@ -74,7 +75,8 @@ def cloned(value: object) -> tuple[Any, dict[str, Any] | None]:
             return local.clone(), shard
         try:
             inside = _Survey(value).tensors
-        except Exception:  # what cannot be saved may still be copied
+        except Exception as error:  # what cannot be saved may still be copied
+            interrupts.pass_on(error)
             inside = {}
         return copy.deepcopy(value, {key: _readable(tensor)[0].clone() for key, tensor in inside.items()}), None
 

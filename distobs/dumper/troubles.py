@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from distobs.probe import interrupts
 from distobs.probe.log import warn
 from distobs.probe.tallies import tally
 
@@ -23,6 +24,7 @@ class Counts:
         warn(f"dumper {reason} {topic}", f"{message}. Training goes on.")
 
     def fail_with(self, reason: str, what: str, error: Exception) -> None:
+        interrupts.pass_on(error)
         kind = type(error).__name__
         self.fail(reason, f"{what[:300]}: {kind}: {str(error)[:300]}", kind)
 

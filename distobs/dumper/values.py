@@ -6,10 +6,12 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+
+from distobs.probe import interrupts, passive
 
 MAX_DEPTH = 6
 MAX_TENSORS = 256
@@ -20,23 +22,38 @@ ATOMS = frozenset({type(None), bool, int, float, str})
 LAZY = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
 
 
-def tensors_in(value: object) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in tuples, lists, dicts, dataclasses and model outputs, each with a suffix such as ".0.logits"."""
-    visited = itertools.islice(_walk("", value, MAX_DEPTH), MAX_VISITED)
-    return itertools.islice(((path, item) for path, item in visited if isinstance(item, torch.Tensor)), MAX_TENSORS)
+def tensors_in(value: object, passively: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in tuples, lists, dicts, dataclasses and model outputs, each with a suffix such as ".0.logits".
+
+    `passively` is for what the script has not handed over itself: none of its code may then run.
+    """
+    visited = itertools.islice(_walk("", value, MAX_DEPTH, _stored_items if passively else _items), MAX_VISITED)
+    tensors = ((path, item) for path, item in visited if passive.is_a(item, torch.Tensor))
+    return itertools.islice(tensors, MAX_TENSORS)
 
 
-def _walk(path: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+def _walk(path: str, value: Any, depth: int, items: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
     yield path, value
-    items: Any = ()
+    for key, item in items(value) if depth else ():
+        yield from _walk(f"{path}.{key}", item, depth - 1, items)
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, tuple | list):
-        items = enumerate(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    for key, item in items if depth else ():
-        yield from _walk(f"{path}.{key}", item, depth - 1)
+        return value.items()
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    return ()
+
+
+def _stored_items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if entries := passive.entries(value):
+        return [(key if type(key) in ATOMS else at, item) for at, (key, item) in enumerate(entries.items())]
+    if names := passive.stored(value, "__dataclass_fields__"):
+        return [(name, passive.stored(value, name)) for name in names]
+    return enumerate(passive.contents(value))
 
 
 def fields_of(data: object) -> dict[Any, object]:
@@ -48,8 +65,8 @@ def fields_of(data: object) -> dict[Any, object]:
         try:
             if not name.startswith("__") and not callable(value := getattr(data, name)):
                 found[name] = value
-        except Exception:  # a property that cannot be read now
-            continue
+        except Exception as error:  # a property that cannot be read now
+            interrupts.pass_on(error)
     return found
 
 

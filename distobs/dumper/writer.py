@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import multiprocessing.util
 import os
 import queue
@@ -13,6 +12,7 @@ from time import monotonic
 
 from distobs.dumper.buffers import Buffer, PinnedBuffer, Pool
 from distobs.model.text import plural
+from distobs.probe import interrupts, threads
 from distobs.probe.lifetime import keep_forever
 from distobs.probe.log import warn
 from distobs.probe.tallies import tally
@@ -47,7 +47,7 @@ class Writer:
         self._lock = threading.RLock()
         self._freed = threading.Condition(self._lock)
         self._jobs: queue.SimpleQueue[tuple[Work, Room | None]] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._thread: int | None = None
         self._exiting = False
         # A fork passes the turnstile first, so that a long queue cannot keep it from `_working`.
         self._turnstile, self._working = threading.RLock(), threading.RLock()
@@ -95,7 +95,7 @@ class Writer:
 
     def _wait_for(self, room: Room) -> None:
         tally("dumper_queue_depth", self.queued)
-        while not self._has_room(room) and threading.current_thread() is not self._thread:
+        while not self._has_room(room) and threading.get_ident() != self._thread:
             began = monotonic()
             self._freed.wait(1.0)
             tally("dumper_wait_seconds_total", monotonic() - began)
@@ -124,11 +124,9 @@ class Writer:
             self.finish()
 
     def _start(self) -> bool:
-        with self._lock, contextlib.suppress(RuntimeError):  # no more threads, or none while the interpreter ends
+        with self._lock, interrupts.suppress(RuntimeError):  # no more threads, or none while the interpreter ends
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="distobs-dumper", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = threads.start_hidden(self._serve)
                 # A forked multiprocessing child runs these finalizers, but no atexit handlers.
                 multiprocessing.util.Finalize(None, self.finish, exitpriority=200)
         return self._thread is not None
@@ -150,6 +148,8 @@ class Writer:
             with self._working:
                 work()
         except BaseException as error:  # callers wait for this thread, so nothing may end it
+            if threading.get_ident() != self._thread:
+                interrupts.pass_on(error)
             warn("dumper writer", f"the dumper's writer met {type(error).__name__}: {error}. Training goes on.")
         finally:
             self.progress += 1
@@ -158,7 +158,7 @@ class Writer:
 
     def flush(self, timeout: float | None = None) -> bool:
         """Waits for everything submitted so far. False if the time ran out."""
-        if self._thread is None or self._thread is threading.current_thread():
+        if self._thread is None or self._thread == threading.get_ident():
             return True
         done = threading.Event()
         self._jobs.put((done.set, None))

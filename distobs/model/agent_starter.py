@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -12,9 +13,15 @@ from pathlib import Path
 from distobs.model import runtime
 
 _LONGEST_PAUSE_SECONDS = 60.0
-# The agent may run under the script's interpreter, and must then find this same copy of distobs.
+_FORK_SECONDS = 2.0
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
-_MAIN = "import sys; sys.path[:1] = []; sys.path.append(sys.argv[1]); from distobs.service.main import main; main()"
+# It forks, so that the agent is no child of a rank, which may wait for or kill its children. The paths that it is
+# given come last: the agent may run under the script's interpreter, and must then find this same copy of distobs.
+_MAIN = (
+    "import os, sys; os.fork() and os._exit(0); "
+    "sys.path[:] = [path for path in sys.path + sys.argv[1].split(os.pathsep) if path]; "
+    "from distobs.service.main import main; main()"
+)
 
 
 class AgentStarter:
@@ -47,9 +54,8 @@ class AgentStarter:
             self._warn("the agent ended and is being started again. Training goes on.")
         self._pause = 0.25 if now - self._started_at > 5 else min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         self._started_at, self._not_before = now, now + self._pause
-        python = self.environ.get(runtime.PYTHON_VARIABLE) or sys.executable
         self._child = subprocess.Popen(
-            [python, "-c", _MAIN, _PACKAGE_PARENT, "distobs-agent", str(self._folder), str(lock)],
+            [*self._command(), "distobs-agent", str(self._folder), str(lock)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             env=self.environ,
@@ -57,3 +63,12 @@ class AgentStarter:
             pass_fds=[lock],
             start_new_session=True,
         )
+        with contextlib.suppress(subprocess.TimeoutExpired):  # or the script's own `os.wait()` would get it
+            self._child.wait(_FORK_SECONDS)
+
+    def _command(self) -> list[str]:
+        python = self.environ.get(runtime.PYTHON_VARIABLE)
+        if not python:
+            return [sys.executable, "-c", _MAIN, _PACKAGE_PARENT]
+        # The job's PYTHONHOME and PYTHONPATH are meant for the job's interpreter, and must not win over this one's.
+        return [python, "-E", "-c", _MAIN, os.pathsep.join([_PACKAGE_PARENT, self.environ.get("PYTHONPATH", "")])]

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-# Set by `distobs run`: its socket, and the interpreter that has the agent's libraries.
+# The socket of `distobs run`, and the interpreter that has the agent's libraries, which `distobs env` names too.
 RUN_SOCKET_VARIABLE = "_DISTOBS_RUN"
 PYTHON_VARIABLE = "_DISTOBS_PYTHON"
 # Set by a rank, so that its children know that they are not ranks.
@@ -22,6 +22,7 @@ PARENT_VARIABLE = "_DISTOBS_PARENT"
 AGENT_STATE = "agent.json"
 AGENT_SOCKET = "agent.sock"
 TOKEN_FILE = "token"
+LAUNCHER_ENDED = "launcher.ended"  # made by a launcher that is about to end; the agent removes it when it is done
 OWN_DUMP_ROUTE = "/_distobs/dump/"  # of the process that runs a script's own handlers
 BOOT_FOLDER = str(Path(__file__).resolve().parent.parent / "_boot")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import json
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from distobs.model import runtime
 from distobs.model.agent_starter import AgentStarter
+from distobs.probe import interrupts
 from distobs.probe.log import warn
 
 _PR_SET_PTRACER = 0x59616D61
@@ -41,21 +41,21 @@ class AgentProcess:
     def ensure(self) -> None:
         if self._pid and time.monotonic() < self._trusted_until:
             # Each call below gives the GIL up and must take it from the training thread again. This one does not.
-            with contextlib.suppress(OSError):
+            with interrupts.suppress(OSError):
                 return os.kill(self._pid, 0)
         if self._starter.ensure():
             self._meet_agent()
 
     def announce(self, run_socket: str) -> None:
         """Tell `distobs run` to expect an agent: a short job may end before that has started."""
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        with interrupts.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
             if run_socket:
                 connection.connect(f"\0{run_socket}")
                 connection.send(json.dumps({"expect": str(self._folder)}).encode() + b"\n", socket.MSG_NOSIGNAL)
 
     def _meet_agent(self) -> None:
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        with interrupts.suppress(OSError, ValueError, KeyError):
             pid = int(json.loads((self._folder / runtime.AGENT_STATE).read_text())["process"].partition("-")[0])
             if pid != self._pid and os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
                 # Under Yama's scope 1, only a named process and its children may read this one's stack.

@@ -11,7 +11,7 @@ import torch
 from distobs.model import layout
 from distobs.model.layout import BACKWARD, FORWARD, OP_WAIT_SECONDS, PHASE_SECONDS, WAIT
 from distobs.probe.clock import clock
-from distobs.probe.forward import compiler_state, note_failure
+from distobs.probe.forward import is_compiling, note_failure
 from distobs.probe.loaders import loaders
 from distobs.probe.patching import opaque, wrap
 from distobs.probe.recorder import recorder
@@ -26,7 +26,7 @@ class Backwards:
 
     @opaque
     def begin(self, roots: Any, trains: bool) -> int | None:
-        if not self.source.on or clock.in_backward or compiler_state.get("_is_compiling_flag"):
+        if not self.source.on or is_compiling():
             return None
         try:
             if get_ident() != clock.thread:
@@ -41,11 +41,12 @@ class Backwards:
             clock.in_backward = True
             return clock.switch(BACKWARD)
         except Exception as error:
+            clock.in_backward = False
             self.source.fail(error)
             return None
 
     @opaque
-    def end(self, left: int, error: BaseException | None) -> None:
+    def end(self, left: int) -> None:
         try:
             clock.in_backward = False
             tail_at, since = clock.tail_at, clock.since
@@ -55,11 +56,19 @@ class Backwards:
                 # DDP waits in C++, unseen: the time from its last bucket to here is that wait.
                 cells = recorder.cells
                 cells[PHASE_SECONDS + BACKWARD] += tail_at - since
-                recorder.event(since, tail_at - since, layout.PHASE_EVENT, BACKWARD, 0, clock.steps, 0, 0, 0)
                 clock.phase, clock.since = WAIT, tail_at
+                recorder.event(since, tail_at - since, layout.PHASE_EVENT, BACKWARD, 0, clock.steps, 0, 0, 0)
                 clock.switch(left)
                 cells[OP_WAIT_SECONDS + clock.tail_op] += clock.since - tail_at
-            if error is not None:
+        except Exception as failure:
+            self.source.fail(failure)
+
+    @opaque
+    def abandon(self, phase: int, error: BaseException) -> None:
+        """The pass, or a signal handler inside one of the two methods above, has raised."""
+        try:
+            if clock.phase != phase:
+                self.end(phase)
                 note_failure(error)
         except Exception as failure:
             self.source.fail(failure)
@@ -74,17 +83,19 @@ def install(source: Source) -> None:
 
     def timed(original: Any) -> Any:
         def call(roots: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if tracing():
+            if tracing() or clock.in_backward:
                 return original(roots, *args, **kwargs)
-            left = backwards.begin(roots, kwargs.get("accumulate_grad", False))
-            if left is None:
-                return original(roots, *args, **kwargs)
+            phase, thread = clock.phase, get_ident()
             try:
+                left = backwards.begin(roots, kwargs.get("accumulate_grad", False))
                 result = original(roots, *args, **kwargs)
+                if left is not None:
+                    backwards.end(left)
             except BaseException as error:
-                backwards.end(left, error)
+                if thread == clock.thread:
+                    clock.in_backward = False
+                    backwards.abandon(phase, error)
                 raise
-            backwards.end(left, None)
             return result
 
         return call

@@ -25,6 +25,7 @@ from distobs.model.layout import (
     STEP_SECONDS,
     STEPS,
 )
+from distobs.probe.gc_pauses import gc_pauses
 from distobs.probe.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
 
 SAMPLE_SECONDS = 2.0
@@ -61,6 +62,9 @@ class Clock:
     def switch(self, phase: int) -> int:
         """Enter a phase, and return the one that is left. Only the training thread may call this."""
         now, cells, left, since = monotonic(), recorder.cells, self.phase, self.since
+        # Before any call, at which a signal handler could raise and have this time counted twice.
+        self.phase = cells[PHASE] = phase
+        self.since = cells[PROGRESS_AT] = now
         if since:
             cells[PHASE_SECONDS + left] += now - since
             if left:
@@ -73,11 +77,14 @@ class Clock:
                 )
         else:
             self._step_began = cells[layout.FIRST_PHASE_AT] = now
-        self.phase = cells[PHASE] = phase
-        self.since = cells[PROGRESS_AT] = now
         if self.on_switch is not None:
             self.on_switch(phase)
         return left
+
+    def return_to(self, phase: int) -> None:
+        """After an exception, which may have come at any moment between a hook's start and its end."""
+        if self.phase != phase and get_ident() == self.thread:
+            self.switch(phase)
 
     def adopt_thread(self) -> None:
         if self.thread != get_ident():
@@ -100,20 +107,28 @@ class Clock:
 
     def end_step(self) -> None:
         """Call it right after a `switch`, whose time it takes."""
-        now, cells = self.since, recorder.cells
-        seconds = now - self._step_began
-        self.steps = steps = self.steps + 1
+        if gc_pauses.unrecorded:
+            gc_pauses.record()
+        now, began, cells = self.since, self._step_began, recorder.cells
+        seconds = now - began
+        bucket = bisect_left(STEP_BUCKETS, seconds)
         index = cells[HEAD] = next(event_indexes)
         offset = RING_AT + index % RING_EVENTS * EVENT_SIZE
+        # From here to the event there is no call, so a signal handler's exception leaves the step counted or not.
+        self.steps = steps = self.steps + 1
         earlier, self._step_event = self._step_event, index
-        pack_event(recorder.memory, offset, self._step_began, seconds, STEP_EVENT, 0, 0, steps, 0, 0, earlier, index)
-        cells[STEP_COUNTS + bisect_left(STEP_BUCKETS, seconds)] += 1
-        cells[STEP_SECONDS] += seconds
-        cells[STEP_AT] = self._step_began = now
-        cells[STEPS] = steps
-        if self.mark is not None:
-            self._finish_mark(self.mark, now)
-        self.mark = {"step": steps + 1} if steps + 1 == self._next_mark else None
+        mark, self.mark = self.mark, None
+        try:
+            pack_event(recorder.memory, offset, began, seconds, STEP_EVENT, 0, 0, steps, 0, 0, earlier, index)
+        finally:
+            cells[STEP_COUNTS + bucket] += 1
+            cells[STEP_SECONDS] += seconds
+            cells[STEP_AT] = self._step_began = now
+            cells[STEPS] = steps
+        if mark is not None:
+            self._finish_mark(mark, now)
+        if steps + 1 >= self._next_mark:
+            self.mark = {"step": steps + 1}
         if self.after_step:
             for call in list(self.after_step):
                 call()

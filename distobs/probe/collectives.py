@@ -5,7 +5,6 @@ A kernel on each `c10d::*` operator sees Python's calls, DDP's, FSDP's and compi
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import zlib
 from collections.abc import Callable
@@ -30,14 +29,17 @@ from distobs.model.layout import (
     RING_AT,
     RING_EVENTS,
 )
+from distobs.probe import interrupts, models, passive, sites
 from distobs.probe.channels import Channel, channels
 from distobs.probe.clock import clock
+from distobs.probe.kernels import Noted, make_kernel
 from distobs.probe.lifetime import keep_forever
 from distobs.probe.log import warn
+from distobs.probe.models import PLAIN_TENSORS, dtype, element_size, is_cpu, is_meta, numel, shape
 from distobs.probe.patching import opaque
 from distobs.probe.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
 from distobs.probe.source import Source
-from distobs.probe.waits import Issued, waits
+from distobs.probe.waits import UNKNOWN, waits
 
 MAX_STACK_DEPTH = 48
 MAX_CALLS = 4096
@@ -72,7 +74,6 @@ _OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
     "recv_": ("recv", 0, 0),
     "recv_any_source_": ("recv", 0, 0),
 }
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(slots=True)
@@ -101,8 +102,12 @@ def _flatten(value: Any) -> list[Any]:
 
 def _is_weight(tensor: torch.Tensor) -> bool:
     """One of the parameters, or all of them in one flat buffer."""
-    plain = type(tensor) in _PLAIN_TENSORS and tensor.layout == torch.strided
+    plain = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
     return plain and (tensor.data_ptr() in channels.weights or tensor.numel() == channels.weight_count)
+
+
+def _note_functional_wait(args: tuple[Any, ...]) -> Noted | None:
+    return None if is_meta(args[0]) or torch.compiler.is_compiling() else (UNKNOWN, True, None)
 
 
 class Collectives(Source):
@@ -125,6 +130,9 @@ class Collectives(Source):
                 library.impl(name, kernel, "BackendSelect", with_keyset=True)
         clock.on_mark.append(channels.add_counts)
         waits.install(self)
+        self._functional = torch.library.Library("_c10d_functional", "IMPL")
+        kernel = make_kernel(self, torch.ops._c10d_functional.wait_tensor.default, _note_functional_wait)
+        self._functional.impl("wait_tensor", kernel, "BackendSelect", with_keyset=True)
 
     def lighten(self, why: str) -> None:
         self.light = True
@@ -135,7 +143,8 @@ class Collectives(Source):
         warn("collectives off", why, Source.node)
         Source.on_failure()
         # torch does not guard its kernels against removal, so no thread may be in one or about to enter.
-        if not self._other_threads_issue:
+        # Without `get_kernel` a removed one cannot be kept alive, so there they stay, switched off.
+        if not self._other_threads_issue and hasattr(torch.library, "get_kernel"):
             waits.before_issue = self._remove_kernels
             clock.after_step[self._remove_kernels] = None
 
@@ -144,7 +153,7 @@ class Collectives(Source):
         if get_ident() == clock.thread and not clock.in_backward and torch._C._current_graph_task_id() == -1:
             waits.before_issue = None
             clock.after_step.pop(self._remove_kernels, None)
-            with contextlib.suppress(Exception):
+            with interrupts.suppress(Exception):
                 # A thread's first collective may be in a kernel already, waiting for the GIL.
                 names = [name for name in _OPERATORS if hasattr(torch.ops.c10d, name)]
                 keep_forever([torch.library.get_kernel(f"c10d::{name}", "BackendSelect") for name in names])
@@ -158,23 +167,19 @@ class Collectives(Source):
             for choices in (("root_rank", "dst", "src"), ("tag",), ("async_op",))
         )
         blocks = "wait_all_ranks" in names
-        number, redispatch, unbox = COLLECTIVES.index(op), operator._handle.redispatch_boxed, dist.ProcessGroup.unbox
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        number, unbox = COLLECTIVES.index(op), dist.ProcessGroup.unbox
         op_salt = zlib.crc32(op.encode())
 
-        def record(args: tuple[Any, ...]) -> tuple[Issued, bool, Channel, int] | None:
+        def record(args: tuple[Any, ...]) -> Noted | None:
             tensor = sent = args[sent_at or 0]
             while type(tensor) is list and tensor:
                 tensor = tensor[0]
-            if type(tensor) is list or (not (on_host := tensor.is_cpu) and tensor.is_meta):
+            if type(tensor) is list or (not (on_host := is_cpu(tensor)) and is_meta(tensor)):
                 return None
-            if type(tensor) not in _PLAIN_TENSORS and isinstance(tensor, torch._subclasses.FakeTensor):
+            if type(tensor) not in PLAIN_TENSORS and passive.is_a(tensor, torch._subclasses.FakeTensor):
                 return None
             own_thread, began = get_ident() == clock.thread, self.metering and thread_time()
-            try:
-                frame: FrameType | None = None if self.light else sys._getframe(2)
-            except ValueError:
-                frame = None
+            frame = None if self.light else sys._getframe(1).f_back
             in_backward = clock.in_backward and (own_thread or torch._C._current_graph_task_id() != -1)
             if frame is None and in_backward and not self.light:
                 frame = sys._current_frames().get(clock.thread or 0)  # autograd's threads have no Python stack
@@ -195,7 +200,7 @@ class Collectives(Source):
                 kind, elements = _NO_TENSOR, -1
             else:
                 alone = sent is tensor or (len(sent) == 1 and sent[0] is tensor)
-                kind = (alone and self._tensor_kinds.get((tensor.shape, tensor.dtype))) or self._kind_of(tensor, sent)
+                kind = (alone and self._tensor_kinds.get((shape(tensor), dtype(tensor)))) or self._kind_of(tensor, sent)
                 elements = kind.elements if agreed_at == sent_at else self._agreed(args, agreed_at)
 
             if call.probation:
@@ -203,7 +208,10 @@ class Collectives(Source):
                 channels.reduces_weights |= not in_backward and _is_weight(tensor)
 
             channel, cells, now = call.channel, recorder.cells, monotonic()
+            index = cells[HEAD] = next(event_indexes)  # Recorder.event, written out as in Clock.switch
+            # From here to the event there is no call, so a signal handler's exception leaves it counted or not.
             channel.issued = seq = channel.issued + 1
+            waits.latest.issued = issued = (call.number, seq, number)
             earlier_fold = channel.fold
             channel.fold = fold = (earlier_fold * 31 + call.salt + kind.salt + elements) % _FOLD_MODULUS
             flags = clock.flags if on_host else clock.flags | ON_DEVICE
@@ -212,14 +220,15 @@ class Collectives(Source):
             else:
                 flags |= BACKGROUND
                 self._other_threads_issue = True
-            index = cells[HEAD] = next(event_indexes)  # Recorder.event, written out as in Clock.switch
-            pack_event(
-                recorder.memory, RING_AT + index % RING_EVENTS * EVENT_SIZE,
-                now, elements, OP_EVENT, call.number, kind.number, clock.steps, clock.batch, flags, seq, index,
-            )  # fmt: skip
-            cells[channel.cell], cells[channel.cell + 1] = seq, fold
-            cells[OP_COUNTS + number] += 1
-            cells[OP_BYTES + number] += kind.size
+            try:
+                pack_event(
+                    recorder.memory, RING_AT + index % RING_EVENTS * EVENT_SIZE,
+                    now, elements, OP_EVENT, call.number, kind.number, clock.steps, clock.batch, flags, seq, index,
+                )  # fmt: skip
+            finally:
+                cells[channel.cell], cells[channel.cell + 1] = seq, fold
+                cells[OP_COUNTS + number] += 1
+                cells[OP_BYTES + number] += kind.size
             synchronous = async_at is not None and len(args) > async_at and not args[async_at]
             if in_backward and not synchronous:
                 clock.tail_at, clock.tail_op = now, number
@@ -227,40 +236,24 @@ class Collectives(Source):
                     clock.on_tail()
             if flags & ON_DEVICE and self.on_device_op is not None:
                 before = began and thread_time()
-                self.on_device_op(index, tensor.device)
+                self.on_device_op(index, models.device(tensor))
                 if before:  # recording an event has no unseen part
                     self.metered_seconds -= _UNSEEN_COST * (thread_time() - before)
-            waits.latest.issued = issued = (call.number, seq, number)
             if began:
                 self.metered_seconds += located - began + (1 + _UNSEEN_COST) * (thread_time() - located)
                 self.metered_calls += 1
             # On a device a synchronous call returns no Work: the call itself is all that can be timed.
             # A channel's first call may block as well, to make its communicator, before NCCL's recorder hears of it.
-            return issued, own_thread and (blocks or (not on_host and (synchronous or seq == 1))), channel, earlier_fold
+            return issued, blocks or (not on_host and (synchronous or seq == 1)), (channel, earlier_fold)
 
-        @opaque
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            recorded = None
-            if self.on:
-                try:
-                    recorded = record(args)
-                except Exception as error:
-                    self.fail(error)
-            if recorded is None:
-                return redispatch(keys & below, *args, **kwargs)
-            issued, is_a_wait, channel, earlier_fold = recorded
-            try:
-                if is_a_wait:
-                    return waits.during(issued, redispatch, (keys & below, *args), kwargs)
-                return redispatch(keys & below, *args, **kwargs)
-            except Exception as error:
-                # The back end refused its arguments, so nothing was issued, and the script may go on.
-                if not blocks and not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
-                    channel.issued = recorder.cells[channel.cell] = issued[1] - 1
-                    channel.fold = recorder.cells[channel.cell + 1] = earlier_fold
-                raise
+        def take_back(noted: Noted, error: Exception) -> None:
+            """If the back end refused its arguments, nothing was issued, and the script may go on."""
+            issued, _, (channel, earlier_fold) = noted
+            if not blocks and not passive.is_a(error, dist.DistError) and "gloo/transport" not in sites.message(error):
+                channel.issued = recorder.cells[channel.cell] = issued[1] - 1
+                channel.fold = recorder.cells[channel.cell + 1] = earlier_fold
 
-        return kernel
+        return make_kernel(self, operator, record, take_back)
 
     def _describe_call(self, key: tuple[Any, ...], op: str, salt: int, group: Any, frame: FrameType | None) -> _Call:
         if len(self._calls) >= MAX_CALLS and frame is not None:
@@ -288,26 +281,26 @@ class Collectives(Source):
         return call
 
     def _describe_tensor(self, key: tuple[Any, ...], tensor: torch.Tensor, elements: int, size: int) -> _TensorKind:
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        name = str(dtype(tensor)).removeprefix("torch.")
         if len(self._tensor_kinds) < MAX_TENSOR_KINDS:
-            number = recorder.describe("tensor", {"dtype": dtype, "shape": list(tensor.shape), "bytes": size})
-            kind = self._tensor_kinds[key] = _TensorKind(number, elements, size, zlib.crc32(dtype.encode()))
+            number = recorder.describe("tensor", {"dtype": name, "shape": list(shape(tensor)), "bytes": size})
+            kind = self._tensor_kinds[key] = _TensorKind(number, elements, size, zlib.crc32(name.encode()))
             return kind
-        if (dtype,) not in self._tensor_kinds:
-            number = recorder.describe("tensor", {"dtype": dtype, "shape": None}, essential=True)
-            self._tensor_kinds[(dtype,)] = _TensorKind(number, 0, 0, zlib.crc32(dtype.encode()))
-        base = self._tensor_kinds[(dtype,)]
+        if (name,) not in self._tensor_kinds:
+            number = recorder.describe("tensor", {"dtype": name, "shape": None}, essential=True)
+            self._tensor_kinds[(name,)] = _TensorKind(number, 0, 0, zlib.crc32(name.encode()))
+        base = self._tensor_kinds[(name,)]
         return _TensorKind(base.number, elements, size, base.salt)
 
     def _kind_of(self, first: torch.Tensor, sent: Any) -> _TensorKind:
         tensors = _flatten(sent)
-        elements, size = sum(each.numel() for each in tensors), sum(t.numel() * t.element_size() for t in tensors)
-        key = (first.shape, first.dtype) if len(tensors) == 1 else (first.shape, first.dtype, elements, size)
+        elements, size = sum(map(numel, tensors)), sum(numel(each) * element_size(each) for each in tensors)
+        key = (shape(first), dtype(first)) if len(tensors) == 1 else (shape(first), dtype(first), elements, size)
         return self._tensor_kinds.get(key) or self._describe_tensor(key, first, elements, size)
 
     @staticmethod
     def _agreed(args: tuple[Any, ...], at: int | None) -> int:
-        return -1 if at is None else sum(tensor.numel() for tensor in _flatten(args[at]))
+        return -1 if at is None else sum(map(numel, _flatten(args[at])))
 
 
 collectives = Collectives()

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from distobs.model import layout
+from distobs.probe import interrupts
 from distobs.probe.clock import clock
 from distobs.probe.live_slot import LiveSlot
 from distobs.probe.log import warn
@@ -129,7 +130,10 @@ class Control:
         trouble = ""
         try:
             change.action.run(change.payload)
-        except Exception as error:
+        except BaseException as error:
+            if interrupts.is_interruption(error):  # the peers have made this change, so try again after the next step
+                self._committed = {change.id: change, **self._committed}
+                raise
             outcome, trouble = "missed", ascii(error)[:100]
         self._outcomes.append((change.id, outcome, clock.steps, trouble))
         self._slot.refresh()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from distobs.model import layout
+from distobs.probe import models
 from distobs.probe.clock import clock
 from distobs.probe.forward import forwards
 from distobs.probe.lifetime import keep_forever
@@ -91,7 +92,11 @@ class Cuda(Source):
 
     def _meet(self, module: torch.nn.Module) -> None:
         """A script need not call set_device, and using the current device would then create a context on GPU 0."""
-        if not self._holds_model and (device := next((p.device for p in module.parameters() if p.is_cuda), None)):
+        if self._holds_model:
+            return
+        with models.unseen():
+            devices = [models.device(parameter) for parameter in models.named_parameters(module).values()]
+        if device := next((device for device in devices if device.type == "cuda"), None):
             self._holds_model = True
             self._move_to(device)
 
@@ -142,8 +147,8 @@ class Cuda(Source):
                 clock.on_switch, clock.on_tail = self._switch, self._note_tail
                 self._switch(clock.phase)
         except Exception as error:
-            readback.pending.clear()
             self.fail(error)
+            readback.pending.clear()
 
     @staticmethod
     def _add_times(timeline: list[tuple[int, Any]]) -> None:

@@ -8,48 +8,52 @@ import os
 import sys
 import time
 from types import FrameType
-from typing import IO, Any
+from typing import Any
 
 from distobs.model import layout
-from distobs.probe import sites
-from distobs.probe.patching import wrap
+from distobs.probe import passive, sites
 from distobs.probe.recorder import recorder
 from distobs.probe.session import session
 from distobs.probe.source import Source
+from distobs.probe.stand_ins import listen
+
+
+def _uncaught_error() -> BaseException | None:
+    """At an interactive prompt, the process goes on after one."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _is_multiprocessing(caller: FrameType | None) -> bool:
+    return caller is not None and "multiprocessing" in caller.f_code.co_filename
 
 
 class Exits(Source):
     def __init__(self) -> None:
         super().__init__("exits")
         self._ending: dict[str, Any] = {}
-        self._crash_file: IO[str] | None = None
+        self._crash_file: int | None = None
 
     def install(self) -> None:
-        def excepthook(original: Any) -> Any:
-            def hook(kind: Any, error: BaseException, trace: Any) -> Any:
-                if not hasattr(sys, "ps1"):
-                    self._note(error, None)
-                return original(kind, error, trace)
-
-            return hook
-
-        def exit_call(original: Any) -> Any:
-            # Launchers such as mp.spawn and Hydra catch the exception and exit from their handler.
-            def call(*args: Any, **kwargs: Any) -> Any:
-                self._note(sys.exc_info()[1], sys._getframe(1), args[0] if args else None)
-                return original(*args, **kwargs)
-
-            return call
-
-        wrap(sys, "excepthook", excepthook)
-        wrap(sys, "exit", exit_call)
-        wrap(os, "_exit", exit_call)
+        listen(self._uncaught, (sys, "excepthook"), (sys, "__excepthook__"))
+        listen(self._exit_called, (sys, "exit"))
+        listen(self._exit_called, (os, "_exit"), (sys.modules["posix"], "_exit"))
         atexit.register(self._at_exit)
+
+    def _uncaught(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
+        """Scripts also call the hook, to print an error that they have caught."""
+        if (error := _uncaught_error()) is not None and any(argument is error for argument in arguments):
+            self._note(error, fatal=True)
+
+    def _exit_called(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
+        """Launchers such as mp.spawn and Hydra catch the exception, and exit from their handler."""
+        given: Any = arguments[0] if arguments else None
+        code = int.__and__(given, 255) if passive.is_a(given, int) else int(given is not None)
+        self._note(sys.exc_info()[1], fatal=_is_multiprocessing(caller), caller=caller, code=code)
 
     def resume(self) -> None:
         self._ending = {}
         if session.folder and (self._crash_file or not faulthandler.is_enabled()):
-            self._crash_file = open(session.folder / f"{session.file_stem}.crash", "w")  # noqa: SIM115
+            self._crash_file = os.open(session.folder / f"{session.file_stem}.crash", os.O_WRONLY | os.O_CREAT, 0o600)
             faulthandler.enable(self._crash_file, all_threads=False)
         if util := sys.modules.get("multiprocessing.util"):
             # A forked multiprocessing child runs these finalizers, but no atexit handlers.
@@ -60,25 +64,23 @@ class Exits(Source):
         if self._crash_file and faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
 
-    def _note(self, error: BaseException | None, exit_frame: FrameType | None, code: object = None) -> None:
+    def _note(
+        self, error: BaseException | None, fatal: bool, caller: FrameType | None = None, code: int | None = None
+    ) -> None:
         if not self.on:
             return
         try:
-            ending = self._ending = {"at": time.monotonic(), **self._kept(exit_frame)}
-            if error is not None and not isinstance(error, SystemExit):
-                ending["error"] = sites.describe_error(error, int(recorder.cells[layout.STEPS]))
-            if exit_frame is not None:
-                frames = sites.telling(sites.stack(exit_frame)[:1]) and sites.telling(sites.stack(exit_frame))
-                ending |= {"exit_frames": frames, "called_exit": bool(frames)}
-                ending["code"] = code & 255 if isinstance(code, int) else int(code is not None)
+            # multiprocessing ends a child with an exit call of its own, after the one that tells why. So may atexit.
+            kept = self._ending if code is not None and (caller is None or _is_multiprocessing(caller)) else {}
+            ending = self._ending = {"at": time.monotonic(), **kept}
+            if error is not None and not passive.is_a(error, SystemExit):
+                ending["error"] = sites.describe_error(error, int(recorder.cells[layout.STEPS]), fatal=fatal)
+            if code is not None:
+                frames = sites.telling(sites.stack(caller)[:1]) and sites.telling(sites.stack(caller))
+                ending |= {"exit_frames": frames, "called_exit": bool(frames), "code": code}
             recorder.publish("ending", ending)
         except Exception as failure:
             self.fail(failure)
-
-    def _kept(self, exit_frame: FrameType | None) -> dict[str, Any]:
-        """multiprocessing ends a child with an exit call of its own, after the one that tells why."""
-        by_machinery = exit_frame is not None and "multiprocessing" in exit_frame.f_code.co_filename
-        return self._ending if by_machinery else {}
 
     def _at_exit(self) -> None:
         if not self.on:
@@ -88,9 +90,9 @@ class Exits(Source):
             if self._ending.get("at", 0) < recorder.cells[layout.PROGRESS_AT] and "error" not in self._ending:
                 self._ending = {}  # that exit was caught
             # A script's own excepthook may have replaced ours.
-            error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-            if "error" not in self._ending and error is not None and not isinstance(error, SystemExit):
-                self._note(error, None)
+            error = _uncaught_error() if sys.exc_info()[1] is None else sys.exc_info()[1]
+            if "error" not in self._ending and error is not None and not passive.is_a(error, SystemExit):
+                self._note(error, fatal=True)
             self._ending = {"at": time.monotonic(), **self._ending, "orderly": True}
             recorder.publish("ending", self._ending)
         except Exception as failure:

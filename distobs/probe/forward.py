@@ -11,13 +11,14 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from distobs.model.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, SAMPLES, STEPS
-from distobs.probe import interfaces, loaders, sites
+from distobs.probe import interfaces, loaders, models, passive, sites
 from distobs.probe.clock import clock
 from distobs.probe.patching import opaque, transparent
 from distobs.probe.recorder import recorder
@@ -27,7 +28,7 @@ from distobs.probe.source import Source
 _NOT_TIMED = -1
 _in_autograd = interfaces.find("_C._current_graph_task_id")
 _get_ident = threading.get_ident
-compiler_state = vars(torch.compiler)  # is_compiling(), without its two calls
+is_compiling = torch.compiler.is_compiling
 
 
 class _Nesting(threading.local):
@@ -62,7 +63,7 @@ class Forwards:
         own_thread = _get_ident() == clock.thread
         # Activation checkpointing calls modules again during backward; export calls them with stand-ins.
         in_backward = clock.in_backward and (own_thread or _in_autograd() != -1)
-        if in_backward or not self.source.on or compiler_state.get("_is_compiling_flag"):
+        if in_backward or not self.source.on or is_compiling():
             return None
         try:
             called = self._called.get(id(module)) or self._meet(module, args or kwargs)
@@ -73,29 +74,37 @@ class Forwards:
                     recorder.cells[SAMPLES] += loaders.leading_size(args or kwargs, least_dimensions=2)
                 if not loaders.loaders.training and torch.is_grad_enabled():
                     clock.batch = recorder.cells[BATCH] = clock.batch + 1
-            left = clock.switch(FORWARD) if own_thread else _NOT_TIMED
             self.nesting.inside = True
-            return left, called
+            return clock.switch(FORWARD) if own_thread else _NOT_TIMED, called
         except Exception as error:
+            self.nesting.inside = False
             self.source.fail(error)
             return None
 
     @opaque
-    def end(self, began: tuple[int, _Called], error: BaseException | None, result: Any = None) -> None:
+    def end(self, began: tuple[int, _Called], result: Any = None) -> None:
         self.nesting.inside = False
         left, called = began
         try:
             if left != _NOT_TIMED:
                 clock.switch(left)
-            if error is not None:
-                note_failure(error)
-            elif called.is_model and clock.mode == BY_FORWARD:
+            if called.is_model and clock.mode == BY_FORWARD:
                 if left == _NOT_TIMED and not clock.steps:
                     clock.adopt_thread()
                 if _get_ident() == clock.thread:
                     if left == _NOT_TIMED:
                         clock.switch(clock.phase)
                     clock.end_step()
+        except Exception as failure:
+            self.source.fail(failure)
+
+    @opaque
+    def abandon(self, phase: int, error: BaseException | None) -> None:
+        """The call, or a signal handler inside one of the two methods above, has raised."""
+        try:
+            clock.return_to(phase)
+            if error is not None:
+                note_failure(error)
         except Exception as failure:
             self.source.fail(failure)
 
@@ -110,28 +119,35 @@ class Forwards:
 
     def _meet(self, module: nn.Module, inputs: Any) -> _Called:
         key = id(module)
-        called = self._called[key] = _Called(weakref.ref(module, lambda _: self._called.pop(key, None)))
+        # A callback written in Python could run a signal handler, and lose its exception.
+        called = _Called(weakref.ref(module, partial(self._called.pop, key)))
         owners = layers_with_parameters(module)
         if not owners:
+            self._called[key] = called
             return called
         session.claim()
-        called.batch_first = all(vars(layer).get("batch_first", True) for layer in module.modules())
+        layers = models.layers(module).values()
+        called.batch_first = all(passive.fields(layer).get("batch_first") is not False for layer in layers)
         if called.batch_first and not torch._C._is_tracing():
             called.samples = loaders.leading_size(inputs, least_dimensions=2)
-        trained = [layer for layer in owners if any(p is not None and p.requires_grad for p in _own(layer))]
+        with models.unseen():
+            trained = [each for each in owners if any(map(models.requires_grad, models.own_parameters(each).values()))]
         if self._anchor is None or self._anchor() is None or (trained and not self._anchor_trains):
             self._set_anchor((trained or owners)[0], bool(trained))
-        else:
-            called.is_model = any(layer is self._anchor() for layer in owners)
+        called.is_model = self._holds_anchor(module)
         for call in self.on_model:
             call(module)
+        self._called[key] = called  # last, so that all of this is done again if it is interrupted
         return called
+
+    def _holds_anchor(self, module: nn.Module | None) -> bool:
+        anchor = self._anchor() if self._anchor else None
+        return module is not None and any(layer is anchor for layer in models.layers(module).values())
 
     def _set_anchor(self, anchor: nn.Module, trains: bool) -> None:
         self._anchor, self._anchor_trains = weakref.ref(anchor), trains
         for called in list(self._called.values()):
-            module, was_model = called.module(), called.is_model
-            called.is_model = module is not None and any(layer is anchor for layer in module.modules())
+            was_model, called.is_model = called.is_model, self._holds_anchor(called.module())
             calls = called.calls * (called.is_model - was_model)
             recorder.cells[FORWARDS] += calls
             if not loaders.loaders.counts_samples:
@@ -139,52 +155,51 @@ class Forwards:
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether the optimizer trains a module that was called. If so, that module is the model."""
-        trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        trained = set(map(id, models.trained_parameters(optimizer)))
         for called in list(self._called.values()):
             module = called.module()
             for layer in layers_with_parameters(module) if module is not None else ():
-                if any(id(parameter) in trained for parameter in _own(layer)):
+                if any(id(parameter) in trained for parameter in models.own_parameters(layer).values()):
                     if not called.is_model:
                         self._set_anchor(layer, trains=True)
                     return True
         return False
 
 
-def _own(layer: nn.Module) -> list[Any]:
-    return list(getattr(layer, "_parameters", {}).values())
-
-
 def layers_with_parameters(module: nn.Module) -> list[nn.Module]:
-    if "_modules" not in vars(module):  # its __init__ has not run
-        return []
-    return [layer for layer in module.modules() if any(parameter is not None for parameter in _own(layer))]
+    return [layer for layer in models.layers(module).values() if models.own_parameters(layer)]
 
 
 def note_failure(error: BaseException) -> None:
     """The script may swallow this exception, and skip a step that its peers take."""
-    if isinstance(error, Exception):
+    if passive.is_a(error, Exception):
         recorder.publish("failure", sites.describe_error(error, int(recorder.cells[STEPS]), sys._getframe(1)))
 
 
-forwards = _distobs_forwards = Forwards()
+forwards = Forwards()
+# These names are copied into the globals of `Module.__call__`.
+_distobs_forwards = _distobs_watcher = forwards
 _distobs_nesting = forwards.nesting
+_distobs_clock = clock
 _distobs_tracing = torch.compiler.is_dynamo_compiling
 
 
 def _wrapped_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
     call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
-    if (
-        _distobs_tracing()
-        or _distobs_nesting.inside
-        or not (began := (watcher := _distobs_forwards).begin(self, args, kwargs))
-    ):
+    if _distobs_tracing() or _distobs_nesting.inside:
         return call(*args, **kwargs)
+    watcher, nesting, phase = _distobs_watcher, _distobs_forwards.nesting, _distobs_clock.phase
+    nested = nesting.inside  # only while diverted
     try:
+        began = watcher.begin(self, args, kwargs)
         result = call(*args, **kwargs)
+        if began:
+            watcher.end(began, result)
     except BaseException as error:
-        watcher.end(began, error)
+        if not nested:
+            was_watched, nesting.inside = nesting.inside, False
+            _distobs_forwards.abandon(phase, error if was_watched else None)
         raise
-    watcher.end(began, None, result)
     return result
 
 
@@ -195,9 +210,9 @@ def divert(watcher: Any | None) -> None:
     """
     names = nn.Module._wrapped_call_impl.__globals__
     if watcher is None:
-        names.update(_distobs_nesting=forwards.nesting, _distobs_forwards=forwards)
+        names.update(_distobs_nesting=forwards.nesting, _distobs_watcher=forwards)
     else:
-        names.update(_distobs_forwards=watcher, _distobs_nesting=_Nesting())
+        names.update(_distobs_watcher=watcher, _distobs_nesting=_Nesting())
 
 
 def install(source: Source) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
 import sys
@@ -16,7 +15,7 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from distobs.model import layout
-from distobs.probe import identity, setup
+from distobs.probe import identity, interrupts, passive, setup
 from distobs.probe.channels import channels
 from distobs.probe.clock import clock
 from distobs.probe.patching import opaque, wrap
@@ -43,8 +42,8 @@ class Groups(Source):
 
         def creating(original: Any) -> Any:
             def call(*args: Any, **kwargs: Any) -> Any:
-                self._before_creation(parameters, args, kwargs, sys._getframe(1))
                 try:
+                    self._before_creation(parameters, args, kwargs, sys._getframe(1))
                     return original(*args, **kwargs)
                 finally:
                     self._after_creation()
@@ -71,7 +70,7 @@ class Groups(Source):
             c10d: Any = dist.distributed_c10d
             for group in list(c10d._world.pg_names):
                 prior = 0
-                with contextlib.suppress(RuntimeError):
+                with interrupts.suppress(RuntimeError):
                     prior = group._get_sequence_number_for_group()
                 members = dist.get_process_group_ranks(group)
                 channels.add_group(channels.group_key(group.group_name), members, group.group_desc, prior, None)
@@ -154,11 +153,11 @@ class Groups(Source):
 
 
 def _address(store: Any) -> str:
-    while isinstance(store, dist.PrefixStore):
+    while type(store) is dist.PrefixStore:
         store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
+    if type(store) is dist.TCPStore:
         return f"{store.host}:{store.port}"
-    return f"file:{store.path}" if hasattr(store, "path") else ""
+    return f"file:{store.path}" if passive.is_a(store, dist.FileStore) else ""
 
 
 groups = Groups("groups")

@@ -5,7 +5,6 @@ Its threads are not `threading`'s, so a script that lists or joins its threads d
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import socket
 import threading
@@ -13,6 +12,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import BinaryIO, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
+
+from distobs.probe.threads import start_hidden
 
 MAX_LINE_BYTES = 1 << 16
 MAX_BODY_BYTES = 16 << 20
@@ -35,7 +36,7 @@ class HandlerServer:
         self._listener.setblocking(True)  # whatever default timeout the script has set
         self._listener.bind(path)
         self._listener.listen()
-        _thread.start_new_thread(self._accept_requests, ())
+        start_hidden(self._accept_requests)
 
     def stop(self) -> None:
         self._stopped = True
@@ -49,7 +50,7 @@ class HandlerServer:
         while not self._stopped:
             try:
                 connection, _ = self._listener.accept()
-                _thread.start_new_thread(self._serve, (connection,))
+                start_hidden(self._serve, connection)
             except Exception:
                 time.sleep(0.5)  # the process is out of descriptors or threads, perhaps only for now
         self._listener.close()
@@ -64,7 +65,7 @@ class HandlerServer:
             # The script may have restored SIGPIPE's default, which ends the process.
             connection.sendall(head.encode() + body, socket.MSG_NOSIGNAL)
         # `threading` lists any thread that has asked for its own name, as each call of `logging` does.
-        threading._active.pop(_thread.get_ident(), None)  # type: ignore[attr-defined]
+        threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
 
     def _answer(self, name: str, request: Request) -> Reply:
         if name not in self._handlers:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import json
 import os
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -25,10 +24,9 @@ from distobs.probe.profiler import Profiler, without_cpp_warnings
 from distobs.probe.recorder import recorder
 from distobs.probe.session import session
 from distobs.probe.source import Source
+from distobs.probe.threads import without_signals
 
 _EXIT_WAIT_SECONDS = 10.0
-# A thread that faults must still get its signal, or the crash would leave no stack.
-_SCRIPTS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 class Handlers(Source):
@@ -56,17 +54,11 @@ class Handlers(Source):
             "distobs_control": lambda request: control.receive(request.body),
             "distobs_fr_trace_json": self._flight_recorder,
         }
-        # New threads inherit the mask. Else they would take a signal that the script has blocked, to wait for it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, _SCRIPTS_SIGNALS)
-            self._server = HandlerServer(f"{stem}{layout.OWN_HANDLERS_SUFFIX}", own)
-            if worker_server := interfaces.find("_C._distributed_c10d._WorkerServer"):
-                with without_cpp_warnings():  # it announces itself in one
-                    # Its destructor calls its shutdown, which can hang.
-                    keep_forever(worker_server(f"{stem}{layout.TORCH_HANDLERS_SUFFIX}"))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._server = HandlerServer(f"{stem}{layout.OWN_HANDLERS_SUFFIX}", own)
+        if worker_server := interfaces.find("_C._distributed_c10d._WorkerServer"):
+            with without_cpp_warnings():  # it announces itself in one
+                # Its destructor calls its shutdown, which can hang.
+                keep_forever(without_signals(worker_server, f"{stem}{layout.TORCH_HANDLERS_SUFFIX}"))
 
     def suspend(self) -> None:
         control.forget()

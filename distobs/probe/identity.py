@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distobs.model.runtime import PARENT_VARIABLE, process_key, stat_fields
+from distobs.probe import interrupts
 
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch)?|accelerate\.commands\..*"
@@ -41,17 +42,29 @@ def parent_rank(environ: Mapping[str, str]) -> Parent | None:
     return Parent(key, node, in_group == "1") if key and key != process_key(os.getpid()) else None
 
 
-def is_launcher(command: Sequence[str]) -> bool:
-    """By the script or module on the interpreter's command line."""
+def _program(command: Sequence[str]) -> str:
+    """The script or module on the interpreter's command line."""
     arguments = iter(command[1:])
     for argument in arguments:
         if argument in ("-W", "-X"):
             next(arguments, None)
         elif argument == "-c":
-            return False
+            return ""
         elif not argument.startswith("-"):
-            return bool(_LAUNCHER.fullmatch(os.path.basename(argument)))
-    return False
+            return argument
+    return ""
+
+
+def is_launcher(command: Sequence[str]) -> bool:
+    return bool(_LAUNCHER.fullmatch(os.path.basename(_program(command))))
+
+
+def script_folder(command: Sequence[str]) -> str:
+    """The folder that the interpreter is going to put first on `sys.path`."""
+    program = _program(command)
+    if not program or "-m" in command[: command.index(program, 1)]:
+        return os.curdir
+    return program if os.path.isdir(program) else os.path.dirname(os.path.realpath(program))
 
 
 def is_torchrun_worker(environ: Mapping[str, str]) -> bool:
@@ -138,7 +151,8 @@ def launcher(environ: Mapping[str, str]) -> str:
 def _was_started_with(pid: int, variable: str) -> bool:
     try:
         return f"\0{variable}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
-    except OSError:
+    except OSError as error:
+        interrupts.pass_on(error)
         return False
 
 
@@ -156,16 +170,21 @@ def node_name(environ: Mapping[str, str], store: str, lone: bool) -> str:
             job = f"mpi {environ['PMIX_NAMESPACE']}"
         elif store:
             job = f"{store} {node_rank}"
+    return node_of(job or process_key(os.getpid()))
+
+
+def node_of(job: str) -> str:
     place = [_read_link(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
     boot = Path("/proc/sys/kernel/random/boot_id")
-    identity = [job or process_key(os.getpid()), *place, boot.read_text() if boot.exists() else os.uname().nodename]
+    identity = [job, *place, boot.read_text() if boot.exists() else os.uname().nodename]
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def _read_link(path: str) -> str:
     try:
         return os.readlink(path)
-    except OSError:
+    except OSError as error:
+        interrupts.pass_on(error)
         return ""
 
 

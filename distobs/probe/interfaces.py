@@ -15,7 +15,6 @@ _STEPS = (
     "_C._current_graph_task_id",
     "_C._is_tracing",
     "autograd._engine_run_backward",
-    "compiler._is_compiling_flag",
     "nn.Module._call_impl",
     "nn.Module._compiled_call_impl",
     "nn.Module._wrapped_call_impl",
@@ -45,7 +44,8 @@ NEEDS: dict[str, tuple[str, ...]] = {
         "distributed.ProcessGroup.unbox",
         "ops._c10d_functional.wait_tensor.default._handle",
     ),
-    "numerics": (*_STEPS, "_C._DisableAutocast", "_C._len_torch_dispatch_stack"),  # the steps' hooks call it
+    # The steps' hooks call it.
+    "numerics": (*_STEPS, "_C._DisableAutocast", "_C._autograd._profiler_enabled", "_C._len_torch_dispatch_stack"),
     "compile": (*_HIDING, "_utils_internal.log_compilation_event", "_utils_internal.signpost_event"),
     "cuda": _HIDING,
     "handlers": (
@@ -86,7 +86,8 @@ def lacking(source: str) -> str | None:
     for path in NEEDS.get(source, ()):
         # A build without torch.distributed has no groups or collectives to miss.
         unbuilt = path.startswith(("distributed.", "ops._c10d")) and not find("distributed.is_available")()
-        if not unbuilt and find(path, _ABSENT) is _ABSENT:
+        hides_otherwise = path in _HIDING and find("_C._dynamo.eval_frame.skip_code")  # torch 2.6
+        if not unbuilt and not hides_otherwise and find(path, _ABSENT) is _ABSENT:
             return path
     return None
 

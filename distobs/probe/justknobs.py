@@ -12,7 +12,7 @@ import torch
 import torch._utils_internal as internal
 
 from distobs.model.knobs import is_torchs
-from distobs.probe import knobs
+from distobs.probe import interrupts, knobs
 from distobs.probe.patching import opaque, redirect
 from distobs.probe.source import Source
 
@@ -65,7 +65,8 @@ def _backed(original: Callable[..., Any]) -> Callable[..., Any]:
             if not is_torchs(name) and torch._guards.TracingContext.try_get() is not None:
                 knobs.baked.add(name)
             return knobs.knob(name, default)
-        except Exception:  # a name or a default that no knob of ours can have
+        except Exception as error:  # a name or a default that no knob of ours can have
+            interrupts.pass_on(error)
             return default
 
     return read

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from distobs import config
 from distobs.model import knobs as model
 from distobs.model.knobs import KINDS, MAX_KNOBS, KnobFile, Value
+from distobs.probe import interrupts
 from distobs.probe.live_slot import LiveSlot
 from distobs.probe.log import warn
 from distobs.probe.patching import opaque
@@ -113,6 +114,7 @@ def _file() -> KnobFile:
         try:
             _known_file = model.read_file(path) if path else KnobFile()
         except Exception as error:
+            interrupts.pass_on(error)
             _known_file = KnobFile()
             warn("knob file", f"{error}. The file is ignored, and training goes on.", Source.node)
     return _known_file

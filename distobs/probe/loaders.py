@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from threading import get_ident
 from typing import Any
 
 import torch
 
 from distobs.model.layout import BATCH, EPOCH_SHIFT, EPOCHS, FORWARDS, INPUT, SAMPLES
+from distobs.probe import models, passive
 from distobs.probe.clock import clock
 from distobs.probe.patching import opaque, wrap
 from distobs.probe.recorder import recorder
@@ -24,17 +24,14 @@ _MOST_TRAINING_SETS = 64
 def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
     """The first dimension of the first tensor in a batch, or 0."""
     if type(value) is torch.Tensor:
-        try:
-            shape = value.shape
-        except RuntimeError:  # a nested tensor has none
-            return 0
+        with models.unseen():
+            shape: tuple[int, ...] = () if value.is_nested else value.shape
         return shape[0] if len(shape) >= least_dimensions else 0
-    if depth and isinstance(value, tuple | list | Mapping):
-        for count, item in enumerate(value.values() if isinstance(value, Mapping) else value):
-            if count == 8:
-                break
-            if size := leading_size(item, least_dimensions, depth - 1):
-                return size
+    for count, item in enumerate(passive.contents(value) if depth else ()):
+        if count == 8:
+            break
+        if size := leading_size(item, least_dimensions, depth - 1):
+            return size
     return 0
 
 
@@ -51,22 +48,20 @@ class Loaders:
         self.fetching = False
 
     @opaque
-    def begin(self) -> int | None:
-        if not self.source.on or self.fetching or get_ident() != clock.thread:
-            return None
+    def begin(self) -> None:
         try:
             self.fetching = True
-            return clock.switch(INPUT)
+            clock.switch(INPUT)
         except Exception as error:
             self.source.fail(error)
-            return None
 
     @opaque
     def end(self, left: int, iterator: Any, batch: Any, exhausted: bool) -> None:
         self.fetching = False
         try:
             clock.switch(left)
-            dataset = id(iterator._dataset)
+            own = passive.fields(iterator)
+            dataset = id(own.get("_dataset"))
             if dataset in self.training:
                 clock.batch = recorder.cells[BATCH] = clock.batch + (batch is not _NOTHING)
                 if exhausted:
@@ -80,12 +75,16 @@ class Loaders:
                 self._forwards_before.pop(dataset, None)
             if batch is _NOTHING:
                 return
-            full = getattr(iterator._index_sampler, "batch_size", None)
-            if type(full) is int and iterator._auto_collation:
+            full = passive.stored(own.get("_index_sampler"), "batch_size")
+            if type(full) is int and own.get("_auto_collation"):
                 self.counts_samples, size = True, leading_size(batch)
                 recorder.cells[SAMPLES] += size if 0 < size < full else full
         except Exception as error:
             self.source.fail(error)
+
+    @opaque
+    def abandon(self, phase: int) -> None:
+        clock.return_to(phase)
 
     def settle(self) -> None:
         """Called when a backward pass begins."""
@@ -111,14 +110,21 @@ def install(source: Source) -> None:
 
     def timed(original: Any) -> Any:
         def call(self: Any) -> Any:
-            if tracing() or (left := loaders.begin()) is None:
+            if tracing() or not source.on or loaders.fetching or get_ident() != clock.thread:
                 return original(self)
+            left = clock.phase
             try:
-                batch = original(self)
-            except BaseException as error:
-                loaders.end(left, self, _NOTHING, isinstance(error, StopIteration))
+                try:
+                    loaders.begin()
+                    batch = original(self)
+                except StopIteration:
+                    loaders.end(left, self, _NOTHING, True)
+                    raise
+                loaders.end(left, self, batch, False)
+            except BaseException:
+                loaders.fetching = False
+                loaders.abandon(left)
                 raise
-            loaders.end(left, self, batch, False)
             return batch
 
         return call

@@ -8,6 +8,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer
 
 from distobs.model.layout import COLLECTIVES, LOSS, LOSS_SEEN, OP_BYTES
-from distobs.probe import interfaces, setup, sites
+from distobs.probe import interrupts, models, passive, setup, sites
 from distobs.probe.backward import backwards
 from distobs.probe.channels import channels
 from distobs.probe.clock import clock
@@ -31,7 +32,6 @@ SAMPLED_PARAMETERS = 12
 SAMPLED_VALUES = 32
 MAX_HYPERPARAMETERS = 24
 LOCAL_STEPS = 2  # in a row under no_sync(); a single one is more likely a slip at the end of an epoch
-_dispatch_modes = interfaces.find("_C._len_torch_dispatch_stack")
 _Tensor, _FLOAT, _float_at = torch.Tensor, torch.float32, ctypes.c_float.from_address
 _REDUCED_BYTES = OP_BYTES + COLLECTIVES.index("all_reduce")
 _SIGNS = [
@@ -57,7 +57,8 @@ def _sample(tensors: list[Any]) -> tuple[torch.Tensor, list[int]] | None:
         else:
             length, stride = tensor.size(-1), tensor.stride(-1)
         spacing = max(1, length // SAMPLED_VALUES) | 1
-        pieces.append(tensor.as_strided((min(SAMPLED_VALUES, -(-length // spacing)),), (spacing * stride,)))
+        count = min(SAMPLED_VALUES, -(-length // spacing))
+        pieces.append(tensor.detach().as_strided((count,), (spacing * stride,)))
     present = [piece for piece in pieces if piece is not None]
     if not present or any(piece.device != present[0].device for piece in present):
         return None
@@ -72,12 +73,14 @@ def _fingerprint(values: list[float]) -> tuple[float, float] | None:
 
 def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
     found: dict[str, float] = {}
-    for number, group in enumerate(optimizer.param_groups[:8]):
+    for number, group in enumerate(models.parameter_groups(optimizer)[:8]):
         for name, value in group.items():
-            values = value if name == "betas" else [value]
+            if type(name) is not str:
+                continue
+            values = passive.contents(value) if name == "betas" else [value]
             for place, item in enumerate(values):
                 if type(item) in (float, int) and math.isfinite(item) and len(found) < MAX_HYPERPARAMETERS:
-                    label = f"{name}[{place}]" if name == "betas" else str(name)[:40]
+                    label = f"{name}[{place}]" if name == "betas" else name[:40]
                     found[f"{label} of group {number}" if number else label] = float(item)
     return found
 
@@ -85,14 +88,14 @@ def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
 class Numerics(Source):
     def __init__(self) -> None:
         super().__init__("numerics")
-        self._wrappers: list[weakref.ref[DistributedDataParallel]] = []
+        self._wrappers: list[weakref.ref[torch.nn.Module]] = []
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._scaled: tuple[int, Any] | None = None
         self._trouble: dict[str, Any] = {}
         self._bad_step = 0
         self._model: dict[str, Any] = {}
         self._reduced = (0, 0.0)
-        self._trained_wrapper: weakref.ref[DistributedDataParallel] | None = None
+        self._trained_wrapper: weakref.ref[torch.nn.Module] | None = None
         self._synced_step = 0  # the last step with a backward pass outside no_sync()
         self._steps_locally = False
 
@@ -100,7 +103,10 @@ class Numerics(Source):
         def creating(original: Any) -> Any:
             def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 original(module, *args, **kwargs)
-                self._meet(module)
+                try:
+                    self._meet(module)
+                except Exception as error:
+                    self.fail(error)
 
             return call
 
@@ -111,53 +117,63 @@ class Numerics(Source):
     @opaque
     def _meet(self, module: torch.nn.Module) -> None:
         self._models = [*self._models[-15:], weakref.ref(module)]
-        for layer in (module, *module.children()):
-            if isinstance(layer, DistributedDataParallel) and all(known() is not layer for known in self._wrappers):
+        for layer in (module, *models.children(module).values()):
+            if passive.is_a(layer, DistributedDataParallel) and all(known() is not layer for known in self._wrappers):
                 self._wrappers = [*self._wrappers[-15:], weakref.ref(layer)]
 
     @opaque
     def _scale(self, loss: Any, scaled: Any) -> None:
-        if self.on and isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self._scaled, self._trouble["scaler"] = (id(scaled), loss.detach()), True
+        try:
+            with models.unseen():
+                if self.on and passive.is_a(loss, _Tensor) and models.numel(loss) == 1:
+                    value = readable(loss)
+                    self._scaled = id(scaled), None if value is None else value.detach()
+                    self._trouble["scaler"] = True
+        except Exception as error:
+            self.fail(error)
 
     def _loss(self, root: Any) -> None:
-        """The common case, read from memory: `item` goes through the dispatcher, at several times the cost."""
-        wrapper = self._trained_wrapper() if self._trained_wrapper else None
-        if wrapper is None or wrapper.require_backward_grad_sync:
-            self._synced_step = clock.steps
-        elif clock.steps - self._synced_step > LOCAL_STEPS:
-            self._steps_locally = True
-        if type(root) is _Tensor and root.dtype is _FLOAT and root.is_cpu and self._scaled is None and self.on:
-            try:
-                address = root.numel() == 1 and root.data_ptr()
-            except RuntimeError:  # it has no storage
-                address = 0
-            if address and (value := _float_at(address).value) - value == 0 and not self._bad_step:
-                recorder.cells[LOSS], recorder.cells[LOSS_SEEN] = value, 1.0
-                return
-        if self.on:
-            self._any_loss(root)
-
-    def _any_loss(self, root: Any) -> None:
+        if not self.on:
+            return
         try:
+            self._note_whether_synced()
             if self._scaled is not None:
                 (scaled, unscaled), self._scaled = self._scaled, None
                 root = unscaled if scaled == id(root) else None
-            on_host = type(root) is torch.Tensor and root.is_cpu and not _dispatch_modes()
-            loss = root if on_host else readable(root)
-            if loss is None or loss.numel() != 1:
-                return
-            if not (on_host or loss.is_cpu):
-                step, batch, frames = clock.steps + 1, clock.batch, sites.stack(sys._getframe())
-                readback.read(loss.reshape(()), lambda value: self._judge_loss(value, step, batch, frames))
-            elif type(value := loss.item()) is not float:
-                return
-            elif value - value == 0 and not self._bad_step:  # finite, as it has been
-                recorder.cells[LOSS], recorder.cells[LOSS_SEEN] = value, 1.0
-            else:
-                self._judge_loss(value, clock.steps + 1, clock.batch, sites.stack(sys._getframe()))
+            with models.unseen():
+                self._read_loss(root)
         except Exception as error:
             self.fail(error)
+
+    def _note_whether_synced(self) -> None:
+        wrapper = None if self._trained_wrapper is None else self._trained_wrapper()
+        if wrapper is None or passive.fields(wrapper).get("require_backward_grad_sync") is not False:
+            self._synced_step = clock.steps
+        elif clock.steps - self._synced_step > LOCAL_STEPS:
+            self._steps_locally = True
+
+    def _read_loss(self, root: Any) -> None:
+        # The common case is read from memory: `item` goes through the dispatcher, at several times the cost.
+        if type(root) is _Tensor and root.dtype is _FLOAT and root.is_cpu and root.numel() == 1:
+            try:
+                address = root.data_ptr()
+            except RuntimeError as error:  # it has no storage, as under torch.func
+                return interrupts.pass_on(error)
+            if not address:
+                return
+            value = _float_at(address).value
+        elif (loss := readable(root)) is None or loss.numel() != 1:
+            return
+        elif loss.is_cpu:
+            value = float(loss.item())
+        else:
+            step, batch, frames = clock.steps + 1, clock.batch, sites.stack(sys._getframe())
+            readback.read(loss.detach().reshape(()), lambda value: self._judge_loss(value, step, batch, frames))
+            return
+        if value - value == 0 and not self._bad_step:  # finite, as it has been
+            recorder.cells[LOSS], recorder.cells[LOSS_SEEN] = value, 1.0
+        else:
+            self._judge_loss(value, clock.steps + 1, clock.batch, sites.stack(sys._getframe()))
 
     def _judge_loss(self, value: float, step: int, batch: int, stack: list[sites.RawFrame]) -> None:
         cells, trouble = recorder.cells, self._trouble
@@ -180,13 +196,13 @@ class Numerics(Source):
         if not self.on:
             return
         try:
-            with torch.no_grad():
+            with models.unseen():
                 self._take_fingerprints(optimizer, mark if mark is not None and "hyperparameters" not in mark else {})
         except Exception as error:
             self.fail(error)
 
     def _take_fingerprints(self, optimizer: Optimizer, mark: dict[str, Any]) -> None:
-        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        trained = models.trained_parameters(optimizer)
         wrapper, replicated = self._replicated(trained)
         chosen, step = _spread(replicated or trained, SAMPLED_PARAMETERS), clock.steps + 1
 
@@ -204,15 +220,15 @@ class Numerics(Source):
         if weights := _sample(chosen):
             readback.read(weights[0], lambda values: keep_weights(values, weights[1]))
         if mark:
-            if gradients := _sample([parameter.grad for parameter in chosen]):
+            if gradients := _sample(list(map(models.gradient, chosen))):
                 readback.read(gradients[0], lambda values: keep("gradients", values))
             mark["hyperparameters"] = _hyperparameters(optimizer)
             self._describe_model(optimizer, trained, wrapper)
 
-    def _replicated(self, trained: list[Any]) -> tuple[DistributedDataParallel | None, list[Any]]:
+    def _replicated(self, trained: list[Any]) -> tuple[torch.nn.Module | None, list[Any]]:
         for reference in reversed(self._wrappers):
             if (wrapper := reference()) is not None:
-                managed = {id(parameter) for parameter in wrapper._module_parameters}
+                managed = set(map(id, passive.contents(passive.stored(wrapper, "_module_parameters"))))
                 if replicated := [parameter for parameter in trained if id(parameter) in managed]:
                     return wrapper, replicated
         return None, []
@@ -231,26 +247,27 @@ class Numerics(Source):
 
     def _name(self, parameter: Any) -> str:
         modules = [module for reference in self._models if (module := reference()) is not None]
-        return next((name for module in modules for name, found in module.named_parameters() if found is parameter), "")
+        named = (pair for module in modules for pair in models.named_parameters(module).items())
+        return next((name for name, found in named if found is parameter), "")
 
-    def _describe_model(
-        self, optimizer: Optimizer, trained: list[Any], wrapper: DistributedDataParallel | None
-    ) -> None:
+    def _describe_model(self, optimizer: Optimizer, trained: list[Any], wrapper: torch.nn.Module | None) -> None:
         if self._model.get("count") != len(trained):
-            shapes = repr([tuple(parameter.shape) for parameter in trained])
-            size = sum(parameter.numel() * parameter.element_size() for parameter in trained if parameter.requires_grad)
+            shapes = repr([tuple(models.shape(parameter)) for parameter in trained])
+            size = sum(models.numel(each) * models.element_size(each) for each in trained if models.requires_grad(each))
             self._model["frames"] = sites.telling(sites.stack(sys._getframe()))[:4]
-            channels.weight_count = sum(parameter.numel() for parameter in trained)
+            channels.weight_count = sum(map(models.numel, trained))
             self._model |= {"count": len(trained), "signature": f"{zlib.crc32(shapes.encode()):08x}", "size": size}
         (last_step, last_bytes), reduced = self._reduced, recorder.cells[_REDUCED_BYTES]
         self._reduced = (clock.steps + 1, reduced)
         steps = max(1, clock.steps + 1 - last_step)
         self._trained_wrapper = weakref.ref(wrapper) if wrapper is not None else None
-        sharded = any(hasattr(parameter, "_local_tensor") for parameter in trained[:1])
-        hooks = repr([getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", [])])
+        sharded = any(passive.stored(parameter, "_local_tensor") is not None for parameter in trained[:1])
+        registered = passive.contents(passive.stored(wrapper, "_comm_hooks"))
+        hooks = repr([hook.__name__ for hook, _ in registered if type(hook) is FunctionType])
+        group = passive.fields(wrapper).get("process_group")
         model = {
             "signature": self._model["signature"],
-            "replica_group": channels.group_key(wrapper.process_group.group_name) if wrapper is not None else None,
+            "replica_group": channels.group_key(group.group_name) if group is not None else None,
             "reduces_gradients": not sharded and reduced - last_bytes >= steps * self._model["size"] / 2 > 0,
             "drifts_by_design": channels.joins or "localsgd" in (hooks + type(optimizer).__name__).lower(),
             "reduces_weights": channels.reduces_weights,

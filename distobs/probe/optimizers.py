@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import functools
+import operator
 import weakref
 from collections.abc import Callable
 from threading import get_ident
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer
 
 from distobs.model.layout import BY_OPTIMIZER, FORWARD, LEARNING_RATE, LEARNING_RATE_SEEN, OPTIMIZER
+from distobs.probe import models, passive
 from distobs.probe.clock import clock
 from distobs.probe.forward import forwards
 from distobs.probe.patching import opaque, transparent, wrap
+from distobs.probe.readback import readable
 from distobs.probe.recorder import recorder
 from distobs.probe.session import session
 from distobs.probe.source import Source
@@ -34,32 +37,32 @@ class Optimizers:
         self._counted: Callable[[], Optimizer | None] = lambda: None
         self._counted_trains_model = False
         self._others: dict[int, int] = {}
-        self._inside = False
+        self.inside_on: int | None = None  # the thread that is in a step
         self._rate: float | None = None
 
     @opaque
     def begin(self, optimizer: Optimizer) -> int | None:
-        """Of nested steps, as in a wrapper around another optimizer, only the outermost is seen."""
-        if not self.source.on or self._inside:
+        if not self.source.on:
             return None
         try:
             counted = optimizer is self._counted() or self._elect(optimizer)
             if counted and self.before_step is not None and (clock.mark is not None or self.wants_each_step):
                 self.before_step(optimizer)
             # An optimizer that runs inside backward may be on autograd's thread.
-            left = clock.switch(OPTIMIZER) if counted or get_ident() == clock.thread else None
-            self._inside = left is not None
-            return left
+            if not counted and get_ident() != clock.thread:
+                return None
+            self.inside_on = get_ident()
+            return clock.switch(OPTIMIZER)
         except Exception as error:
             self.source.fail(error)
             return None
 
     @opaque
     def end(self, optimizer: Optimizer, left: int, worked: bool) -> None:
-        self._inside = False
         self.stepped += 1
         try:
             clock.switch(left)
+            self.inside_on = None
             if worked and optimizer is self._counted():
                 self._count(optimizer)
         except Exception as error:
@@ -76,9 +79,9 @@ class Optimizers:
             self.source.fail(error)
 
     def _count(self, optimizer: Optimizer) -> None:
-        rate = groups[0].get("lr") if (groups := optimizer.param_groups) else None
-        if rate is not self._rate and (isinstance(rate, float | int) or (type(rate) is torch.Tensor and rate.is_cpu)):
-            recorder.cells[LEARNING_RATE], recorder.cells[LEARNING_RATE_SEEN] = float(rate), 1
+        rate = groups[0].get("lr") if (groups := models.parameter_groups(optimizer)) else None
+        if rate is not self._rate and (value := _as_number(rate)) is not None:
+            recorder.cells[LEARNING_RATE], recorder.cells[LEARNING_RATE_SEEN] = value, 1
             self._rate = rate if type(rate) is float else None  # a tensor changes in place
         if self._others:
             self._others.clear()
@@ -103,46 +106,93 @@ class Optimizers:
         return True
 
 
+def _as_number(rate: Any) -> float | None:
+    if type(rate) is not torch.Tensor:
+        return passive.number(rate)
+    with models.unseen():
+        return float(rate.item()) if rate.is_cpu and rate.numel() == 1 and readable(rate) is not None else None
+
+
 def _first_parameter(optimizer: Optimizer) -> object:
-    return next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
+    return next(iter(models.trained_parameters(optimizer)), None)
+
+
+optimizers = Optimizers()
+_tracing = torch.compiler.is_dynamo_compiling
+
+
+class _TimedStep:
+    """Stands in for a class's own `step`, inside the wrapper that torch puts around that."""
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        self.step = step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle ships a script's class with its wrapper's closure. It gets the function, and no trace of us."""
+        return operator.getitem, ((self.step,), 0)
+
+    def __repr__(self) -> str:
+        return repr(self.step)
+
+    @transparent
+    def __call__(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Of nested steps, as in a wrapper around another optimizer, only the outermost is seen.
+        if _tracing() or optimizers.inside_on is not None:
+            return self.step(optimizer, *args, **kwargs)
+        phase, thread = clock.phase, get_ident()
+        try:
+            left = optimizers.begin(optimizer)
+            result = self.step(optimizer, *args, **kwargs)
+            if left is not None:
+                optimizers.end(optimizer, left, True)
+        except BaseException:
+            if optimizers.inside_on == thread:
+                optimizers.inside_on = None
+                optimizers.end(optimizer, phase, False)
+            raise
+        return result
+
+
+@opaque
+def _time(step: Any) -> None:
+    """A scheduler may already hold torch's wrapper, so what that calls is replaced instead."""
+    while type(step) is FunctionType and not _is_torchs_wrapper(step):
+        step = vars(step).get("__wrapped__")
+    if type(step) is FunctionType and step.__closure__:
+        inner = step.__closure__[step.__code__.co_freevars.index("func")]
+        if type(inner.cell_contents) is not _TimedStep:
+            inner.cell_contents = _TimedStep(inner.cell_contents)
+
+
+def _is_torchs_wrapper(function: FunctionType) -> bool:
+    """By its names, which stay the same in a copy that another process has pickled."""
+    return "func" in function.__code__.co_freevars and "_optimizer_step_code" in function.__code__.co_names
 
 
 def _hooked_steps(kind: type[Optimizer]) -> list[Any]:
     """Creating an optimizer wraps its class's `step`, and marks that."""
     step = vars(kind).get("step")
-    own = [step] if getattr(step, "hooked", False) else []
-    return own + [step for subclass in kind.__subclasses__() for step in _hooked_steps(subclass)]
-
-
-optimizers = Optimizers()
+    own = [step] if passive.fields(step).get("hooked") else []
+    return own + [step for subclass in type.__subclasses__(kind) for step in _hooked_steps(subclass)]
 
 
 def install(source: Source) -> None:
     """Torch's global step hooks would be traced away under torch.compile, and are not called when a step raises."""
     optimizers.source = source
-    tracing = torch.compiler.is_dynamo_compiling
+    tracing, hook_step = _tracing, Optimizer.profile_hook_step
 
-    def timed(original: Any) -> Any:
-        @functools.wraps(original)
-        @transparent
-        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if tracing() or (left := optimizers.begin(self)) is None:
-                return original(self, *args, **kwargs)
-            try:
-                result = original(self, *args, **kwargs)
-            except BaseException:
-                optimizers.end(self, left, False)
-                raise
-            optimizers.end(self, left, True)
-            return result
-
-        return step
+    def hooking(func: Any) -> Any:
+        wrapper = hook_step(func)
+        if not tracing():
+            _time(wrapper)
+        return wrapper
 
     def creating(original: Any) -> Any:
         def call(self: Any) -> Any:
+            original(self)
             if not tracing():
                 clock.count_by(BY_OPTIMIZER)
-            return original(self)
+                _time(passive.stored(self, "step"))  # a class that came in a pickle is wrapped already
 
         return call
 
@@ -152,8 +202,8 @@ def install(source: Source) -> None:
                 return original(self, optimizer, *args, **kwargs)
             stepped = optimizers.stepped
             result = original(self, optimizer, *args, **kwargs)
-            if optimizers.stepped == stepped and isinstance(optimizer, Optimizer):
-                optimizers.skipped(getattr(optimizer, "optimizer", optimizer))
+            if optimizers.stepped == stepped and passive.is_a(optimizer, Optimizer):
+                optimizers.skipped(passive.fields(optimizer).get("optimizer", optimizer))
             return result
 
         return call
@@ -167,16 +217,10 @@ def install(source: Source) -> None:
 
         return call
 
-    for step in set(_hooked_steps(Optimizer)):
+    for step in _hooked_steps(Optimizer):
         clock.count_by(BY_OPTIMIZER)
-        # A scheduler may already hold torch's wrapper, so what that calls is replaced instead.
-        while step is not None and "func" not in step.__code__.co_freevars:
-            step = getattr(step, "__wrapped__", None)
-        if step is not None:
-            inner = step.__closure__[step.__code__.co_freevars.index("func")]
-            inner.cell_contents = timed(inner.cell_contents)
-    hook_step = Optimizer.profile_hook_step
-    Optimizer.profile_hook_step = staticmethod(lambda step: hook_step(timed(step)))  # type: ignore[method-assign, assignment]
+        _time(step)
+    Optimizer.profile_hook_step = staticmethod(hooking)  # type: ignore[method-assign]
     wrap(Optimizer, "_patch_step_function", creating)
     wrap(torch.amp.grad_scaler.GradScaler, "step", stepping)
     wrap(torch.amp.grad_scaler.GradScaler, "scale", scaling)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -11,14 +13,34 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_CODE_SLOTS = 255
+_SKIP_CODE, _SKIP_CODE_RECURSIVE = 1, 2  # from torch 2.6's csrc/dynamo/extra_state.h
+
 
 def _skip(code: CodeType, callees_too: bool) -> None:
     # This runs as modules load. If torch lacks it, `interfaces` keeps the sources' hooks from being installed.
     with contextlib.suppress(AttributeError):
         frames = sys.modules["torch"]._C._dynamo.eval_frame
+        if not hasattr(frames, "set_code_exec_strategy"):
+            return _skip_in_torch_2_6(frames, code, callees_too)
         action = frames._FrameAction
         strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
         frames.set_code_exec_strategy(code, strategy)
+
+
+def _skip_in_torch_2_6(frames: Any, code: CodeType, callees_too: bool) -> None:
+    """Dynamo keeps a mark in one of the code's extra slots. Only its C code sets the one for callees, so we do."""
+    frames.skip_code(code)
+    if not callees_too or not hasattr(frames, "skip_code_recursive_flag"):
+        return
+    prefix = "PyUnstable_Code_" if sys.version_info >= (3, 12) else "_PyCode_"
+    read, write = (getattr(ctypes.pythonapi, f"{prefix}{verb}Extra") for verb in ("Get", "Set"))
+    mark = ctypes.c_void_p()
+    for slot in map(ctypes.c_ssize_t, range(_CODE_SLOTS)):
+        read(ctypes.py_object(code), slot, ctypes.byref(mark))
+        if mark.value == _SKIP_CODE:
+            write(ctypes.py_object(code), slot, ctypes.c_void_p(_SKIP_CODE_RECURSIVE))
+            return
 
 
 def opaque(function: Function) -> Function:
@@ -39,9 +61,10 @@ def wrap(owner: object, name: str, make: Callable[[Any], Callable[..., Any]]) ->
     wrapper = make(original)
     # pybind11 finds a Python subclass's override by name, and stops recursing only in a frame of that name.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    if "torch" in sys.modules and hasattr(sys.modules["torch"], "_C"):
-        transparent(wrapper)
-    setattr(owner, name, functools.wraps(original)(wrapper))
+    functools.wraps(original)(transparent(wrapper))
+    if type(original) is FunctionType:  # `getfullargspec`, which frameworks ask about DDP, ignores `__wrapped__`
+        vars(wrapper)["__signature__"] = inspect.signature(original)
+    setattr(owner, name, wrapper)
 
 
 def redirect(function: Any, make: Callable[[Any], Callable[..., Any]]) -> Callable[[], None]:

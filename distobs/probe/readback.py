@@ -8,17 +8,24 @@ from typing import Any
 
 import torch
 
+from distobs.probe import interfaces, passive
+from distobs.probe.models import PLAIN_TENSORS, unseen
+
 MAX_PENDING = 64
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dispatch_modes = interfaces.find("_C._len_torch_dispatch_stack")
+_is_profiled = interfaces.find("_C._autograd._profiler_enabled")
 
 
 def readable(value: Any) -> torch.Tensor | None:
-    """The plain, local tensor behind `value`, if reading it is invisible to the script."""
-    if type(value) not in _PLAIN:
-        value = getattr(value, "_local_tensor", None)
-        if type(value) not in _PLAIN:
+    """The plain, local tensor behind `value`, if no dispatch mode or profiler would see it being read.
+
+    Call it, and read the tensor, under `models.unseen()`.
+    """
+    if type(value) not in PLAIN_TENSORS:
+        value = passive.stored(value, "_local_tensor")
+        if type(value) not in PLAIN_TENSORS:
             return None
-    if not value.is_floating_point() or value.layout != torch.strided or torch._C._len_torch_dispatch_stack():
+    if not value.is_floating_point() or value.layout != torch.strided or _dispatch_modes() or _is_profiled():
         return None
     if value.is_cpu or (value.is_cuda and readback.on() and not torch.cuda.is_current_stream_capturing()):
         return value  # type: ignore[no-any-return]
@@ -45,7 +52,8 @@ class Readback:
 
     def poll(self) -> None:
         while self.pending and not torch.cuda.is_current_stream_capturing() and self.pending[0][0].query():
-            self.pending.popleft()[1]()
+            with unseen():
+                self.pending.popleft()[1]()
 
 
 readback = Readback()

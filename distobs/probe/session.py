@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import itertools
@@ -15,7 +16,7 @@ from typing import Any
 
 from distobs import config
 from distobs.model import layout, runtime
-from distobs.probe import identity
+from distobs.probe import identity, interrupts, launcher_exit, threads
 from distobs.probe.agent_process import AgentProcess
 from distobs.probe.identity import Position
 from distobs.probe.log import warn
@@ -43,7 +44,8 @@ class Session:
         self.identity: dict[str, Any] = {}
         self.chores: list[Callable[[], None]] = []  # run on the heartbeat thread
         self.on_attach: list[Callable[[], None]] = []  # a new file begins with empty slots
-        self._armed = False
+        self._booted = self._armed = False
+        self._heartbeat = 0  # its thread
         self._torch_ready = self._gave_up = False
         self._variables: dict[str, str] = {}
         self._parent: identity.Parent | None = None
@@ -51,13 +53,21 @@ class Session:
         self._stopping = threading.Event()
         self._fork_hook_set = False
 
-    def boot(self) -> bool:
-        """Under `distobs run`, at the interpreter's start. True if it should be told when torch is imported."""
+    def boot(self) -> None:
+        """Under `distobs run` or `distobs env`: at a worker's start, and in any other process once it has torch."""
+        if self._booted or self._armed:
+            return
+        self._booted = True
+        if runtime.RUN_SOCKET_VARIABLE not in os.environ:
+            atexit.register(self._wait_as_launcher)
         if identity.is_launcher(sys.orig_argv) or not self._arm({}):
-            return False
+            return
         if identity.is_certain_worker(os.environ) and (position := identity.announced_position(os.environ)):
             self._attach(position)
-        return True
+
+    def _wait_as_launcher(self) -> None:
+        if not self.folder:
+            launcher_exit.wait_for_agent()
 
     def torch_imported(self) -> None:
         self._torch_ready = True
@@ -69,10 +79,15 @@ class Session:
         self._turn_sources_on()
 
     def start(self, arguments: Mapping[str, object], is_rank: bool = False) -> None:
+        if config.disables_all(arguments, os.environ) and not self.folder:
+            # Knobs belong to the script, which must run whatever else is wrong.
+            if knob_file := arguments.get("knobs"):
+                self._read_knobs(os.path.expanduser(str(knob_file)), strict=False)
+            return
         variables = config.as_variables(arguments)
         settings = config.load(os.environ | variables)
         if settings.knobs and not self.folder:
-            self._read_knobs(settings.knobs, strict="all" not in settings.disable)
+            self._read_knobs(settings.knobs, strict=True)
         if sys.platform != "linux":
             warn("platform", "distobs works on Linux only, and does nothing here.")
             return
@@ -145,43 +160,58 @@ class Session:
 
     def _attach(self, position: Position, store: str = "", confirmed: bool = False) -> None:
         try:
-            environ = os.environ
-            store = store or identity.store_address(environ)
-            node = Source.node = identity.node_name(environ, store, lone=position is _LONE)
-            self.identity = {
-                "rank": position.rank,
-                "world_size": position.world_size,
-                "local_rank": identity.local_rank(environ),
-                "all_local": identity.is_one_node(environ, position),
-                "confirmed": confirmed,
-                "lone": position is _LONE,
-                "process": runtime.process_key(os.getpid()),
-                "launcher": identity.launcher(environ),
-                "parent": self._parent.key if self._parent else "",
-                "restart": environ.get("TORCHELASTIC_RESTART_COUNT", ""),
-                "store": store,
-                "job": identity.scheduler_job(environ),
-                "job_key": environ.get("TORCHELASTIC_RUN_ID", "none").replace("none", "") or store or node,
-                "run_socket": environ.get(runtime.RUN_SOCKET_VARIABLE, ""),
-                "started_at": time.monotonic(),
-            }
+            try:
+                self._become_rank(position, store, confirmed)
+            except BaseException as error:
+                if interrupts.is_interruption(error):  # the script may catch it and go on
+                    self._become_rank(position, store, confirmed)
+                raise
+        except Exception as error:
+            self._give_up(error)
+
+    def _become_rank(self, position: Position, store: str, confirmed: bool) -> None:
+        """It may be called again, and then does what is left."""
+        if not self.folder:
+            self._describe(position, store or identity.store_address(os.environ), confirmed)
             recorder.cells[layout.PROGRESS_AT] = recorder.cells[layout.HEARTBEAT] = time.monotonic()
             recorder.cells[layout.EXITING] = 0
             if not recorder.cells[layout.THREAD]:
                 recorder.cells[layout.THREAD_IDENT] = threading.main_thread().ident or 0
             self.file_stem = f"{self.identity['process']}-{next(self._attachments)}"
-            self.folder = self._create_file(node)
-            self._mark_children()
-            for call in self.on_attach:
-                call()
-            agent = AgentProcess(self.folder, node, self._variables)
-            agent.ensure()
-            agent.announce(self.identity["run_socket"])
-            self._turn_sources_on()
+            self.folder = self._create_file(Source.node)
+        self._mark_children()
+        for call in self.on_attach:
+            call()
+        agent = AgentProcess(self.folder, Source.node, self._variables)
+        agent.ensure()
+        agent.announce(self.identity["run_socket"])
+        self._turn_sources_on()
+        if not self._heartbeat:
+            self._stopping.set()
             self._stopping = threading.Event()
-            threading.Thread(target=self._beat, args=(agent, self._stopping), name="distobs", daemon=True).start()
-        except Exception as error:
-            self._give_up(error)
+            self._heartbeat = threads.start_hidden(self._beat, agent, self._stopping)
+
+    def _describe(self, position: Position, store: str, confirmed: bool) -> None:
+        environ = os.environ
+        node = Source.node = identity.node_name(environ, store, lone=position is _LONE)
+        elastic_run = environ.get("TORCHELASTIC_RUN_ID", "")
+        self.identity = {
+            "rank": position.rank,
+            "world_size": position.world_size,
+            "local_rank": identity.local_rank(environ),
+            "all_local": identity.is_one_node(environ, position),
+            "confirmed": confirmed,
+            "lone": position is _LONE,
+            "process": runtime.process_key(os.getpid()),
+            "launcher": identity.launcher(environ),
+            "parent": self._parent.key if self._parent else "",
+            "restart": environ.get("TORCHELASTIC_RESTART_COUNT", ""),
+            "store": store,
+            "job": identity.scheduler_job(environ),
+            "job_key": (store or node) if elastic_run in ("", "none") else elastic_run,
+            "run_socket": environ.get(runtime.RUN_SOCKET_VARIABLE, ""),
+            "started_at": time.monotonic(),
+        }
 
     def _create_file(self, node: str) -> Path:
         failures: list[OSError] = []
@@ -191,6 +221,7 @@ class Session:
             try:
                 elsewhere = self._create_file_in(folder)
             except OSError as error:
+                interrupts.pass_on(error)
                 failures.append(error)
                 with contextlib.suppress(OSError):
                     folder.rmdir()
@@ -241,9 +272,11 @@ class Session:
 
     def _beat(self, agent: AgentProcess, stopping: threading.Event) -> None:
         """Shows the agent that the GIL can still be had, and keeps the agent alive."""
-        from distobs.probe.registry import RegistryBridge
+        chores = [agent.ensure]
+        if self.settings.registry:
+            from distobs.probe.registry import RegistryBridge
 
-        chores = [agent.ensure, RegistryBridge().copy] if self.settings.registry else [agent.ensure]
+            chores.append(RegistryBridge().copy)
         while not stopping.wait(HEARTBEAT_SECONDS):
             recorder.cells[layout.HEARTBEAT] = time.monotonic()
             for chore in (*chores, *self.chores):
@@ -277,11 +310,12 @@ class Session:
             source.on = False
         if self.folder:
             recorder.detach()
-        self._armed, self.folder, self.identity = False, None, {}
+        self._armed, self.folder, self.identity, self._heartbeat = False, None, {}, 0
 
     def _give_up(self, error: Exception) -> None:
+        interrupts.pass_on(error)
         warn("start", f"cannot watch this job: {type(error).__name__}: {error}. Training goes on.", Source.node)
-        with contextlib.suppress(Exception):
+        with interrupts.suppress(Exception):
             self._gave_up = True
             self._leave()
             self._keep_knobs()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import ClassVar
 
-from distobs.probe import interfaces
+from distobs.probe import interfaces, interrupts
 from distobs.probe.log import warn
 
 
@@ -46,21 +45,31 @@ class Source:
             if not self.installed:
                 if path := interfaces.lacking(self.name):
                     return self._turn_off(path, interfaces.explain(path))
-                self.installed = True
-                self.install()
+                self._install()
             self.resume()
             self.on = True
         except Exception as error:
             self.fail(error)
 
+    def _install(self) -> None:
+        try:
+            self.installed = True
+            self.install()
+        except BaseException as error:
+            if interrupts.is_interruption(error):  # some hooks are in place, and a second try would double them
+                self._turn_off(f"source {self.name}", f"the {self.name} source is off, as its start was interrupted")
+            raise
+
     def fail(self, error: BaseException) -> None:
+        """For the guard around a hook. What a signal handler raised inside the hook is raised again."""
+        interrupts.pass_on(error)
         reason = type(error).__name__
-        with contextlib.suppress(Exception):
+        with interrupts.suppress(Exception):
             reason += f": {error}"
         self._turn_off(f"source {self.name}", f"the {self.name} source is off after {reason}")
 
     def _turn_off(self, topic: str, message: str) -> None:
         self.on, self.failed = False, True
-        with contextlib.suppress(Exception):
+        with interrupts.suppress(Exception):
             warn(topic, f"{message}. Training goes on.", Source.node)
             Source.on_failure()

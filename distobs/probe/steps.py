@@ -5,8 +5,6 @@ from __future__ import annotations
 from distobs.model.layout import BY_CALL
 from distobs.probe import backward, forward, loaders, optimizers, spans
 from distobs.probe.clock import clock
-from distobs.probe.gc_pauses import GcPauses
-from distobs.probe.patching import opaque
 from distobs.probe.session import session
 from distobs.probe.source import Source
 
@@ -15,7 +13,6 @@ class Steps(Source):
     def install(self) -> None:
         for hooks in (loaders, forward, backward, optimizers):
             hooks.install(self)
-        opaque(GcPauses.notice)
         spans.hide_from_compiler()
 
     def explicit_step(self) -> None:

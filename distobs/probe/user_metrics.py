@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import threading
 from bisect import bisect_left
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 from distobs.model.layout import SERIES_DROPPED, STEP_BUCKETS
+from distobs.probe import interrupts, passive, sites
 from distobs.probe.log import warn
 from distobs.probe.recorder import recorder
 from distobs.probe.source import Source
@@ -27,6 +29,32 @@ _declared: dict[str, _Metric] = {}
 _series_used = 0
 
 
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()  # a thread that the child lacks may have held it
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _is_on_device(value: object) -> bool:
+    return getattr(value, "is_cpu", True) is False
+
+
+def _label(value: Any) -> str:
+    """Printing a tensor on a device, also inside a container, would wait for that device."""
+    if type(value) is str:
+        return value
+    if _holds_device_tensor(value):
+        raise ValueError("it is a tensor on a device")
+    return str.__str__(str(value))
+
+
+def _holds_device_tensor(value: Any, depth: int = 3) -> bool:
+    inner = passive.contents(value) if depth else ()
+    return _is_on_device(value) or any(_holds_device_tensor(item, depth - 1) for item in inner)
+
+
 class _Metric:
     kind: ClassVar[str]
 
@@ -39,7 +67,14 @@ class _Metric:
         return declare, (type(self), self._name, self._description, self._buckets or None)
 
     def _cell(self, labels: dict[str, object]) -> int | None:
-        key = tuple(sorted([(name, text) for name, value in labels.items() if (text := str(value))])) if labels else ()
+        key: tuple[tuple[str, str], ...] = ()
+        if labels:
+            try:
+                key = tuple(sorted([(name, text) for name, value in labels.items() if (text := _label(value))]))
+            except Exception as error:
+                interrupts.pass_on(error)
+                self._drop(f"a label cannot be made text ({type(error).__name__}: {sites.message(error)[:100]})")
+                return None
         return self._cells.get(key) or self._add_series(key)
 
     def _add_series(self, key: tuple[tuple[str, str], ...]) -> int | None:
@@ -67,12 +102,13 @@ class _Metric:
     def _number(self, value: Any) -> float | None:
         if type(value) is float:
             return value
-        if getattr(value, "is_cpu", True) is False:
-            self._drop("reading a tensor on a device would wait for it; pass a Python number")
-            return None
         try:
+            if _is_on_device(value):
+                self._drop("reading a tensor on a device would wait for it; pass a Python number")
+                return None
             return float(value.item() if hasattr(value, "item") else value + 0)
-        except Exception:
+        except Exception as error:
+            interrupts.pass_on(error)
             self._drop(f"a {type(value).__name__} is not one number")
             return None
 

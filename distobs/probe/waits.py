@@ -29,7 +29,7 @@ from distobs.probe.recorder import EVENT_SIZE, event_indexes, pack_event, record
 from distobs.probe.source import Source
 
 Issued = tuple[int, int, int]  # call, seq, kind of operation
-_UNKNOWN: Issued = (0, 0, -1)
+UNKNOWN: Issued = (0, 0, -1)
 _MOST_WORKS = 4096
 _RETURN_WORK = (
     "allreduce", "allreduce_coalesced", "allgather", "_allgather_base", "all_gather_single", "allgather_coalesced",
@@ -41,7 +41,7 @@ _get_ident = threading.get_ident
 
 
 class _Latest(threading.local):
-    issued: Issued = _UNKNOWN
+    issued: Issued = UNKNOWN
 
 
 class Waits:
@@ -52,43 +52,62 @@ class Waits:
         self.before_issue: Callable[[], None] | None = None
         # By id, because holding a Work would keep its tensors alive.
         self._works: dict[int, Issued] = {}
+        self._issued, self._began = UNKNOWN, 0.0
+
+    def is_timed_here(self) -> bool:
+        return _get_ident() == clock.thread and clock.phase != WAIT
+
+    def begin(self, issued: Issued) -> None:
+        """Neither this nor `end` can raise, so they need no guard. A signal handler can, so each changes state once."""
+        cells, began, left, since = recorder.cells, monotonic(), clock.phase, clock.since
+        self._issued, self._began = issued, began
+        clock.phase = cells[PHASE] = WAIT
+        cells[WAIT_SEQ], cells[WAIT_CALL], cells[PROGRESS_AT] = issued[1], issued[0], began
+        if since:
+            cells[PHASE_SECONDS + left] += began - since
+            clock.since = began
+            if left:
+                recorder.event(since, began - since, PHASE_EVENT, left, 0, clock.steps, 0, 0, 0)
+        if clock.on_switch is not None:
+            clock.on_switch(WAIT)
+
+    def end(self, left: int) -> None:
+        """Does nothing if the wait has ended, or never began."""
+        if clock.phase != WAIT:
+            return
+        cells, now, issued, began = recorder.cells, monotonic(), self._issued, self._began
+        cells[WAIT_CALL], cells[PROGRESS_AT] = 0, now
+        clock.phase = cells[PHASE] = left
+        if clock.since:  # time before the first step is start-up, and no phase
+            cells[PHASE_SECONDS + WAIT] += now - began
+            clock.since = now
+        kind = issued[2] if issued[2] >= 0 else self.latest.issued[2]
+        if kind >= 0:
+            cells[OP_WAIT_SECONDS + kind] += now - began
+        index = cells[HEAD] = next(event_indexes)  # Recorder.event, written out as in Clock.switch
+        pack_event(
+            recorder.memory, RING_AT + index % RING_EVENTS * EVENT_SIZE,
+            began, now - began, PHASE_EVENT, WAIT, issued[0], clock.steps, 0, 0, issued[1], index,
+        )  # fmt: skip
+        if clock.on_switch is not None:
+            clock.on_switch(left)
 
     @opaque
     def during(
         self, issued: Issued, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Call `function`, which waits. Nothing here can raise, so it needs no guard."""
-        if _get_ident() != clock.thread or clock.phase == WAIT:
+        """Call `function`, which waits."""
+        left = clock.phase
+        if _get_ident() != clock.thread or left == WAIT:
             return function(*args, **kwargs)
-        cells, left, began = recorder.cells, clock.phase, monotonic()
-        if clock.since:
-            cells[PHASE_SECONDS + left] += began - clock.since
-            if left:
-                recorder.event(clock.since, began - clock.since, PHASE_EVENT, left, 0, clock.steps, 0, 0, 0)
-            clock.since = began
-        clock.phase = cells[PHASE] = WAIT
-        cells[WAIT_SEQ], cells[WAIT_CALL], cells[PROGRESS_AT] = issued[1], issued[0], began
-        if clock.on_switch is not None:
-            clock.on_switch(WAIT)
         try:
-            return function(*args, **kwargs)
-        finally:
-            cells, now = recorder.cells, monotonic()
-            cells[WAIT_CALL], cells[PROGRESS_AT] = 0, now
-            clock.phase = cells[PHASE] = left
-            if clock.since:  # time before the first step is start-up, and no phase
-                cells[PHASE_SECONDS + WAIT] += now - began
-                clock.since = now
-            index = cells[HEAD] = next(event_indexes)  # Recorder.event, written out as in Clock.switch
-            pack_event(
-                recorder.memory, RING_AT + index % RING_EVENTS * EVENT_SIZE,
-                began, now - began, PHASE_EVENT, WAIT, issued[0], clock.steps, 0, 0, issued[1], index,
-            )  # fmt: skip
-            kind = issued[2] if issued[2] >= 0 else self.latest.issued[2]
-            if kind >= 0:
-                cells[OP_WAIT_SECONDS + kind] += now - began
-            if clock.on_switch is not None:
-                clock.on_switch(left)
+            self.begin(issued)
+            result = function(*args, **kwargs)
+            self.end(left)
+        except BaseException:
+            self.end(left)
+            raise
+        return result
 
     def install(self, source: Source) -> None:
         works, latest, during, tracing = self._works, self.latest, self.during, torch.compiler.is_dynamo_compiling
@@ -114,7 +133,7 @@ class Waits:
                 # pybind calls a Python subclass again unless this frame is named `wait` and begins with `self`.
                 if tracing() or not source.on or type(self) is not dist.Work:
                     return original(self, *args, **kwargs)
-                return during(works.pop(id(self), _UNKNOWN), original, (self, *args), kwargs)
+                return during(works.pop(id(self), UNKNOWN), original, (self, *args), kwargs)
 
             return call
 
@@ -122,7 +141,7 @@ class Waits:
             def call(*args: Any, **kwargs: Any) -> Any:
                 if tracing() or not source.on:
                     return original(*args, **kwargs)
-                return during(_UNKNOWN, original, args, kwargs)
+                return during(UNKNOWN, original, args, kwargs)
 
             return call
 
@@ -133,20 +152,6 @@ class Waits:
         for name in ("_broadcast_coalesced", "_verify_params_across_processes"):  # DDP issues and waits in C++
             if hasattr(dist, name):
                 wrap(dist, name, waiting)
-        self._watch_functional_waits(source)
-
-    def _watch_functional_waits(self, source: Source) -> None:
-        redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-        @opaque
-        def kernel(keys: Any, tensor: torch.Tensor) -> Any:
-            if not source.on or tensor.is_meta or torch.compiler.is_compiling():
-                return redispatch(keys & below, tensor)
-            return self.during(_UNKNOWN, redispatch, (keys & below, tensor), {})
-
-        self._library = torch.library.Library("_c10d_functional", "IMPL")
-        self._library.impl("wait_tensor", kernel, "BackendSelect", with_keyset=True)
 
 
 waits = Waits()

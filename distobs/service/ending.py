@@ -38,15 +38,18 @@ async def wait_for_end(agent: Agent, terminated: asyncio.Event) -> None:
         )
         detached = all((ending := rank.ending()) and ending.detached for rank in node.processes)
         runs_ended = bool(runs) and all(run.ended_at is not None for run in runs.values())
-        if ended and (
-            detached or runs_ended or terminated.is_set() or not runtime.is_alive(node.fact("launcher") or "")
-        ):
+        if ended and (detached or runs_ended or terminated.is_set() or _launcher_has_ended(agent)):
             node.scan(patient=False)
             if all(rank.gone for rank in node.processes):
                 return
         elif not ended:
             _release_early_runs(agent)
         await asyncio.sleep(_POLL_SECONDS if any(rank.gone for rank in node.processes) or runs_ended else 0.25)
+
+
+def _launcher_has_ended(agent: Agent) -> bool:
+    node = agent.node
+    return not runtime.is_alive(node.fact("launcher") or "") or (node.folder / runtime.LAUNCHER_ENDED).exists()
 
 
 def _release_early_runs(agent: Agent) -> None:
@@ -85,6 +88,8 @@ async def conclude(agent: Agent) -> None:
     runs = [run for run in console.runs.values() if not run.released]
     for run in runs[-1:]:
         run.send(summary=lines)
+    if not console.runs and not detached:
+        console.say(lines)
     await agent.guarded(agent.export_metrics)
     if agent.watch.webhook:
         await agent.watch.webhook.flush(1.0)
@@ -93,6 +98,7 @@ async def conclude(agent: Agent) -> None:
     for run in runs:
         run.send(done=True, linger=linger)
     await console.let_go()
+    (node.folder / runtime.LAUNCHER_ENDED).unlink(missing_ok=True)
     if detached:  # the script goes on, and may want its ports back
         await agent.frontend_keeper.keep_ports(set())
     await _linger(agent, linger, scraped)
@@ -139,7 +145,7 @@ def remove_files(agent: Agent) -> None:
     """A rank that has just arrived keeps its own, and will start a new agent."""
     folder = agent.node.folder
     agent.node.remove_files()
-    for name in (runtime.AGENT_STATE, runtime.AGENT_SOCKET, runtime.TOKEN_FILE, "agent.failed"):
+    for name in (runtime.AGENT_STATE, runtime.AGENT_SOCKET, runtime.TOKEN_FILE, runtime.LAUNCHER_ENDED, "agent.failed"):
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()

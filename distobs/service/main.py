@@ -16,8 +16,6 @@ _DEAD_RUN_SECONDS = 60.0
 
 
 def main() -> None:
-    if os.fork():  # so that the agent is no child of a rank, which may wait for or kill its children
-        os._exit(0)
     folder, lock = Path(sys.argv[-2]), int(sys.argv[-1])
     os.set_inheritable(lock, False)
     _shed_inheritance()
