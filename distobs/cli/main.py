@@ -7,6 +7,7 @@ from distobs.cli.demo import demo
 from distobs.cli.diff import diff
 from distobs.cli.doctor import doctor
 from distobs.cli.dump import dump
+from distobs.cli.env import env
 from distobs.cli.knob import knob
 from distobs.cli.run import run
 from distobs.cli.serve import serve
@@ -15,7 +16,7 @@ from distobs.cli.top import top
 
 
 @click.group(
-    commands=[run, demo, doctor, top, stacks, dump, diff, knob, serve],
+    commands=[run, env, demo, doctor, top, stacks, dump, diff, knob, serve],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="distobs")

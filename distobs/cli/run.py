@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import click
 
 from distobs import config
-from distobs.cli.options import CannotTell, resolve, setting_flags
-from distobs.model import knobs, runtime
+from distobs.cli.env import watching_variables
+from distobs.cli.options import resolve, setting_flags
+from distobs.model import runtime
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -26,27 +29,46 @@ def run(command: tuple[str, ...], **flags: object) -> None:
     Example:
       distobs run -- torchrun --nproc-per-node 4 train.py
     """
+    if config.disables_all(flags, os.environ):
+        _run_unwatched(command, _usable(flags))
     run_watched(command, *resolve(flags, serves=True))
 
 
-def run_watched(command: Sequence[str], settings: config.Settings, variables: dict[str, str]) -> NoReturn:
-    environ = os.environ | variables
-    if settings.knobs:
-        try:
-            environ[config.variable("knobs")] = knobs.read_file(settings.knobs).path
-        except config.SettingError as error:
-            raise CannotTell(str(error)) from None
-    try:
-        if "all" in settings.disable or sys.platform != "linux":
-            os.execvpe(command[0], list(command), environ)
-        from distobs.cli.supervisor import Supervisor
+def _usable(flags: Mapping[str, object]) -> dict[str, str]:
+    """The script may read its knobs, or call `distobs.start()`, whether it is watched or not."""
+    variables: dict[str, str] = {}
+    for name, value in flags.items():
+        with contextlib.suppress(config.SettingError):
+            variables |= config.as_variables({name: value})
+    return variables | {config.variable("disable"): "all"}
 
-        supervisor = Supervisor(settings.termination_log)
-        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [runtime.BOOT_FOLDER, environ.get("PYTHONPATH")]))
-        environ |= {runtime.RUN_SOCKET_VARIABLE: supervisor.name, runtime.PYTHON_VARIABLE: sys.executable}
-        environ.pop(runtime.PARENT_VARIABLE, None)
+
+def _run_unwatched(command: Sequence[str], variables: dict[str, str]) -> NoReturn:
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores them, and the command would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), os.environ | variables)
+    except OSError as error:
+        _cannot_run(command, error)
+
+
+def run_watched(command: Sequence[str], settings: config.Settings, variables: dict[str, str]) -> NoReturn:
+    if "all" in settings.disable or sys.platform != "linux":
+        _run_unwatched(command, variables)
+    from distobs.cli.supervisor import Supervisor
+
+    environ = os.environ | watching_variables(settings, variables)
+    supervisor = Supervisor(settings.termination_log)
+    environ[runtime.RUN_SOCKET_VARIABLE] = supervisor.name
+    environ.pop(runtime.PARENT_VARIABLE, None)
+    try:
         supervisor.start(command, environ)
     except OSError as error:
-        click.echo(f"distobs: cannot run {command[0]!r}: {error.strerror}", err=True)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+        _cannot_run(command, error)
     supervisor.finish()
+
+
+def _cannot_run(command: Sequence[str], error: OSError) -> NoReturn:
+    click.echo(f"distobs: cannot run {command[0]!r}: {error.strerror}", err=True)
+    sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
