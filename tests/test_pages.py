@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from distobs.aggregator import profiles
 from distobs.model.wire import Answer
 from distobs.web.pages import PAGES, profile
 from distobs.web.pages.page import Asking
@@ -126,20 +127,19 @@ def test_profile_is_a_download_in_chromes_format(job):
 
 
 def test_a_trace_is_kept_for_its_own_time_whatever_was_taken_before(monkeypatch):
-    monkeypatch.setattr(profile, "traces", {})
-    job = mock.Mock()
+    job = mock.Mock(profiles=profiles.Profiles())
     job.fan_out.handler = mock.AsyncMock(return_value={0: Answer(200, b"{}")})  # as if its address were used again
 
     async def kept_at(*times):
         now, kept = 0.0, []
         monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: now)
-        for now in (0.0, 0.5 * profile.KEPT_SECONDS):  # noqa: B007
+        for now in (0.0, 0.5 * profiles.KEPT_SECONDS):  # noqa: B007
             await profile.profile(Asking(job, [0], Query({}, ()), 1))
         for share in times:
-            now = share * profile.KEPT_SECONDS
+            now = share * profiles.KEPT_SECONDS
             for _ in range(2):  # a timer that is due runs after this task's next turn
                 await asyncio.sleep(0)
-            kept.append(list(profile.traces))
+            kept.append(list(job.profiles.traces))
         return kept
 
     assert asyncio.run(kept_at(1.25, 1.75)) == [[0], []]

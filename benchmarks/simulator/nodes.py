@@ -59,13 +59,16 @@ class File:
 
 class Process(SimpleNamespace):
     def __init__(self, pid):
-        super().__init__(pid=pid, folder="/", environ={}, command=["python", SCRIPT])
+        super().__init__(pid=pid, folder="/", started_at=time.monotonic(), environ={}, command=["python", SCRIPT])
 
     def is_alive(self):
         return True
 
     def stat(self):
         return ["S"]
+
+    def python_children(self, most):
+        return []
 
     def children(self):
         return []

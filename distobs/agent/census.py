@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distobs.agent import rank_ending, stacks
+from distobs.agent import rank_ending, stacks, tasks
 from distobs.agent.process import MemoryLimits
 from distobs.agent.rank import Rank
 from distobs.agent.spy import Spy
 from distobs.model import layout
+from distobs.model.log import log
 
 _LAST_STACKS_SECONDS = 2.0
 _POST_MORTEM_SECONDS = 2.0
@@ -31,7 +32,6 @@ class Census:
         self._spy, self._limits = Spy(), MemoryLimits()
         self._kills = deque([self._limits.kills()], maxlen=3)
         self._died_at = 0.0
-        self._tasks: set[asyncio.Future[Any]] = set()
 
     @property
     def processes(self) -> list[Rank]:
@@ -74,6 +74,7 @@ class Census:
         try:
             return Rank(path)
         except (OSError, ValueError, TypeError, KeyError) as error:
+            log.info("%s cannot be read", path, exc_info=error)
             self._warn(f"a rank's file cannot be read: {error}")
             path.unlink(missing_ok=True)
             return None
@@ -98,6 +99,7 @@ class Census:
             self.epoch, self.cancelled = "", False
         self.epoch = self.epoch or new.path.stem
         self._known[new.path.name] = new
+        log.info("rank %s is process %s", new.identity.get("rank"), new.process.pid)
         if new.has_left():
             self._died(new)
         elif new.process.descriptor is not None:
@@ -126,13 +128,13 @@ class Census:
         others = [other for other in self.ranks.values() if other is not rank]
         alone = bool(others) and all(not other.gone and other.process.is_untouched() for other in others)
         rank.note_death(status, alone, self._limits.kills() > self._kills[0])
+        log.info("process %s has left, with wait status %s", rank.process.pid, status)
         rank.process.close()
         self._died_at = time.monotonic()
         if alone and status != 0:
             # The launcher is about to end them, and one of them may be what this one timed out on.
-            taking = asyncio.gather(*(stacks.take(other, self._spy, _LAST_STACKS_SECONDS) for other in others))
-            self._tasks.add(taking)
-            taking.add_done_callback(self._tasks.discard)
+            for other in others:
+                tasks.spawn(stacks.take(other, self._spy, _LAST_STACKS_SECONDS))
         self._on_change()
 
     def _forget(self, rank: Rank) -> None:

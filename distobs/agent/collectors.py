@@ -14,6 +14,7 @@ from distobs.agent.rank import Rank
 from distobs.export.prometheus import Samples
 from distobs.model import layout
 from distobs.model.catalogue import CATALOGUE
+from distobs.model.log import log
 
 MAX_WAIT_COUNTERS = 64
 _SLOW_SOURCE_SECONDS = 1.0
@@ -25,7 +26,6 @@ class Collectors:
         self._host = host
         self._gpus, self._gpu_thread = Gpus(), ThreadPoolExecutor(1, "nvml")
         self._gpu_reads: dict[str, Future[dict[str, float]]] = {}
-        self._wait_counters: dict[str, tuple[float, bytes]] = {}
 
     async def collect(
         self, ranks: Sequence[Rank], of: Callable[[int], Samples], samples: Samples, agent: str | None, timeout: float
@@ -46,10 +46,10 @@ class Collectors:
         async def run(name: str) -> None:
             began = time.monotonic()
             if name in ("gpu", "wait_counters"):
-                calls = (collectors[name](rank, of(rank.number)) for rank in ranks)
-                worked = not any(await asyncio.gather(*calls, return_exceptions=True))
+                calls = (_succeeds(name, collectors[name](rank, of(rank.number))) for rank in ranks)
+                worked = all(await asyncio.gather(*calls))
             else:
-                worked = all([await _succeeds(collectors[name](rank, of(rank.number))) for rank in ranks])
+                worked = all([await _succeeds(name, collectors[name](rank, of(rank.number))) for rank in ranks])
             if agent is not None:
                 samples.add("collector_success", worked, agent=agent, collector=name)
                 samples.add("collector_duration_seconds", time.monotonic() - began, agent=agent, collector=name)
@@ -80,15 +80,14 @@ class Collectors:
             samples.add(name, value)
 
     async def _counters(self, rank: Rank, samples: Samples) -> None:
-        read_at, body = self._wait_counters.get(rank.path.name, (0.0, b""))
+        read_at, body = rank.wait_counters
         if time.monotonic() - read_at > _WAIT_COUNTERS_KEPT_SECONDS:
-            self._wait_counters.pop(rank.path.name, None)
             answer = await rank.call("wait_counter_values", "", self._timeout)
             if answer.reason in ("absent", "dead", "unreachable"):
                 return
             if answer.reason:
                 raise OSError(answer.text)
-            _, body = self._wait_counters[rank.path.name] = (time.monotonic(), answer.body)
+            _, body = rank.wait_counters = (time.monotonic(), answer.body)
         for name, counter in sorted((json.loads(body) or {}).items())[:MAX_WAIT_COUNTERS]:
             label = name.removeprefix("pytorch.wait_counter.")[:128]
             samples.add("torch_waits_total", counter["total_calls"], counter=label)
@@ -96,10 +95,11 @@ class Collectors:
             samples.add("torch_waits_active", counter["active_count"], counter=label)
 
 
-async def _succeeds(collecting: Awaitable[None]) -> bool:
+async def _succeeds(name: str, collecting: Awaitable[None]) -> bool:
     try:
         await collecting
-    except Exception:
+    except Exception as error:
+        log.warning("the collector %s has failed", name, exc_info=error)
         return False
     return True
 

@@ -8,8 +8,10 @@ import os
 from pathlib import Path
 from typing import Any, TypedDict
 
+from distobs.agent import storage
 from distobs.agent.rank import Rank
 from distobs.model.dumps import index_name
+from distobs.model.log import log
 
 MAX_READ_BYTES = 4 << 20
 MAX_ROWS = 500
@@ -42,8 +44,7 @@ async def listing(rank: Rank, capture: str | None, containing: str, timeout: flo
         return {"rows": [], "more": False, "error": ""}
     path = Path(folder, index_name(rank.number, rank.process.pid))
     try:
-        # The folder may be on storage that hangs.
-        return await asyncio.wait_for(asyncio.to_thread(_read, path, containing), timeout)
+        return await storage.call(folder, lambda: _read(path, containing), timeout)
     except asyncio.TimeoutError:
         return {"rows": [], "more": False, "error": f"{path} could not be read within {timeout:.1f} s"}
     except OSError as error:
@@ -77,7 +78,9 @@ def _row(line: bytes) -> Row | None:
             "file": _text(record["file"]) if record["file"] else None,
             "stats": {key: stats.get(key) for key in _STATS} if stats else None,
         }
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        if line:
+            log.info("a line of a dump's index is left out", exc_info=error)
         return None
 
 

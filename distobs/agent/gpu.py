@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from distobs.model.log import log
+
 _LIBRARY_NOT_FOUND = 12
 
 # The ways to read each figure, the best first. The bindings and the driver may each lack the newer or the older call.
@@ -53,6 +55,7 @@ class Gpus:
                     figures[name] = read(nvml, gpu)
                     break
                 except (nvml.NVMLError, AttributeError) as error:  # not every device reports every figure
+                    log.info("NVML does not give %s", name, exc_info=error)
                     failure = repr(error)
         if not figures:
             raise OSError(f"NVML reads nothing of GPU {uuid}: {failure}")

@@ -29,7 +29,7 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
         except SpyError as error:
             return Answer.failure("error", str(error))
         lines = [_masked_heading(line, rank) if line.startswith("Process ") else line for line in text.split("\n")]
-        return Answer(200, "\n".join(lines).encode())
+        return Answer(200, secrets.mask_text("\n".join(lines)).encode())  # a shell's command may have many lines
     # An older torch would ignore the argument, and pass gloo's operations off as that back end's.
     if names_another_backend(name, query) and (reason := rank.lacks(name) or rank.lacks("backend")):
         return Answer.failure("absent", reason)

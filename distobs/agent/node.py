@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distobs.agent import control, dumps, handlers, history, rank_state, sampling, stacks, store, timeline
+from distobs.agent import control, dumps, handlers, history, rank_state, sampling, source_text, stacks, store, timeline
 from distobs.agent.brevity import detail_among
 from distobs.agent.census import Census
 from distobs.agent.collectors import Collectors
@@ -112,11 +113,15 @@ class Node(Census):
     async def _answer_details(
         self, ranks: list[Rank], timeout: float, with_stacks: bool, among: int = 0
     ) -> list[tuple[RankState, RankDetail]]:
+        deadline = time.monotonic() + timeout
         taking = (stacks.take(rank, self._spy, timeout) for rank in ranks if with_stacks)
         asking = (history.refresh_incomplete(rank, timeout) for rank in ranks)
         taken, _ = await asyncio.gather(asyncio.gather(*taking), asyncio.gather(*asking))
         self.scan()
-        results = [(self._state(rank), detail_among(rank, among or self.world_size)) for rank in ranks]
+        results = await source_text.with_sources(
+            lambda: [(self._state(rank), detail_among(rank, among or self.world_size)) for rank in ranks],
+            deadline - time.monotonic(),
+        )
         for rank, (_, detail), found in zip(ranks, results, taken, strict=False):
             detail.stacks = rank.last_stacks() if rank.gone else found
         return results

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
 import platform
@@ -14,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from distobs.agent import syscalls
+from distobs.model.log import log, tolerating
 from distobs.model.runtime import is_alive, stat_fields
 
 MAX_CHILDREN = 256
@@ -32,7 +32,17 @@ def _read(path: str) -> str:
     try:
         with open(path, "rb") as file:
             return file.read().decode(errors="replace")
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):  # the process has ended, or this kernel has no such file
+        return ""
+    except OSError as error:
+        log.info("a file of the kernel cannot be read", exc_info=error)
+        return ""
+
+
+def _program(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:  # it has ended
         return ""
 
 
@@ -45,9 +55,9 @@ def memory_of(pid: int) -> tuple[int, int] | None:
 class Process:
     def __init__(self, key: str) -> None:
         self.key, self.pid = key, int(key.partition("-")[0])
-        self._start_ticks = int(key.partition("-")[2])
+        start_ticks = int(key.partition("-")[2])
         self.descriptor: int | None = None
-        with contextlib.suppress(OSError):
+        with tolerating("a process has no pidfd", OSError):
             self.descriptor = syscalls.pidfd_open(self.pid)
         if not self.is_alive():
             self.close()
@@ -55,14 +65,10 @@ class Process:
         self.environ = {name: value for name, _, value in pairs}
         self.command = _read(f"/proc/{self.pid}/cmdline").split("\0")[:-1]
         self.folder = "/"
-        with contextlib.suppress(OSError):
+        with tolerating("a process's working directory is unknown", OSError):
             self.folder = os.readlink(f"/proc/{self.pid}/cwd")
-
-    @property
-    def started_at(self) -> float:
-        """On the monotonic clock."""
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self._start_ticks / _TICKS
-        return time.monotonic() - age
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / _TICKS
+        self.started_at = time.monotonic() - age
 
     def close(self) -> None:
         if self.descriptor is not None:
@@ -90,7 +96,7 @@ class Process:
             return int(fields[49])
         if self.descriptor is not None:
             info = bytearray(struct.pack("<Q56x", _PIDFD_INFO_EXIT))
-            with contextlib.suppress(OSError):
+            with tolerating("the kernel does not tell how a process ended", OSError):
                 fcntl.ioctl(self.descriptor, _PIDFD_GET_INFO, info)
                 mask, status = struct.unpack("<Q52xi", info)
                 return int(status) if mask & _PIDFD_INFO_EXIT else None
@@ -109,24 +115,31 @@ class Process:
     def children(self) -> list[int]:
         """All descendants."""
         if not os.path.exists(f"/proc/{self.pid}/task/{self.pid}/children"):
-            with contextlib.suppress(psutil.Error):
+            with tolerating("a process's children are unknown", psutil.Error):
                 return [child.pid for child in psutil.Process(self.pid).children(recursive=True)][:MAX_CHILDREN]
             return []
         found = [self.pid]
         for pid in found:
-            with contextlib.suppress(OSError):
+            with tolerating("a process's children are unknown", OSError):
                 for thread in os.listdir(f"/proc/{pid}/task"):
                     found += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
             if len(found) > MAX_CHILDREN:
                 break
         return found[1 : MAX_CHILDREN + 1]
 
+    def python_children(self, most: int) -> list[int]:
+        """Descendants that run the same interpreter. DataLoader workers come before the compiler's many."""
+        own = _program(self.pid)
+        children = [pid for pid in self.children() if _program(pid) == own]
+        children.sort(key=lambda pid: not _read(f"/proc/{pid}/comm").startswith("pt_data_worker"))
+        return children[:most]
+
     def figures(self) -> dict[str, float]:
         if not (fields := self.stat()):
             return {}
         cpu_seconds = (int(fields[11]) + int(fields[12])) / _TICKS
         figures = {"cpu_seconds_total": cpu_seconds, "threads": int(fields[17])}
-        with contextlib.suppress(OSError):
+        with tolerating("a process's descriptors cannot be counted", OSError):
             figures["open_fds"] = len(os.listdir(f"/proc/{self.pid}/fd"))
         return figures
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from distobs.agent.trends import Growth, Pace
 from distobs.agent.worker import NATIVE_HANDLERS, Worker, queries_device
 from distobs.export.prometheus import Exemplars
 from distobs.model import layout, secrets
+from distobs.model.origin import USER, origin
 from distobs.model.snapshot import GIL_HELD_SECONDS, Ending, Error, Frames, Mark, Model, Stacks, Thread
 from distobs.model.wire import Answer
 
@@ -32,6 +34,7 @@ class Rank:
         # A rank that is already dead shows no environment, but the agent has inherited one of its node's.
         self.secrets = secrets.secret_values(os.environ | self.process.environ)
         self.secrets += secrets.secret_arguments(self.process.command)
+        secrets.remember(self.secrets)
         self.pace = Pace()
         self.exemplars = Exemplars(layout.STEP_BUCKETS)
         self.rss: int | None = None
@@ -45,7 +48,8 @@ class Rank:
         self._death: tuple[float, Ending] | None = None
         self._stacks: tuple[float, Stacks] | None = None
         self._marks: tuple[object, list[Mark]] = (None, [])
-        self._model: tuple[object, Model | None] = (None, None)
+        self._calls_seen = 0
+        self.wait_counters = (0.0, b"")  # when they were read, and the answer
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -73,9 +77,8 @@ class Rank:
 
     @property
     def model(self) -> Model | None:
-        if (raw := self.identity.get("model")) is not self._model[0]:
-            self._model = (raw, Model(**(raw | {"frames": self.frames(raw["frames"])})) if raw else None)
-        return self._model[1]
+        raw = self.identity.get("model")
+        return Model(**(raw | {"frames": self.frames(raw["frames"])})) if raw else None
 
     @property
     def thread(self) -> int:
@@ -101,7 +104,14 @@ class Rank:
         return self.cells[layout.DEVICE_STEPS] > 0 and self.cells[layout.DEVICE_PHASE_SECONDS + layout.WAIT] > 0
 
     def frames(self, raw: Any) -> Frames:
-        return source_text.frames(raw or (), self.process.folder)
+        return source_text.frames(raw or (), self.process)
+
+    def _read_sources_early(self) -> None:
+        """The script may be edited during a long run, and its file system may be what the job later hangs on."""
+        calls = self.file.records("call")
+        for call in islice(calls.values(), self._calls_seen, None):
+            self.frames([frame for frame in call["frames"] if origin(frame[0]) == USER])
+        self._calls_seen = len(calls)
 
     def error(self, raw: dict[str, Any] | None) -> Error | None:
         if raw is None:
@@ -113,6 +123,7 @@ class Rank:
         """Take the samples that trends are made of. Called once a second."""
         if self.gone:
             return
+        self._read_sources_early()
         fields = self.process.stat()
         stopped = bool(fields) and fields[0] in "Tt"
         self.stopped_at = (self.stopped_at or now) if stopped else None
@@ -147,6 +158,10 @@ class Rank:
         if self._death is None:
             return rank_ending.announced(self, for_good=False)
         died_at, ending = self._death
+        ending.exit_frames = source_text.completed(ending.exit_frames, self.process)
+        if ending.error is not None:
+            frames = source_text.completed(ending.error.frames, self.process)
+            ending.error = msgspec.structs.replace(ending.error, frames=frames)
         return msgspec.structs.replace(ending, age=ending.age + time.monotonic() - died_at)
 
     def remember_stacks(self, taken: Stacks, progress: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import mmap
 import zlib
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, overload
 
 from distobs.agent.rank_records import checked
 from distobs.model import layout
+from distobs.model.log import tolerating
 
 # The writer may be this many events past the head that it has published.
 _WRITER_LEAD = 16
@@ -95,7 +95,7 @@ class RankFile:
                 if b"\0" in line:
                     break  # another thread of the rank has reserved this line, but not written it yet
                 self._table_read += len(line) + 1
-                with contextlib.suppress(ValueError, RecursionError):  # a damaged line must not hide the later ones
+                with tolerating("a damaged record of a rank is left out", ValueError, RecursionError):
                     record_kind, number, record = checked(_parse(line))
                     self._table.setdefault(record_kind, {})[number] = record
         return self._table.setdefault(kind, {})

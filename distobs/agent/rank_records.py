@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from distobs.model import layout
+from distobs.model import layout, secrets
 
 _Number = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 _Frames = list[tuple[str, _Number, str]]
@@ -66,4 +66,15 @@ def checked(line: object) -> tuple[str, int, dict[str, Any]]:
     kind, number, record = msgspec.convert(line, tuple[str, int, dict[str, Any]])
     if kind in _SHAPES:
         msgspec.convert(record, _SHAPES[kind])
+    if kind == "span":
+        _mask_span(record)
     return kind, number, record
+
+
+def _mask_span(record: dict[str, Any]) -> None:
+    """Its name and attributes may hold the script's text, on their way to the timeline and to OTLP."""
+    record["name"] = secrets.mask_text(record["name"])
+    attributes = record.get("attributes", {})
+    for name, value in attributes.items():
+        if isinstance(value, str):
+            attributes[name] = secrets.mask_text(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 from distobs.agent.rank import Rank
 from distobs.model import layout
+from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Channel, Group, Memory, NonFinite, RankState, Recompiles
 
 RECENT_CREATIONS = 32
@@ -92,4 +93,5 @@ def _non_finite(rank: Rank) -> NonFinite | None:
 def _recompiles(rank: Rank, raw: dict[str, Any], now: float) -> Recompiles:
     fields = {name: value for name, value in raw.items() if name != "at"}
     fields |= {"frame": rank.frames([raw["frame"]])[0], "frames": rank.frames(raw["frames"])}
+    fields["reason"] = mask_text(raw.get("reason", ""))  # a guard quotes the values that it compares
     return Recompiles(**fields, age=now - raw["at"])

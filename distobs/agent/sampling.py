@@ -10,14 +10,18 @@ import time
 from collections import Counter
 from typing import Any
 
+from distobs.agent import source_text
 from distobs.agent.rank import Rank
 from distobs.agent.spy import Spy, SpyError
 from distobs.agent.stacks import training_frames
+from distobs.model.log import log
+from distobs.model.origin import USER, origin
 from distobs.model.snapshot import Frame, Frames
 from distobs.model.wire import Answer, Profile
 
 RATE = 50
 HANDLER_RATE = 10  # each of these samples takes the rank's GIL
+_READING_SECONDS = 1.0
 _THREAD = re.compile(r'Thread (\w+)(?: "(.*)")?', re.S)
 
 
@@ -27,9 +31,20 @@ async def profile(rank: Rank, spy: Spy, seconds: int, timeout: float) -> Profile
     deadline = time.monotonic() + timeout
     try:
         recording = await spy.record(rank.process.pid, seconds, RATE, timeout)
-        return _packed(await asyncio.to_thread(_recorded, recording, rank), "py-spy")  # it parses source files
+        taken = _packed(await asyncio.to_thread(_recorded, recording, rank), "py-spy")
     except SpyError as error:
-        return await _from_handler(rank, min(deadline, time.monotonic() + seconds), deadline, error)
+        log.info("py-spy cannot profile a rank", exc_info=error)
+        taken = await _from_handler(rank, min(deadline, time.monotonic() + seconds), deadline, error)
+    taken.frames = await source_text.with_sources(lambda: _with_text(taken.frames, rank), _READING_SECONDS)
+    return taken
+
+
+def _with_text(frames: list[Frame], rank: Rank) -> list[Frame]:
+    """Only the user's own lines get it: a profile passes through too many of the libraries' files."""
+    return [
+        source_text.frame(each.file, each.line, each.function, rank.process) if origin(each.file) == USER else each
+        for each in frames
+    ]
 
 
 def _recorded(recording: dict[str, Any], rank: Rank) -> Counter[Frames]:

@@ -16,6 +16,8 @@ from distobs.agent import syscalls
 
 MAX_AT_ONCE = 8
 _TRIES = 4
+# Starting a program blocks until the kernel has found it, and py-spy may be installed on a file system that hangs.
+_THROUGH_SHELL = ["/bin/sh", "-c", 'exec "$0" "$@"'] if os.path.exists("/bin/sh") else []
 
 
 class SpyError(Exception):
@@ -60,7 +62,9 @@ class Spy:
         # A process that is not paused may change its stack under the reader, so a failure is tried again.
         for _ in range(_TRIES):
             pipe = asyncio.subprocess.PIPE
-            process = await asyncio.create_subprocess_exec(self._program, *arguments, stdout=pipe, stderr=pipe)
+            process = await asyncio.create_subprocess_exec(
+                *_THROUGH_SHELL, self._program, *arguments, stdout=pipe, stderr=pipe
+            )
             try:
                 output, complaint = await process.communicate()
             finally:

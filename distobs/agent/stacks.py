@@ -3,43 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
-import os
 import random
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from distobs.agent import source_text
+from distobs.agent.process import Process
 from distobs.agent.spy import Spy, SpyError
+from distobs.agent.thread_choice import chosen_frames, chosen_threads
 from distobs.model import layout
-from distobs.model.origin import USER, origin
+from distobs.model.log import log, tolerating
+from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Frame, Frames, Stacks, Thread
 
 if TYPE_CHECKING:
     from distobs.agent.rank import Rank
 
 MAX_CHILDREN = 32
-MAX_THREADS = 128
-MAX_FRAMES = 256
 _LEAST_READING_SECONDS = 0.2
 _CRASH_SIGNALS = {"Segm": "SIGSEGV", "Abort": "SIGABRT", "Bus": "SIGBUS", "Float": "SIGFPE", "Illegal": "SIGILL"}
 _CRASH_FRAME = re.compile(r'^\s+File "(.*)", line (\d+) in (.*)$', re.M)
-_reader = ThreadPoolExecutor(1, "sources")
 
 
 async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
     if rank.gone:
         return rank.last_stacks()
     progress, deadline = rank.cells[layout.PROGRESS_AT], time.monotonic() + timeout
-    children = asyncio.gather(*(_child(pid, rank, spy, timeout) for pid in _python_children(rank)))
+    child_pids = rank.process.python_children(MAX_CHILDREN)
+    children = asyncio.gather(*(_child(pid, rank, spy, timeout) for pid in child_pids))
     stacks = Stacks(source="py-spy", cpu=rank.cpu_share, in_io=rank.process.thread_in_io(rank.thread))
     try:
         threads = await spy.threads(rank.process.pid, timeout * 0.7)
     except SpyError as error:
+        log.info("py-spy cannot read a rank", exc_info=error)
         answer = await rank.call("distobs_stacks", "", max(0.1, deadline - time.monotonic()))
         threads = [] if answer.reason else json.loads(answer.body)
         stacks.source = "handler"
@@ -58,7 +57,7 @@ async def sample(rank: Rank, spy: Spy, count: int, timeout: float) -> list[Frame
     """The training thread's stack at up to `count` moments."""
     samples: list[Frames] = []
     deadline = time.monotonic() + timeout * 0.7
-    with contextlib.suppress(SpyError):
+    with tolerating("py-spy cannot sample a rank", SpyError):
         while len(samples) < count and (left := deadline - time.monotonic()) > 0:
             threads = await _with_sources(await spy.threads(rank.process.pid, left), rank, deadline)
             samples.append(_of_training(threads))
@@ -67,8 +66,8 @@ async def sample(rank: Rank, spy: Spy, count: int, timeout: float) -> list[Frame
 
 
 def training_frames(dumped: list[dict[str, Any]], rank: Rank) -> Frames:
-    """From threads in the form of `py-spy dump --json`. Only the user's own lines get their text."""
-    return _of_training(_threads(dumped, rank, lambda file: origin(file) == USER))
+    """From threads in the form of `py-spy dump --json`. They are bare, so that a line is equal in every sample."""
+    return _of_training(_threads(dumped, rank, source_text.bare_frame))
 
 
 def _of_training(threads: list[Thread]) -> Frames:
@@ -76,30 +75,16 @@ def _of_training(threads: list[Thread]) -> Frames:
 
 
 async def _with_sources(dumped: list[dict[str, Any]], rank: Rank, deadline: float) -> list[Thread]:
-    """Parsing a library's files can take seconds, and their file system may hang: the agent must go on reporting."""
-    reading = asyncio.get_running_loop().run_in_executor(_reader, _threads, dumped, rank, lambda _: True)
-    try:
-        return await asyncio.wait_for(reading, max(_LEAST_READING_SECONDS, deadline - time.monotonic()))
-    except asyncio.TimeoutError:
-        return _threads(dumped, rank, lambda _: False)
-
-
-def _python_children(rank: Rank) -> list[int]:
-    def program(pid: int) -> str:
-        try:
-            return os.readlink(f"/proc/{pid}/exe")
-        except OSError:
-            return ""
-
-    own = program(rank.process.pid)
-    return [pid for pid in rank.process.children() if program(pid) == own][:MAX_CHILDREN]
+    seconds = max(_LEAST_READING_SECONDS, deadline - time.monotonic())
+    return await source_text.with_sources(lambda: _threads(dumped, rank, source_text.frame), seconds)
 
 
 async def _child(pid: int, rank: Rank, spy: Spy, timeout: float) -> list[Thread]:
     deadline = time.monotonic() + timeout
     try:
         threads = await _with_sources(await spy.threads(pid, timeout), rank, deadline)
-    except SpyError:
+    except SpyError as error:
+        log.info("py-spy cannot read a rank's child", exc_info=error)
         return []
     loading = [thread for thread in threads if any(frame.function == "_worker_loop" for frame in thread.frames)]
     for thread in loading:
@@ -112,22 +97,18 @@ async def _child(pid: int, rank: Rank, spy: Spy, timeout: float) -> list[Thread]
     return loading + [thread for thread in others if not any("resource_tracker" in f.file for f in thread.frames)]
 
 
-def _threads(dumped: list[dict[str, Any]], rank: Rank, is_read: Callable[[str], bool]) -> list[Thread]:
+def _threads(
+    dumped: list[dict[str, Any]], rank: Rank, describe: Callable[[str, int, str, Process], Frame]
+) -> list[Thread]:
     threads = []
-    for thread in dumped[:MAX_THREADS]:
-        raw = [(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]]
+    for thread in chosen_threads(dumped, lambda thread: _trains(thread, rank)):
+        raw = chosen_frames(thread)
         if not raw or any("/distobs/probe/" in file and name.endswith("_beat") for file, _, name in raw):
             continue
         if raw[-1][0].endswith("/distobs/probe/handler_server.py"):
             continue
-        name = thread["thread_name"] or "unnamed"
-        frames = tuple(
-            source_text.frame(file, line, function, rank.process.folder)
-            if is_read(file)
-            else Frame(file, line, function.rpartition(".")[2])
-            for file, line, function in raw[:MAX_FRAMES]
-            if _is_shown(file)
-        )
+        name = mask_text(thread["thread_name"] or "unnamed")
+        frames = tuple(describe(file, line, function, rank.process) for file, line, function in raw if _is_shown(file))
         role = "training" if _trains(thread, rank) else "other"
         threads.append(Thread(name[:200], frames, role, thread["pid"], thread.get("active"), thread.get("owns_gil")))
     return threads
@@ -153,11 +134,12 @@ def crash(rank: Rank) -> tuple[str | None, Frames]:
     try:
         with rank.path.with_suffix(".crash").open(errors="replace") as file:
             text = file.read(1 << 16)
-    except OSError:
+    except OSError as error:
+        log.info("a rank has left no crash report", exc_info=error)
         return None, ()
     name = next((name for words, name in _CRASH_SIGNALS.items() if f"error: {words}" in text), None)
     found = [(file, int(line), name) for file, line, name in _CRASH_FRAME.findall(text) if _is_shown(file)]
-    return name, source_text.frames(found, rank.process.folder)
+    return name, source_text.frames(found, rank.process)
 
 
 def as_traceback(stacks: Stacks) -> str:

@@ -11,6 +11,7 @@ from yarl import URL
 
 from distobs.export.request_spans import traceparent
 from distobs.model import layout
+from distobs.model.log import log
 from distobs.model.wire import Answer
 
 MAX_ANSWER_BYTES = 128 << 20
@@ -83,6 +84,7 @@ class Worker:
         except aiohttp.ClientConnectorError:
             return Answer.failure("unreachable", "its worker server is not running: torch is not loaded, or is exiting")
         except (aiohttp.ClientError, OSError) as error:
+            log.info("the handler %s has failed", name, exc_info=error)
             return Answer.failure("error", f"{type(error).__name__}: {error}")
         if reply.status == 404 and is_ours:
             return Answer.failure("absent", content.decode(errors="replace"))

@@ -16,13 +16,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import msgspec
 
+from distobs.agent import tasks
 from distobs.aggregator import reports
 from distobs.aggregator.fanout import FanOut
-from distobs.aggregator.job import Job
 from distobs.model.ranks import name_ranks
 from distobs.model.wire import Answer
 
@@ -78,13 +77,8 @@ class Coordinator:
         self.roster, self.say, self._fan_out = fan_out.roster, say, fan_out
         self._turn, self._waiting = asyncio.Lock(), 0
         self._verdicts: dict[str, tuple[str, set[int]]] = {}  # with the ranks that have not confirmed each yet
-        self._tasks: set[asyncio.Task[Any]] = set()
-
-    def spawn(self, work: Any) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        self._proposals: set[asyncio.Task[Change]] = set()
+        self.knobs_set: dict[int, set[str]] = {}  # names, by attempt
 
     async def propose(self, action: str, payload: Any, title: str, now: bool = False) -> Change:
         """Returns once it is committed or called off. With `now`, it runs on a handler's thread, at no step."""
@@ -92,9 +86,10 @@ class Coordinator:
             raise RefusedError(f"{MAX_WAITING} other changes are being announced; try again")
         self._waiting += 1
         # A caller that goes away must not leave a change half committed.
-        proposing = self.spawn(self._propose(Change(action, payload, title, self.roster.attempt), now))
-        change: Change = await asyncio.shield(proposing)
-        return change
+        proposing = asyncio.create_task(self._propose(Change(action, payload, title, self.roster.attempt), now))
+        self._proposals.add(proposing)
+        proposing.add_done_callback(self._proposals.discard)
+        return await asyncio.shield(proposing)
 
     async def ask(self, action: str, question: Any) -> dict[int, Any]:
         """Each rank's position, with the action's `answer`. Raises RefusedError unless all of them give one."""
@@ -120,7 +115,7 @@ class Coordinator:
                 when = "now" if now else f"from step {change.step + 1}"
                 self._tell(change, f"{when}: acknowledged by {name_ranks(self._all)}")
                 await self._pronounce(change, "now" if now else "commit")
-            self.spawn(self._follow(change))
+            tasks.spawn(self._follow(change))
         except _CalledOffError as error:
             self._settle(change, "called_off", f"is called off, and nothing has changed: {error}", error.ranks)
         finally:
@@ -201,7 +196,7 @@ class Coordinator:
         for old in [id for id, (verdict, _) in self._verdicts.items() if verdict == "drop"][:-KEPT_CHANGES]:
             del self._verdicts[old]
         self._verdicts[change.id] = ("drop", set(self._all))
-        self.spawn(self._repeat_drop(change.id))
+        tasks.spawn(self._repeat_drop(change.id))
 
     async def _repeat_drop(self, id: str) -> None:
         for pause in (0, 1, 2, 4, 8, 16):
@@ -273,12 +268,3 @@ def _by_text(texts: dict[int, str], form: str) -> str:
         groups.setdefault(text, []).append(rank)
     parts = [form.format(ranks=name_ranks(ranks), text=text) for text, ranks in groups.items()]
     return "; ".join(parts[:8]) + "; and more" * (len(parts) > 8)
-
-
-_coordinators: WeakKeyDictionary[Job, Coordinator] = WeakKeyDictionary()
-
-
-def coordinator_of(job: Job, say: Callable[[str], None]) -> Coordinator:
-    if job not in _coordinators:
-        _coordinators[job] = Coordinator(job.fan_out, say)
-    return _coordinators[job]

@@ -6,6 +6,7 @@ import asyncio
 import time
 from typing import Any
 
+from distobs.agent import tasks
 from distobs.aggregator.control import Change, Coordinator, RefusedError
 from distobs.model.ranks import name_ranks
 
@@ -35,7 +36,7 @@ async def change(coordinator: Coordinator, method: str, fields: dict[str, Any], 
     made = await coordinator.propose("dumper", {"method": method, "fields": fields}, title, now=idle)
     if made.state == "called_off":
         raise RefusedError(made.message)
-    landing = coordinator.spawn(_land(coordinator, made))
+    landing = tasks.spawn(_land(coordinator, made))
     await asyncio.wait([landing], timeout=max(deadline - time.monotonic(), LEAST_IDLE_SECONDS))
     return made, landing.done()
 

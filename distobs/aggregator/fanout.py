@@ -19,7 +19,9 @@ from distobs.export import request_spans
 from distobs.export.prometheus import Exemplars
 from distobs.model import scale
 from distobs.model.catalogue import FETCH_BUCKETS
+from distobs.model.log import log
 from distobs.model.ranks import name_ranks
+from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Frames
 from distobs.model.spans import Attributes
 from distobs.model.wire import Answer
@@ -164,7 +166,8 @@ class _Round:
         except LinkError as error:
             failure = Answer.failure(error.reason, str(error))
         except Exception as error:
-            failure = Answer.failure("error", f"{type(error).__name__}: {error}")
+            log.warning("the request %s has failed", self._method, exc_info=error)
+            failure = Answer.failure("error", mask_text(f"{type(error).__name__}: {error}"))
         self._fetched.failures |= dict.fromkeys(own, failure)
         return f"{failure.reason}: {failure.text}"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import resource
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from distobs.model.log import tolerating
 from distobs.model.snapshot import Frames, RankDetail
 
 MOST_DESCRIPTORS = 65536
@@ -17,7 +17,7 @@ MOST_DESCRIPTORS = 65536
 
 @cache
 def make_room() -> None:
-    with contextlib.suppress(OSError, ValueError):
+    with tolerating("the descriptor limit cannot be raised", OSError, ValueError):
         allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = MOST_DESCRIPTORS if most == resource.RLIM_INFINITY else min(most, MOST_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))

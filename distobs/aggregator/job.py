@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 
+from distobs.aggregator.control import Coordinator
 from distobs.aggregator.episodes import Episodes
 from distobs.aggregator.fanout import FanOut, Tally
+from distobs.aggregator.profiles import Profiles
 from distobs.aggregator.progress import Progress
 from distobs.aggregator.roster import Roster
 from distobs.config import Settings
@@ -24,6 +26,8 @@ class Job:
         self.fan_out = FanOut(self.roster)
         self.episodes = Episodes()
         self.progress = Progress()
+        self.profiles = Profiles()
+        self.coordinator: Coordinator | None = None  # made by the first request to change the job
         self.dump_sizes: dict[str, Tally] = {}
         self.started, self.trace_steps_lost = time.time_ns(), 0
         self.lost_aggregator: LostNode | None = None

@@ -5,16 +5,14 @@ from __future__ import annotations
 import asyncio
 import difflib
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from distobs.agent import tasks
 from distobs.aggregator.control import ANSWER_SECONDS, Change, Coordinator, RefusedError
 from distobs.aggregator.job import Job
 from distobs.aggregator.reports import read_slots
 from distobs.model import knobs as model
 from distobs.model.secrets import mask_value
 from distobs.model.wire import Answer
-
-_set_in: WeakKeyDictionary[Coordinator, dict[int, set[str]]] = WeakKeyDictionary()  # names, by attempt
 
 
 async def survey(job: Job, ranks: list[int], timeout: float) -> tuple[list[dict[str, Any]], dict[int, Answer], int]:
@@ -62,9 +60,9 @@ async def change(job: Job, coordinator: Coordinator, name: str, text: str | None
     title = f"knob {name} unset" if text is None else f"knob {name} = {mask_value(name, text)!r:.100}"
     made = await coordinator.propose("knob", {"name": name, "text": text}, title)
     if made.state != "called_off":
-        attempts = _set_in.setdefault(coordinator, {})
+        attempts = coordinator.knobs_set
         if made.attempt not in attempts:
-            coordinator.spawn(_say_when_lost(coordinator, made.attempt, attempts.setdefault(made.attempt, set())))
+            tasks.spawn(_say_when_lost(coordinator, made.attempt, attempts.setdefault(made.attempt, set())))
         (attempts[made.attempt].discard if text is None else attempts[made.attempt].add)(name)
     return made
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ from aiohttp import web
 from distobs.agent.node import RESULT_TYPES, Node
 from distobs.export.request_spans import traceparent
 from distobs.model import soundness
+from distobs.model.log import tolerating
 from distobs.model.wire import Downward, Reply, Request
 
 
@@ -69,7 +69,7 @@ class RemoteLink:
         return result
 
     async def send(self, message: Downward) -> None:
-        with contextlib.suppress(OSError):
+        with tolerating("a message cannot be sent to an agent", OSError):
             await self._socket.send_bytes(msgspec.msgpack.encode(message))
 
     def deliver(self, reply: Reply) -> None:

@@ -10,6 +10,7 @@ from functools import cached_property
 from distobs.aggregator import headroom
 from distobs.aggregator.links import Link
 from distobs.model import pulses, scale, soundness
+from distobs.model.log import log
 from distobs.model.ranks import MAX_WORLD_SIZE, name_ranks
 from distobs.model.snapshot import LostNode, RankDetail, RankState
 from distobs.model.wire import PROTOCOL, Digest, Pulse
@@ -41,7 +42,8 @@ class Member:
             pulse, self.pulse = self.pulse, None
             try:
                 self.digest.ranks = pulses.advance(self.digest.ranks, pulse)
-            except ValueError:
+            except ValueError as error:
+                log.warning("a node's pulse cannot be used", exc_info=error)
                 self.link.closed = True
         return self.digest.ranks
 

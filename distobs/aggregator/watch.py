@@ -8,10 +8,12 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from distobs.agent import storage
 from distobs.aggregator import incidents
 from distobs.aggregator.episodes import REPEATS_FOR_ROUTINE, Episode
 from distobs.aggregator.evidence import Evidence
@@ -21,6 +23,7 @@ from distobs.aggregator.tracer import Tracer
 from distobs.aggregator.webhook import Webhook
 from distobs.diagnosis import diagnose, endings
 from distobs.model.findings import CRITICAL, WARNING, Diagnosis, Finding
+from distobs.model.log import log
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, printable
 
@@ -117,10 +120,11 @@ class Watch:
         content = await incidents.gather(job, snapshot, verdict)
         folder = incidents.run_folder(job.settings.state_dir, job.run_id)
         suffix = f"-{self._node}" if job.partial else ""
-        saving = asyncio.to_thread(incidents.save, content, folder, job.settings.keep_incidents, suffix)
+        saving = partial(incidents.save, content, folder, job.settings.keep_incidents, suffix)
         try:
-            self.last_incident = await asyncio.wait_for(saving, SAVE_SECONDS)
+            self.last_incident = await storage.call(job.settings.state_dir, saving, SAVE_SECONDS)
         except (OSError, asyncio.TimeoutError) as error:
+            log.warning("a bundle cannot be saved", exc_info=error)
             reason = getattr(error, "strerror", None) or f"no answer within {SAVE_SECONDS:g} s"
             self._warn(f"the evidence cannot be saved in {job.settings.state_dir}: {reason}")
             return

@@ -9,7 +9,9 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 
+from distobs.agent import tasks
 from distobs.model.findings import Finding
+from distobs.model.log import log
 
 MAX_QUEUED = 100
 TRIES = 3
@@ -33,7 +35,7 @@ class Webhook:
             return
         self._queue.append(msgspec.json.encode(document))
         if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._send_all())
+            self._sender = tasks.spawn(self._send_all())
 
     async def flush(self, timeout: float) -> None:
         if self._sender is not None:
@@ -59,5 +61,6 @@ class Webhook:
                 ) as reply,
             ):
                 return "" if reply.status < 300 else f"HTTP {reply.status}"
-        except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError) as error:
+        except Exception as error:
+            log.warning("the webhook has failed", exc_info=error)
             return type(error).__name__

@@ -22,7 +22,7 @@ class CannotTell(click.ClickException):
         click.echo(printable(f"distobs: {self.message}"), err=True)
 
 
-class Duration(click.ParamType):
+class Duration(click.ParamType):  # type: ignore[type-arg]  # it is generic only in the newest click
     """A flag's duration, as seconds."""
 
     name = "duration"

@@ -7,6 +7,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from distobs.model.log import log, tolerating
+
 Send = Callable[[list[Any]], None]  # raises if the batch was not accepted
 Receipt = Callable[[], None]
 
@@ -43,6 +45,7 @@ class Outbox:
                 batch = self._take()
                 send([item for item, _ in batch])
             except Exception as error:
+                log.warning("an OTLP batch has failed", exc_info=error)
                 self._on_failure(str(error) or type(error).__name__)
                 batch = batch or self._take()
                 self.dropped["not_accepted"] += len(batch)
@@ -50,7 +53,8 @@ class Outbox:
                 self.exported += len(batch)
                 for _, receipt in batch:
                     if receipt is not None:
-                        receipt()
+                        with tolerating("an exemplar is lost", Exception):
+                            receipt()
             with self._changed:
                 self.pending -= len(batch)
 

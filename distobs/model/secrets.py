@@ -59,7 +59,7 @@ _CODE = (
     r"|[\[({]"
 )
 _NO_VALUE = (
-    r"(?i:none|null|nil|true|false|str|bytes|int|bool|lambda)|\W{0,3}"
+    r"(?i:none|null|nil|true|false|str|bytes|int|bool|lambda)|\W{0,4}"
     r"|<[\w|/ -]*>|\{[\w.]*\}?|\$\{?[A-Z_][A-Z0-9_]*\}?|\$\(.*"  # placeholders
 )
 _WORD = r"[A-Z]{1,14}|[A-Za-z][a-z]{1,13}(?:[A-Z][a-z]{2,13}){0,4}(?:\d{1,2}[a-z]?)?|[A-Za-z]?\d{0,6}"

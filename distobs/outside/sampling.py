@@ -11,13 +11,16 @@ from typing import Any
 from distobs.agent import source_text
 from distobs.agent.process import Process
 from distobs.agent.spy import Spy, SpyError
-from distobs.agent.stacks import MAX_CHILDREN, MAX_FRAMES, MAX_THREADS
+from distobs.agent.stacks import MAX_CHILDREN
+from distobs.agent.thread_choice import chosen_frames, chosen_threads
 from distobs.model.origin import MACHINERY, origin
+from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Thread
 from distobs.outside import processes, variables
 from distobs.outside.evidence import Reading, Watched
 
 SPY_SECONDS = 20.0
+READING_SECONDS = 5.0
 _TRIES = 3
 _DEVICE_THREADS = ("pt_nccl", "pt_autograd", "cuda")
 Dumped = dict[str, Any]  # a thread, as py-spy gives it
@@ -87,8 +90,10 @@ class Sampler:
             if threads := await _dump(spy, pid):
                 training = _training(threads, pid)
                 thread = training["os_thread_id"] or pid
-                others = [each for each in threads if each["thread_id"] != training["thread_id"]][: MAX_THREADS - 1]
-                reading.threads = [self._thread(training, "training"), *(self._thread(t, "other") for t in others)]
+                others = [each for each in threads if each["thread_id"] != training["thread_id"]]
+                kept = chosen_threads([training, *others], lambda each: each is training)
+                reading.threads = [await self._thread(training, "training")]
+                reading.threads += [await self._thread(each, "other") for each in kept if each is not training]
                 reading.variables = variables.checksum(training["frames"])
                 reading.arguments = variables.arguments(training["frames"])
             else:
@@ -117,17 +122,18 @@ class Sampler:
         self.watched.on_device |= any(name.startswith(_DEVICE_THREADS) for name in names.values())
 
     async def read_loaders(self, spy: Spy) -> None:
-        program = processes.link(self.process.pid, "exe")
-        children = [pid for pid in self.process.children() if processes.link(pid, "exe") == program][:MAX_CHILDREN]
+        children = self.process.python_children(MAX_CHILDREN)
         dumps = await asyncio.gather(*(spy.threads(pid, SPY_SECONDS) for pid in children), return_exceptions=True)
         self.watched.loaders = []
         for thread in (thread for dump in dumps if isinstance(dump, list) for thread in dump):
             names = [frame["name"] for frame in thread["frames"]]
             if "_worker_loop" in names:  # beneath it, a forked worker still has its parent's frames
                 own = {"frames": thread["frames"][: names.index("_worker_loop") + 1]}
-                self.watched.loaders.append(self._thread(thread | own | {"thread_name": "DataLoader worker"}, "loader"))
+                loader = await self._thread(thread | own | {"thread_name": "DataLoader worker"}, "loader")
+                self.watched.loaders.append(loader)
 
-    def _thread(self, thread: Dumped, role: str) -> Thread:
-        raw = ((frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"][:MAX_FRAMES])
-        name, frames = (thread["thread_name"] or "unnamed")[:200], source_text.frames(raw, self.process.folder)
+    async def _thread(self, thread: Dumped, role: str) -> Thread:
+        raw = chosen_frames(thread)
+        frames = await source_text.with_sources(lambda: source_text.frames(raw, self.process), READING_SECONDS)
+        name = mask_text(thread["thread_name"] or "unnamed")[:200]
         return Thread(name, frames, role, thread["pid"], thread.get("active"), thread.get("owns_gil"))

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import time
 from pathlib import Path
 from typing import Any
 
-from distobs.agent import store
+from distobs.agent import source_text, store
 from distobs.agent.node import Node
 from distobs.aggregator.links import LocalLink
 from distobs.config import Settings
 from distobs.diagnosis import endings, job_state
 from distobs.export.otlp import exporter
-from distobs.model import layout, runtime
+from distobs.model import layout, runtime, secrets
 from distobs.model.findings import Diagnosis
+from distobs.model.log import tolerating
 from distobs.model.text import plural
 from distobs.model.wire import Digest, Notice, Welcome
 from distobs.service import discovery, uplink
@@ -28,6 +28,7 @@ from distobs.service.run_names import new_run_id
 from distobs.service.state_file import StateFile
 
 SCAN_SECONDS = 0.25
+READING_SECONDS = 0.25  # that a digest waits for source files
 SLOW_START_SECONDS = 5.0
 SURVIVED_SECONDS = 30.0
 
@@ -72,7 +73,7 @@ class Agent(Service):
             self.node.port = await self.server.listen(port)
         except OSError as error:
             reason = os.strerror(error.errno).lower() if error.errno else error.strerror
-            with contextlib.suppress(OSError):
+            with tolerating("no free port can be used either", OSError):
                 self.node.port = await self.server.listen(0)
             instead = (
                 f"Using port {self.node.port} instead."
@@ -120,7 +121,7 @@ class Agent(Service):
             self._state_file.save(self, node, self._given, self._announced)
 
     async def send_digest(self) -> None:
-        digest = self._digest()
+        digest = await source_text.with_sources(self._digest, READING_SECONDS)
         self.job.roster.accept(digest, self._link)
         self.stirred.set()
         if self.uplink is not None:
@@ -167,6 +168,7 @@ class Agent(Service):
     def _welcomed(self, welcome: Welcome) -> None:
         self.job.run_id = self.node.run_id = welcome.run_id
         self.read_token, self.over = welcome.read_token, None
+        secrets.remember([self.read_token])
         if self.job.lost_aggregator is not None:
             self.console.say(["connected to the aggregator again"])
             self.job.episodes.clear([])  # or a second loss would be no news, and leave no evidence
@@ -215,7 +217,7 @@ class Agent(Service):
             and store.is_tcp(address)
             and any(not rank.gone and not rank.identity["all_local"] for rank in ranks)
         ):
-            with contextlib.suppress(store.StoreError, asyncio.TimeoutError):
+            with tolerating("the aggregator's address cannot be published", store.StoreError, asyncio.TimeoutError):
                 publishing = discovery.publish(address, self.settings.bind, self.node.port, self.read_token)
                 await asyncio.wait_for(publishing, 3)
 

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
+from distobs.agent import tasks
 from distobs.aggregator import federation
 from distobs.aggregator.job import Job
 from distobs.aggregator.links import Link
@@ -20,7 +21,10 @@ from distobs.aggregator.watch import Watch
 from distobs.config import Settings
 from distobs.export.otlp import exporter
 from distobs.model.addresses import own_url
+from distobs.model.log import hint, log
+from distobs.model.secrets import mask_text, remember
 from distobs.model.wire import Digest, Notice, Welcome
+from distobs.service import log_file
 from distobs.service.console import Console
 from distobs.web.context import Frontend
 from distobs.web.server import Server
@@ -42,7 +46,6 @@ class Service:
         self.server = Server(self)
         self.stirred = asyncio.Event()  # something has happened that the watch loop should not sleep through
         self._metrics_due_at = 0.0
-        self._tasks: set[asyncio.Task[Any]] = set()
         self._watch(Job(settings, "unknown", 0, partial=True))
 
     def _note_scrape(self) -> None:
@@ -84,10 +87,7 @@ class Service:
         return asyncio.gather(*(self.spawn(link.send(notice)) for link in links.values()))
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return tasks.spawn(work)
 
     async def repeat(
         self, work: Callable[[], Awaitable[None]], seconds: float, early: asyncio.Event | None = None
@@ -96,17 +96,57 @@ class Service:
         early = early or asyncio.Event()
         while True:
             early.clear()
-            await self.guarded(work)
+            await self._run_round(work)
             await asyncio.sleep(min(0.05, seconds))
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(early.wait(), seconds - 0.05)
+
+    async def _run_round(self, work: Callable[[], Awaitable[None]]) -> None:
+        """In a task of its own, or a round that awaits something cancelled would end all rounds in silence."""
+        running = asyncio.create_task(self.guarded(work))
+        try:
+            await asyncio.wait([running])
+        finally:
+            running.cancel()
+        try:
+            running.result()
+        except asyncio.CancelledError as error:
+            self._note_internal_error(error)
 
     async def guarded(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            self.console.warn(f"internal error in {place.name}: {type(error).__name__}: {error}. Training goes on.")
+            self._note_internal_error(error)
+
+    def _note_internal_error(self, error: BaseException) -> None:
+        log.error(tasks.INTERNAL_ERROR, exc_info=error)
+        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)] or ["the agent"]
+        reason = mask_text(str(error)).partition("\n")[0][:300]
+        fault = f"internal error in {functions[-1]}: {type(error).__name__}: {reason}"
+        self.console.warn(f"{fault}. Training goes on. {hint(self.settings.log)}")
+
+    def report_faults(self, file: log_file.LogFile | None) -> None:
+        """From now on, what fails in a task or a callback of this loop is logged, and so is a failure of the log."""
+        remember([self.control_token, self.read_token])
+        asyncio.get_running_loop().set_exception_handler(self._handle_exception)
+
+        async def check_log() -> None:
+            if file is not None and file.trouble:
+                self.console.warn(f"the log cannot be written to {file.path}: {file.trouble}. Training goes on.")
+
+        if file is not None:
+            self.spawn(self.repeat(check_log, TICK_SECONDS))
+
+    def _handle_exception(self, loop: asyncio.AbstractEventLoop, trouble: dict[str, Any]) -> None:
+        """The libraries report a client's broken connection here too, and that is no reason for a warning."""
+        error = trouble.get("exception")
+        frames = traceback.walk_tb(error.__traceback__) if error else ()
+        is_in_our_code = any(frame.f_globals.get("__name__", "").startswith("distobs.") for frame, _ in frames)
+        if error and (trouble["message"] == tasks.INTERNAL_ERROR or ("handle" in trouble and is_in_our_code)):
+            self._note_internal_error(error)
+        else:
+            log.warning("%s", trouble["message"], exc_info=error)
 
     async def look(self) -> None:
         await self.watch.look()

@@ -13,7 +13,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from distobs.agent import tasks
+from distobs.model.log import log, tolerating
 from distobs.model.runtime import is_own_peer, process_key
+from distobs.model.secrets import mask_text
 from distobs.model.text import printable
 
 MAX_QUEUED = 1000
@@ -40,7 +43,6 @@ class Console:
         self._folder, self._on_cancel, self._on_end = folder, on_cancel, on_end
         self._tried: set[str] = set()
         self._warned: set[str] = set()
-        self._listeners: set[asyncio.Task[None]] = set()
         # A full pipe would block a write, and with it the whole agent.
         self._stream = os.dup(2)
         self._queue: queue.Queue[bytes | None] = queue.Queue(MAX_QUEUED)
@@ -57,16 +59,17 @@ class Console:
             connection.connect(f"\0{name}")
             if not is_own_peer(connection):
                 raise PermissionError
-        except OSError:  # it runs on another machine, as in `distobs run -- srun ...`
+        except OSError as error:  # it runs on another machine, as in `distobs run -- srun ...`
+            log.info("`distobs run` cannot be reached", exc_info=error)
             connection.close()
             return
         reader, writer = await asyncio.open_unix_connection(sock=connection)
         run = self.runs[name] = Run(writer)
         run.send(agent=process_key(os.getpid()), folder=self._folder)
-        self._listeners.add(asyncio.create_task(self._listen(name, run, reader)))
+        tasks.spawn(self._listen(name, run, reader))
 
     async def _listen(self, name: str, run: Run, reader: asyncio.StreamReader) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with tolerating("the connection to `distobs run` has broken", Exception):
             async for line in reader:
                 message: dict[str, Any] = json.loads(line)
                 if message.get("cancelled"):
@@ -83,22 +86,26 @@ class Console:
         self._on_end()
 
     def say(self, lines: list[str]) -> None:
+        log.info("%s", "\n".join(lines))
         text = printable("distobs: " + "\n".join(lines) + "\n")
         if run := min(self.runs.values(), key=lambda run: run.ended_at is not None, default=None):
             run.send(say=text)
         else:
-            with contextlib.suppress(queue.Full):
+            with tolerating("nobody reads the job's stderr", queue.Full):
                 self._queue.put_nowait(text.encode(errors="replace"))
 
     def warn(self, message: str) -> None:
+        message = mask_text(message)
         topic = message.partition(":")[0]
         if topic not in self._warned:
             self._warned.add(topic)
             self.say([f"warning: {message}"])
+        else:
+            log.info("warning: %s", message)
 
     def _write_all(self) -> None:
         while (text := self._queue.get()) is not None:
-            with contextlib.suppress(OSError):
+            with tolerating("the job's stderr cannot be written", OSError):
                 while text:
                     text = text[os.write(self._stream, text) :]
         os.close(self._stream)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from distobs.aggregator.summary import summary
 from distobs.diagnosis import endings
@@ -15,10 +16,12 @@ from distobs.model.wire import Notice
 from distobs.service.agent import Agent
 from distobs.service.base import FLUSH_SECONDS
 from distobs.service.run_names import new_run_id
+from distobs.service.state_file import tidy
 
 OTHER_NODES_SECONDS = 2.5
 STRAY_RANKS_SECONDS = 2.0
 NO_RANK_SECONDS = 10.0
+_DEAD_RUN_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 
 
@@ -141,7 +144,7 @@ async def _linger(agent: Agent, seconds: float, scraped: bool) -> None:
     await _until(is_done, seconds)
 
 
-def remove_files(agent: Agent) -> None:
+async def remove_files(agent: Agent) -> None:
     """A rank that has just arrived keeps its own, and will start a new agent."""
     folder = agent.node.folder
     agent.node.remove_files()
@@ -149,4 +152,10 @@ def remove_files(agent: Agent) -> None:
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
-    runtime.clear_annexes(folder)
+    await tidy(lambda: runtime.clear_annexes(folder))
+
+
+def sweep_dead_runs(own_folder: Path) -> None:
+    for folder in runtime.node_folders():
+        if folder != own_folder:
+            runtime.sweep(folder, _DEAD_RUN_SECONDS)

@@ -12,8 +12,10 @@ from typing import Any
 
 import aiohttp
 
+from distobs.agent import tasks
 from distobs.agent.node import Node
 from distobs.model import layout, runtime
+from distobs.model.log import log
 from distobs.service import periodic_dumps
 from distobs.web.context import Context, Frontend
 from distobs.web.server import Server
@@ -49,7 +51,7 @@ class FrontendKeeper:
         self._dumper_port = dumper_port
         if changed:
             self.close()
-            self._dumping = asyncio.create_task(self._dump_forever(first)) if first and first["dump_dir"] else None
+            self._dumping = tasks.spawn(self._dump_forever(first)) if first and first["dump_dir"] else None
 
     def _announce_dumper(self, port: int) -> None:
         settings = self._context.settings
@@ -86,6 +88,7 @@ class FrontendKeeper:
                 try:
                     await periodic_dumps.dump(context, folder, name, own=name in wish["own_dumps"])
                 except Exception as error:
+                    log.info("the periodic dump %s has failed", name, exc_info=error)
                     failed.add(name)
                     # A script that stops the server, or exits, ends its handlers' process just before it says so.
                     may_be_stopping = isinstance(error, aiohttp.ClientError) and name not in failed_before

@@ -8,24 +8,41 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from distobs import config
-from distobs.model import runtime
+from distobs.model.log import hint, log
+from distobs.model.secrets import mask_text
+from distobs.service import log_file
 
-_DEAD_RUN_SECONDS = 60.0
+_LOG_SECONDS = 1.0
 
 
 def main() -> None:
     folder, lock = Path(sys.argv[-2]), int(sys.argv[-1])
     os.set_inheritable(lock, False)
     _shed_inheritance()
+    file = None
     try:
-        asyncio.run(_serve(folder))
+        settings = config.load(os.environ)
+        file = log_file.start(settings, "the agent")
+        asyncio.run(_serve(settings, folder, file))
     except BaseException as error:
+        log.error("the agent has failed", exc_info=error)
         with contextlib.suppress(OSError):  # the ranks will start it again, and once is enough to say so
             (folder / "agent.failed").touch(exist_ok=False)
-            os.write(2, f"distobs: warning: the agent failed: {error!r}. Training goes on.\n".encode())
-    os._exit(1)
+            warning = (
+                f"the agent failed: {mask_text(repr(error))}. Training goes on. {hint(file.path if file else None)}"
+            )
+            os.write(2, f"distobs: warning: {warning}\n".encode())
+    _exit(1, file)
+
+
+def _exit(status: int, file: log_file.LogFile | None) -> NoReturn:
+    log.info("the agent ends")
+    if file is not None:
+        file.drain(_LOG_SECONDS)
+    os._exit(status)
 
 
 def _shed_inheritance() -> None:
@@ -39,23 +56,22 @@ def _shed_inheritance() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-async def _serve(folder: Path) -> None:
+async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile | None) -> None:
     from distobs.service import ending
     from distobs.service.agent import Agent
+    from distobs.service.state_file import tidy
 
-    agent, terminated = Agent(config.load(os.environ), folder), asyncio.Event()
+    agent, terminated = Agent(settings, folder), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
-    loop.set_exception_handler(lambda _, trouble: None)
+    agent.report_faults(file)
     await agent.start()
     # From here on only the console writes to the job's stderr, and it can let go of it.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    for other in runtime.node_folders():
-        if other != folder:
-            runtime.sweep(other, _DEAD_RUN_SECONDS)
+    await tidy(lambda: ending.sweep_dead_runs(folder))
     await ending.wait_for_end(agent, terminated)
     await agent.guarded(lambda: ending.conclude(agent))
-    ending.remove_files(agent)
+    await ending.remove_files(agent)
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(agent.server.stop(), 1.0)
-    os._exit(0)
+    _exit(0, file)

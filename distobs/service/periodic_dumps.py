@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import re
 import time
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
+from distobs.agent import storage
 from distobs.export import request_spans
 from distobs.model.runtime import OWN_DUMP_ROUTE, write_atomically
 from distobs.web.context import Context
@@ -16,6 +18,7 @@ from distobs.web.pages import PAGES
 from distobs.web.pages.page import Asking
 from distobs.web.query import Query
 
+WRITE_SECONDS = 60.0
 BUILT_IN = {
     "stacks": ("stacks",),
     "pyspy_dump": ("pyspy_dump",),
@@ -34,9 +37,13 @@ async def dump(context: Context, folder: Path, name: str, own: bool) -> None:
         if (text := await _text(context, name, own)) is None:
             return
         content = text.encode(errors="replace")
+        keep = context.settings.keep_dumps
         span.attributes["distobs.bytes"] = len(content)
         with request_spans.child("write", {"distobs.bytes": len(content)}):
-            await asyncio.to_thread(write, folder, name, content, context.settings.keep_dumps)
+            try:
+                await storage.call(folder, partial(write, folder, name, content, keep), WRITE_SECONDS)
+            except asyncio.TimeoutError:
+                raise OSError(f"the folder gave no answer within {WRITE_SECONDS:g} s") from None
         context.job.count_dump(name, len(content))
 
 

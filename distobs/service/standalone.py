@@ -14,6 +14,7 @@ from distobs.aggregator.summary import summary
 from distobs.config import Settings
 from distobs.export.otlp import exporter
 from distobs.model.wire import Digest, Notice, Welcome
+from distobs.service import log_file
 from distobs.service.base import FLUSH_SECONDS, TICK_SECONDS, Service
 from distobs.service.console import Console
 from distobs.service.pauses import Pauses
@@ -76,7 +77,9 @@ class Standalone(Service):
 
 async def serve(settings: Settings) -> None:
     """Until SIGTERM or Ctrl-C. Raises OSError if the port cannot be had."""
+    file = log_file.start(settings, "the aggregator")
     service, stop = Standalone(settings), asyncio.Event()
+    service.report_faults(file)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await service.server.start(None)
@@ -89,3 +92,5 @@ async def serve(settings: Settings) -> None:
     await exporter.flush(time.monotonic() + FLUSH_SECONDS)
     await service.console.let_go()
     await service.server.stop()
+    if file is not None:
+        file.drain(FLUSH_SECONDS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import json
 import os
 from collections.abc import Callable
@@ -10,10 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from distobs.agent import storage, tasks
 from distobs.agent.node import Node
 from distobs.aggregator import incidents
 from distobs.model import runtime
+from distobs.model.log import tolerating
 from distobs.service.base import Service
+
+TIDY_SECONDS = 1.0
+
+
+async def tidy(work: Callable[[], None]) -> None:
+    """For work in the folders that stand in for /dev/shm. TMPDIR is one of them, and may be shared and hang."""
+    with tolerating("a temporary folder does not answer", asyncio.TimeoutError):
+        await storage.call("temporary folders", work, TIDY_SECONDS)
 
 
 class StateFile:
@@ -23,7 +33,9 @@ class StateFile:
 
     def _inherited(self) -> dict[str, Any]:
         """An agent that replaces a dead one carries on under the same names."""
-        with contextlib.suppress(OSError, ValueError):
+        if not (self._folder / runtime.AGENT_STATE).exists():
+            return {}
+        with tolerating("an earlier agent's state cannot be read", OSError, ValueError):
             state: dict[str, Any] = json.loads((self._folder / runtime.AGENT_STATE).read_text())
             same_job = any(path.stem == state["epoch"] for path in self._folder.iterdir())
             if same_job and runtime.is_alive(state["witness"]):
@@ -53,7 +65,7 @@ class StateFile:
         }
         if state == self.saved:
             return
-        runtime.clear_annexes(self._folder)
+        tasks.spawn(tidy(partial(runtime.clear_annexes, self._folder)))
         try:
             for name, text in ((runtime.TOKEN_FILE, service.control_token), (runtime.AGENT_STATE, json.dumps(state))):
                 runtime.place(self._folder / name, partial(runtime.write_atomically, content=text.encode()))

@@ -4,28 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import aiohttp
 import msgspec
 
-from distobs.agent import store
+from distobs.agent import storage, store, tasks
 from distobs.agent.node import Node
 from distobs.config import SettingError, Settings
 from distobs.export import request_spans
 from distobs.model import scale, tls
+from distobs.model.log import log, tolerating
 from distobs.model.pulses import Thinner
+from distobs.model.secrets import mask_text
 from distobs.model.snapshot import LostNode
 from distobs.model.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Welcome
 from distobs.service import discovery
 
 CONNECT_SECONDS = 3.0
+FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 2.0
 SILENCE_SECONDS = 6.0
 LOST_SECONDS = 5.0
 NEVER_FOUND_SECONDS = 60.0
 _DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
+
+
+class _OwnError(Exception):
+    """Carries a fault of this agent past the handlers that would take it for one of the connection."""
+
+    def __init__(self, fault: Exception) -> None:
+        super().__init__()
+        self.fault = fault
+
+
+@contextlib.contextmanager
+def _own_work() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _OwnError(error) from None
 
 
 class Uplink:
@@ -45,8 +65,10 @@ class Uplink:
         self.connected_at = time.monotonic()  # when it last was
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self.thinner = Thinner()
-        self._answers: set[asyncio.Task[None]] = set()
-        self._task = asyncio.create_task(self._keep_connected())
+        self._trusted: ssl.SSLContext | None = None
+        self._pause = FIRST_PAUSE_SECONDS
+        self._is_at_fault = False  # then the aggregator may be perfectly well
+        self._task = tasks.spawn(self._keep_connected())
 
     @property
     def is_orphan(self) -> bool:
@@ -56,7 +78,7 @@ class Uplink:
 
     def lost_node(self) -> LostNode | None:
         """The aggregator's, if that is out of reach and had ranks."""
-        if self.url is not None or self.welcome is None or not self.welcome.ranks:
+        if self.url is not None or self.welcome is None or not self.welcome.ranks or self._is_at_fault:
             return None
         return LostNode(self.welcome.host, self.welcome.ranks, max(LOST_SECONDS, time.monotonic() - self.connected_at))
 
@@ -66,47 +88,71 @@ class Uplink:
     async def send(self, whole: Digest | Reply) -> None:
         message = self.thinner.thin(whole) if isinstance(whole, Digest) else whole
         if self._socket is not None and message is not None:
-            with contextlib.suppress(OSError, aiohttp.ClientError, asyncio.TimeoutError):
+            with tolerating("a message cannot be sent", OSError, aiohttp.ClientError, asyncio.TimeoutError):
                 await asyncio.wait_for(self._socket.send_bytes(msgspec.msgpack.encode(message)), SILENCE_SECONDS)
 
     async def _keep_connected(self) -> None:
         """The key may be one of an earlier attempt, so it is read again until an aggregator accepts us."""
-        pause = 0.1
         while True:
             try:
-                finding = discovery.find(self._node.fact("store") or "", self._settings)
-                urls, token = await asyncio.wait_for(finding, CONNECT_SECONDS)
-            except (store.StoreError, asyncio.TimeoutError, ValueError, KeyError, TypeError) as error:
-                urls, token, self.trouble = [], "", str(error) or "the store does not answer"
-            for url in urls:
-                try:
-                    await self._talk(url, token)
-                except (SettingError, aiohttp.ClientSSLError) as error:
-                    self.trouble = f"TLS with {url} failed: {getattr(error, 'certificate_error', error)}"
-                except (aiohttp.ClientError, OSError, asyncio.TimeoutError, ValueError) as error:
-                    refused = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401
-                    self.trouble = f"{url} {'refused the token' if refused else 'does not answer'}"
-                finally:
-                    if self.url is not None:
-                        pause = 0.1
-                    self._socket = self.url = None
-            await asyncio.sleep(pause)
-            pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)
+                await self._find_and_talk()
+                self._is_at_fault = False
+            except Exception as error:
+                tasks.report_internal_error(error.fault if isinstance(error, _OwnError) else error)
+                self._is_at_fault, self.trouble = True, "this node's agent has an internal error"
+            await asyncio.sleep(self._pause)
+            self._pause = min(1.5 * self._pause, LONGEST_PAUSE_SECONDS)
+
+    async def _find_and_talk(self) -> None:
+        try:
+            finding = discovery.find(self._node.fact("store") or "", self._settings)
+            urls, token = await asyncio.wait_for(finding, CONNECT_SECONDS)
+        except (store.StoreError, asyncio.TimeoutError, ValueError, KeyError, TypeError) as error:
+            log.info("the aggregator cannot be found", exc_info=error)
+            urls, token, self.trouble = [], "", str(error) or "the store does not answer"
+        for url in urls:
+            try:
+                await self._talk(url, token)
+            except (SettingError, aiohttp.ClientSSLError) as error:
+                log.info("TLS with %s has failed", url, exc_info=error)
+                self.trouble = f"TLS with {url} failed: {getattr(error, 'certificate_error', error)}"
+            except (aiohttp.ClientError, OSError, asyncio.TimeoutError, ValueError, msgspec.DecodeError) as error:
+                log.info("the connection to %s has failed", url, exc_info=error)
+                refused = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401
+                self.trouble = f"{url} {'refused the token' if refused else 'does not answer'}"
+            finally:
+                if self.url is not None:
+                    self._pause = FIRST_PAUSE_SECONDS
+                self._socket = self.url = None
+
+    async def _trust(self) -> ssl.SSLContext | bool:
+        """Read anew for each connection, as certificates are renewed. While their files hang, the last ones serve."""
+        cert, authority = self._settings.tls_cert, self._settings.tls_ca
+        if path := authority or cert:
+            try:
+                self._trusted = await storage.call(path, lambda: tls.client_context(cert, authority), CONNECT_SECONDS)
+            except asyncio.TimeoutError:
+                if self._trusted is None:
+                    raise SettingError(f"{path} gives no answer") from None
+        return self._trusted or True
 
     async def _talk(self, url: str, token: str) -> None:
         async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as client:
             # The aggregator of a large job can be busy for seconds, and has half of this time to answer a ping.
             heartbeat = SILENCE_SECONDS * 2 / 3 + 6 * scale.busy_seconds(self._node.world_size)
             closing = aiohttp.ClientWSTimeout(ws_close=0.2)
-            trust = tls.client_context(self._settings.tls_cert, self._settings.tls_ca) or True
+            trust = await self._trust()
             connecting = client.ws_connect(url + LINK_ROUTE, heartbeat=heartbeat, timeout=closing, ssl=trust)
             async with await asyncio.wait_for(connecting, CONNECT_SECONDS) as connection:
                 self._socket, self.trouble = connection, f"{url} stopped answering"
                 self.thinner = Thinner()
-                await self.send(self._digest())
+                with _own_work():
+                    await self.send(self._digest())
                 async for frame in connection:
                     if frame.type is aiohttp.WSMsgType.BINARY:
-                        self._receive(_DOWNWARD.decode(frame.data), url)
+                        message = _DOWNWARD.decode(frame.data)
+                        with _own_work():
+                            self._receive(message, url)
 
     def _receive(self, message: Downward, url: str) -> None:
         if isinstance(message, Welcome):
@@ -115,9 +161,7 @@ class Uplink:
         elif isinstance(message, Refusal):
             self.trouble = f"{url} refused this node: {message.reason}"
         elif isinstance(message, Request):
-            answering = asyncio.create_task(self._answer(message))
-            self._answers.add(answering)
-            answering.add_done_callback(self._answers.discard)
+            tasks.spawn(self._answer(message))
         else:
             self._on_notice(message)
 
@@ -127,5 +171,6 @@ class Uplink:
                 result = await self._node.answer(request.method, request.ranks, request.arguments, request.timeout)
             reply = Reply(request.id, msgspec.Raw(msgspec.msgpack.encode(result)))
         except Exception as error:
-            reply = Reply(request.id, error=f"{type(error).__name__}: {error}")
+            log.warning("the request %s has failed", request.method, exc_info=error)
+            reply = Reply(request.id, error=mask_text(f"{type(error).__name__}: {error}"))
         await self.send(reply)

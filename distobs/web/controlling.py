@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from aiohttp import web
 
-from distobs.aggregator.control import Coordinator, RefusedError, coordinator_of
+from distobs.aggregator.control import Coordinator, RefusedError
 from distobs.web.context import CONTEXT
 
 
 def coordinator(request: web.Request) -> Coordinator:
     context = request.app[CONTEXT]
-    return coordinator_of(context.job, lambda line: context.say([line], [0]))
+    job = context.job
+    if job.coordinator is None:
+        job.coordinator = Coordinator(job.fan_out, lambda line: context.say([line], [0]))
+    return job.coordinator
 
 
 def check_is_aggregator(request: web.Request) -> None:

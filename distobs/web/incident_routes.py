@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from distobs.agent import storage
 from distobs.aggregator import bundle, incidents
 from distobs.diagnosis import diagnose
 from distobs.web.context import CONTEXT
@@ -20,9 +21,9 @@ READ_SECONDS = 10.0  # the folder may be on the very file system that the job ha
 Read = TypeVar("Read")
 
 
-async def _read(work: Callable[[], Read]) -> Read:
+async def _read(folder: Path, work: Callable[[], Read]) -> Read:
     try:
-        return await asyncio.wait_for(asyncio.to_thread(work), READ_SECONDS)
+        return await storage.call(folder, work, READ_SECONDS)
     except asyncio.TimeoutError:
         raise web.HTTPGatewayTimeout(text=f"distobs: the folder gave no answer within {READ_SECONDS:g} s\n") from None
     except (OSError, bundle.BundleError) as error:
@@ -44,7 +45,7 @@ async def listing(request: web.Request) -> web.Response:
     """From the folder, which also has those of an earlier agent."""
     Query(request.query, ())
     folder, known = _folder(request), {each.name: each for each in request.app[CONTEXT].watch.saved}
-    found = await _read(lambda: [(path.name, path.stat()) for path in incidents.newest_first(folder, depth=0)])
+    found = await _read(folder, lambda: [(path.name, path.stat()) for path in incidents.newest_first(folder, depth=0)])
     saved = [known.get(name) or incidents.Saved(name, status.st_size, status.st_mtime) for name, status in found]
     return render(request, "incidents.html", page="incidents", incidents=saved, folder=str(folder))
 
@@ -52,14 +53,16 @@ async def listing(request: web.Request) -> web.Response:
 async def one(request: web.Request) -> web.Response:
     wants_page = Query(request.query, ("format",)).choice("format", ("zip", "html")) == "html"
     folder, name = _folder(request), request.match_info["name"]
-    path = next((each for each in await _read(lambda: incidents.newest_first(folder, 0)) if each.name == name), None)
+    path = next(
+        (each for each in await _read(folder, lambda: incidents.newest_first(folder, 0)) if each.name == name), None
+    )
     if path is None:
         raise web.HTTPNotFound(text="distobs: this run keeps no such incident; /incidents lists them\n")
     if wants_page:
-        found = await _read(lambda: bundle.read(path))
+        found = await _read(folder, lambda: bundle.read(path))
         source = f"{name}, saved {found.manifest.created}"
         return _as_page(
             await asyncio.to_thread(lambda: incident_page(diagnose(found.snapshot), found.snapshot, f"From {source}."))
         )
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-    return web.Response(body=await _read(path.read_bytes), content_type="application/zip", headers=headers)
+    return web.Response(body=await _read(folder, path.read_bytes), content_type="application/zip", headers=headers)

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from distobs.aggregator.links import RemoteLink
 from distobs.aggregator.roster import RefusedError
+from distobs.model.log import log
 from distobs.model.wire import MAX_MESSAGE_BYTES, Digest, Pulse, Refusal, Upward
 from distobs.web.context import CONTEXT
 
@@ -37,9 +38,10 @@ async def link(request: web.Request) -> web.WebSocketResponse:
                 node.deliver(message)
             del frame, message  # else each link holds its last reply until the next message
     except (RefusedError, msgspec.DecodeError) as error:
+        log.info("the node at %s is refused", node.address, exc_info=error)
         await node.send(Refusal(str(error)))
     except asyncio.TimeoutError:
-        pass
+        log.info("the node at %s has fallen silent", node.address)
     finally:
         node.close()
     return socket

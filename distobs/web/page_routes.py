@@ -11,7 +11,7 @@ from aiohttp import web
 from distobs.aggregator.overview import caveats
 from distobs.web import access, rendering
 from distobs.web.context import CONTEXT
-from distobs.web.pages import PAGES, profile
+from distobs.web.pages import PAGES
 from distobs.web.pages.page import Asking, Page
 from distobs.web.query import Query, bad, rank_in_path
 
@@ -74,11 +74,12 @@ async def show(name: str, shown: Page, request: web.Request, always_json: bool =
 
 
 async def trace_download(request: web.Request) -> web.Response:
-    rank = rank_in_path(request, request.app[CONTEXT].job)
-    if rank not in profile.traces:
+    job = request.app[CONTEXT].job
+    rank = rank_in_path(request, job)
+    if rank not in job.profiles.traces:
         raise web.HTTPNotFound(text=f"distobs: no trace of rank {rank} is kept; take one at /profile\n")
     headers = {"Content-Disposition": f'attachment; filename="rank{rank}.pt.trace.json"'}
-    return web.Response(body=profile.traces[rank], content_type="application/json", headers=headers)
+    return web.Response(body=job.profiles.traces[rank], content_type="application/json", headers=headers)
 
 
 async def own_page(request: web.Request) -> web.Response:

@@ -21,6 +21,8 @@ from distobs.web.navigation import NAVIGATION
 
 _FOLDER = Path(__file__).with_name("templates")
 _SCRIPT = (_FOLDER / "live.js").read_text(encoding="utf-8")
+# Read now: by the first request, the file system that distobs is installed on may be what the job hangs on.
+_TEMPLATES = {path.name: path.read_text(encoding="utf-8") for path in _FOLDER.iterdir() if path.is_file()}
 SCRIPT_SOURCE = f"'sha256-{base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()}'"
 
 
@@ -29,7 +31,7 @@ def format_json(blob: str) -> str:
 
 
 def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Environment:
-    own = jinja2.FileSystemLoader(_FOLDER)
+    own = jinja2.DictLoader(_TEMPLATES)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader(dict(extra_templates or {})), own])
     templates = jinja2.Environment(loader=loader, autoescape=True, auto_reload=False)
     templates.globals.update(zip=zip, enumerate=enumerate, format_json=format_json, root="./")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import logging
 import socket
@@ -10,10 +11,13 @@ from pathlib import Path
 
 from aiohttp import web
 
+from distobs.agent import storage
 from distobs.config import SettingError
 from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.model import tls
+from distobs.model.log import hint, log
+from distobs.model.secrets import mask_text
 from distobs.model.wire import LINK_ROUTE
 from distobs.web import (
     access,
@@ -33,7 +37,9 @@ from distobs.web.context import CONTEXT, Context, Handler
 from distobs.web.pages import PAGES
 
 MAX_BODY_BYTES = 1 << 20
+TLS_READ_SECONDS = 10.0
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin", "Cache-Control": "no-store"}
+_QUIET = logging.NullHandler()
 _POLLED = ("/api/v1/overview", "/api/v1/status")
 _KINDS = {Level.METRICS: "scrapes", Level.CONTROL: "commands", Level.LINK: "links"}
 _ACTING_HANDLERS = ("torch_profile", "distobs_profile", "fr_dump_file", "torchcomms_fr_dump_file")
@@ -109,7 +115,10 @@ async def _serve(declared: Level, handler: Handler, request: web.Request) -> web
     except (web.HTTPException, ConnectionError):
         raise
     except Exception as error:
-        raise web.HTTPInternalServerError(text=f"distobs: internal error: {type(error).__name__}: {error}\n") from None
+        log.error("internal error in a request for %s", request.path, exc_info=error)
+        fault = mask_text(f"{type(error).__name__}: {error}")
+        text = f"distobs: internal error: {fault}\n{hint(request.app[CONTEXT].settings.log)}\n"
+        raise web.HTTPInternalServerError(text=text) from None
 
 
 async def _traced(handler: Handler, request: web.Request) -> web.StreamResponse:
@@ -162,8 +171,8 @@ class Server:
             app.router.add_get(path, _bound(self._clients, level, handler))
             if level is Level.CALL:
                 app.router.add_post(path, _bound(self._clients, level, handler))
-        # A stranger's malformed request is no reason to write to the job's log.
-        logging.getLogger("aiohttp").setLevel(logging.CRITICAL + 1)
+        # A stranger's malformed request is no reason to write to the job's stderr.
+        logging.getLogger("aiohttp").addHandler(_QUIET)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
         self._settings = context.settings
         self.sites: dict[int, web.BaseSite] = {}
@@ -178,10 +187,14 @@ class Server:
 
     async def listen(self, port: int) -> int:
         """Returns the port, which matters if it was 0. Raises OSError."""
+        secure = None
         try:
-            secure = tls.server_context(self._settings)
+            if cert := self._settings.tls_cert:
+                secure = await storage.call(cert, partial(tls.server_context, self._settings), TLS_READ_SECONDS)
         except SettingError as error:  # never fall back to plain text
             raise OSError(0, str(error)) from None
+        except asyncio.TimeoutError:
+            raise OSError(0, f"{cert} gives no answer") from None
         listener = _listener(self._settings.bind, port)
         port = int(listener.getsockname()[1])
         self.sites[port] = web.SockSite(self._runner, listener, backlog=1024, ssl_context=secure)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import math
-import weakref
 from typing import Any
 
 from aiohttp import web
 
-from distobs.aggregator.job import Job
 from distobs.diagnosis.wording import at, subject
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frame
@@ -27,8 +25,6 @@ MAX_LINES = 10
 LEAST_LISTED_SHARE = 0.015
 _SLACK = 1.25  # a node gets only a share of the time that a fan-out has
 
-_sampling: weakref.WeakSet[Job] = weakref.WeakSet()
-
 
 async def flame(asking: Asking) -> Result:
     job, query = asking.job, asking.query
@@ -37,13 +33,13 @@ async def flame(asking: Asking) -> Result:
     pool = job.all_ranks if asking.ranks == [focus] else asking.ranks
     alive = {rank for rank, state in job.snapshot().ranks.items() if state.alive}
     ranks = choose(pool, focus, alive)
-    if job in _sampling:
+    if job.profiles.is_sampling:
         raise web.HTTPTooManyRequests(text="distobs: the ranks are being sampled; try again when that is done.\n")
-    _sampling.add(job)
+    job.profiles.is_sampling = True
     try:
         fetched = await job.fan_out.fetch("flame", ranks, seconds * _SLACK + asking.timeout, seconds=seconds)
     finally:
-        _sampling.discard(job)
+        job.profiles.is_sampling = False
     taken: dict[int, Profile] = {rank: profile for result in fetched.results for rank, profile in result.items()}
     failures = fetched.failures | {rank: profile.failure for rank, profile in taken.items() if profile.failure}
     good = {rank: profile for rank, profile in taken.items() if not profile.failure}
