@@ -22,7 +22,7 @@ AT_RANDOM = """
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = nn.parallel.DistributedDataParallel(toy.network(), bucket_cap_mb=1e-4)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
     loader = iter(torch.utils.data.DataLoader(range(10**9), 2, collate_fn=lambda _: torch.ones(2, 16)))
     counter, raised, caught, places = distobs.counter("steps_begun"), [], [], set()
 

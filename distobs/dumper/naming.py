@@ -138,4 +138,4 @@ def age_seconds() -> float | None:
 
 
 process = Process()
-os.register_at_fork(after_in_child=process.after_fork)
+os.register_at_fork(after_in_child=interrupts.fork_hook(process.after_fork))

@@ -18,6 +18,7 @@ from distobs.dumper.records import Call, Record
 from distobs.dumper.settings import Setup
 from distobs.dumper.troubles import Counts
 from distobs.dumper.writer import writer
+from distobs.probe import interrupts
 
 _lock = threading.RLock()
 
@@ -27,7 +28,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
 
 
 class Recording:

@@ -182,5 +182,7 @@ class Writer:
 writer = Writer()
 atexit.register(writer.finish)
 os.register_at_fork(
-    before=writer.before_fork, after_in_parent=writer.after_fork_in_parent, after_in_child=writer.after_fork
+    before=interrupts.fork_hook(writer.before_fork, repeatable=False),
+    after_in_parent=interrupts.fork_hook(writer.after_fork_in_parent),
+    after_in_child=interrupts.fork_hook(writer.after_fork),
 )

@@ -6,14 +6,14 @@ Its threads are not `threading`'s, so a script that lists or joins its threads d
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import BinaryIO, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from distobs.probe.threads import start_hidden
+from distobs.probe.threads import repeat_hidden, start_hidden, unlist
 
 MAX_LINE_BYTES = 1 << 16
 MAX_BODY_BYTES = 16 << 20
@@ -36,7 +36,9 @@ class HandlerServer:
         self._listener.setblocking(True)  # whatever default timeout the script has set
         self._listener.bind(path)
         self._listener.listen()
-        start_hidden(self._accept_requests)
+        arrivals = select.poll()
+        arrivals.register(self._listener, select.POLLIN)
+        repeat_hidden(arrivals.poll, self._accept_request)
 
     def stop(self) -> None:
         self._stopped = True
@@ -46,14 +48,16 @@ class HandlerServer:
         """In a forked child, where a shutdown would end the parent's server."""
         self._listener.close()
 
-    def _accept_requests(self) -> None:
-        while not self._stopped:
-            try:
-                connection, _ = self._listener.accept()
-                start_hidden(self._serve, connection)
-            except Exception:
-                time.sleep(0.5)  # the process is out of descriptors or threads, perhaps only for now
-        self._listener.close()
+    def _accept_request(self) -> bool:
+        if self._stopped:
+            self._listener.close()
+            return False
+        try:
+            connection, _ = self._listener.accept()
+            start_hidden(self._serve, connection)
+        except Exception:
+            time.sleep(0.5)  # the process is out of descriptors or threads, perhaps only for now
+        return True
 
     def _serve(self, connection: socket.socket) -> None:
         # What a thread lets escape is printed on the script's stderr.
@@ -64,8 +68,7 @@ class HandlerServer:
             head = f"HTTP/1.0 {status} -\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n"
             # The script may have restored SIGPIPE's default, which ends the process.
             connection.sendall(head.encode() + body, socket.MSG_NOSIGNAL)
-        # `threading` lists any thread that has asked for its own name, as each call of `logging` does.
-        threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+        unlist()
 
     def _answer(self, name: str, request: Request) -> Reply:
         if name not in self._handlers:

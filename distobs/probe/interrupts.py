@@ -122,3 +122,20 @@ def postpone(error: BaseException) -> None:
     postponed = _Postponed(error)
     keep_forever(postponed)
     postponed.schedule()
+
+
+def fork_hook(function: Callable[[], None], repeatable: bool = True) -> Callable[[], None]:
+    """For `os.register_at_fork`, which discards what a hook raises. A child is often signalled as soon as it exists."""
+
+    @sheltered
+    def hook() -> None:
+        try:
+            function()
+        except BaseException as error:
+            if not is_interruption(error):
+                raise
+            if repeatable:
+                function()
+            postpone(error)
+
+    return hook

@@ -52,10 +52,10 @@ def contents(container: Any) -> Any:
 
 def entries(mapping: Any) -> dict[Any, Any]:
     """What a dict or a UserDict stores, as a plain dict. Hugging Face's batches are UserDicts."""
-    if is_a(mapping, UserDict):
-        mapping = fields(mapping).get("data")
     if type(mapping) is dict:
         return mapping
+    if is_a(mapping, UserDict):
+        mapping = fields(mapping).get("data")
     return dict(dict.items(mapping)) if is_a(mapping, dict) else {}
 
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -136,7 +137,7 @@ class Session:
         Source.on_failure = self.publish_identity
         if not self._fork_hook_set:
             self._fork_hook_set = True
-            os.register_at_fork(after_in_child=self._after_fork)
+            os.register_at_fork(after_in_child=interrupts.fork_hook(self._after_fork))
         return True
 
     def claim(self) -> None:
@@ -187,9 +188,7 @@ class Session:
         agent.announce(self.identity["run_socket"])
         self._turn_sources_on()
         if not self._heartbeat:
-            self._stopping.set()
-            self._stopping = threading.Event()
-            self._heartbeat = threads.start_hidden(self._beat, agent, self._stopping)
+            self._start_heartbeat(agent)
 
     def _describe(self, position: Position, store: str, confirmed: bool) -> None:
         environ = os.environ
@@ -270,22 +269,31 @@ class Session:
             self.identity |= facts | {"blind": sorted({*off, *self.settings.disable})}
             recorder.publish("identity", self.identity)
 
-    def _beat(self, agent: AgentProcess, stopping: threading.Event) -> None:
-        """Shows the agent that the GIL can still be had, and keeps the agent alive."""
+    def _start_heartbeat(self, agent: AgentProcess) -> None:
         chores = [agent.ensure]
         if self.settings.registry:
             from distobs.probe.registry import RegistryBridge
 
             chores.append(RegistryBridge().copy)
-        while not stopping.wait(HEARTBEAT_SECONDS):
-            recorder.cells[layout.HEARTBEAT] = time.monotonic()
-            for chore in (*chores, *self.chores):
-                try:
-                    if not recorder.cells[layout.EXITING]:
-                        chore()
-                except Exception as error:
-                    message = f"{chore.__qualname__} failed with {type(error).__name__}: {error}. Training goes on."
-                    warn(chore.__qualname__, message, Source.node)
+        self._stopping.set()
+        self._stopping = threading.Event()
+        pause = partial(time.sleep, HEARTBEAT_SECONDS)
+        self._heartbeat = threads.repeat_hidden(pause, partial(self._beat, chores, self._stopping))
+
+    def _beat(self, own_chores: list[Callable[[], None]], stopping: threading.Event) -> bool:
+        """Shows the agent that the GIL can still be had, and keeps the agent alive."""
+        if stopping.is_set():
+            return False
+        recorder.cells[layout.HEARTBEAT] = time.monotonic()
+        for chore in (*own_chores, *self.chores):
+            try:
+                if not recorder.cells[layout.EXITING]:
+                    chore()
+            except Exception as error:
+                message = f"{chore.__qualname__} failed with {type(error).__name__}: {error}. Training goes on."
+                warn(chore.__qualname__, message, Source.node)
+        threads.unlist()  # the script's collectors may have logged
+        return True
 
     def step(self) -> None:
         steps: Any = Source.all.get("steps")
@@ -327,7 +335,7 @@ class Session:
 
     def _after_fork(self) -> None:
         """A child is quiet. The child of a mere launcher may yet join a group and become a rank."""
-        with contextlib.suppress(Exception):
+        with interrupts.suppress(Exception):
             armed, self._stopping = self._armed, threading.Event()
             self._go_quiet()
             for source in Source.all.values():

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 
 from distobs.model.catalogue import CATALOGUE
+from distobs.probe import interrupts
 from distobs.probe.recorder import recorder
 
 MAX_SERIES = 48  # per metric; further labels count as "other"
@@ -23,7 +24,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()  # a thread that the child lacks may have held it
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
 
 
 def _cell(name: str, labels: dict[str, str]) -> int | None:

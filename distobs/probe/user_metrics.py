@@ -34,7 +34,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()  # a thread that the child lacks may have held it
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
 
 
 def _is_on_device(value: object) -> bool:

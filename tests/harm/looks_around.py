@@ -10,6 +10,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import types
 import weakref
 from functools import partial
@@ -21,6 +22,8 @@ from tiny import model, step
 step()
 
 print("threads:", [thread.name for thread in threading.enumerate()])
+# A watcher's thread may be at work for a moment, but not for all of these.
+print("stacks:", min(time.sleep(0.01) or len(sys._current_frames()) for _ in range(50)))
 try:
     print("a child:", os.waitpid(-1, os.WNOHANG))
 except ChildProcessError:
