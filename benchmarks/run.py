@@ -11,6 +11,7 @@ from overhead import hot_path, slowdown, with_export, workloads
 from overview import overview_size
 from recordings import recordings
 from scale import scale
+from start_up import start_up
 
 BENCHMARKS = {
     each.__name__: each
@@ -20,6 +21,7 @@ BENCHMARKS = {
         with_export,
         workloads,
         knob_read,
+        start_up,
         frozen_stacks,
         agent_at_rest,
         dumping,
