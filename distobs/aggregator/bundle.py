@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import io
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -21,6 +24,7 @@ MAX_FILE_BYTES = 256 << 20
 MAX_SNAPSHOT_BYTES = 1 << 30
 MAX_ATTACHED_BYTES = 128 << 20
 Document = TypeVar("Document")
+_Members = zipfile.ZipFile | Path
 
 
 class BundleError(Exception):
@@ -58,65 +62,90 @@ def pack(manifest: Manifest, snapshot: Snapshot, diagnosis: Diagnosis, attachmen
     return buffer.getvalue()
 
 
-def read(path: Path) -> Bundle:
-    try:
-        if not path.is_file():
-            raise BundleError(f"{path} is not a file")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise BundleError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a bundle")
-        with zipfile.ZipFile(path) as archive:
-            manifest = _manifest(archive, path)
-            snapshot = _document(archive, "snapshot.json", Snapshot, MAX_SNAPSHOT_BYTES, path)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        NotImplementedError,
-        RuntimeError,
-        ValueError,
-        OverflowError,
-    ) as error:
-        with path.open("rb") as file:
-            begins_as_zip = file.read(2) in (b"PK", b"P", b"")
-        raise BundleError(
-            f"{path} is {f'cut short or damaged ({error})' if begins_as_zip else 'not an incident bundle'}"
-        ) from None
-    except OSError as error:
-        raise BundleError(f"{path} cannot be read: {error.strerror or error}") from None
+def read(path: Path, shown: Path | None = None) -> Bundle:
+    """A zip file, or the folder that it was unzipped to. Messages call it `shown`."""
+    shown = shown or path
+    with _opened(path, shown) as members:
+        manifest = _manifest(members, shown)
+        snapshot = _document(members, "snapshot.json", Snapshot, MAX_SNAPSHOT_BYTES, shown)
     try:
         check_snapshot(snapshot)
     except UnsoundError as error:
-        raise BundleError(f"{path} is damaged: its snapshot contradicts itself ({error})") from None
-    return Bundle(manifest, snapshot, [path])
+        raise BundleError(f"{shown} is damaged: its snapshot contradicts itself ({error})") from None
+    return Bundle(manifest, snapshot, [shown])
 
 
-def _manifest(archive: zipfile.ZipFile, path: Path) -> Manifest:
+def read_manifest(path: Path) -> Manifest:
+    with _opened(path, path) as members:
+        return _manifest(members, path)
+
+
+def is_zipped(path: Path) -> bool:
+    """Whether it is a zip file with a bundle's members at its top, and no archive that only holds bundles."""
+    with contextlib.suppress(BundleError), _opened(path, path) as members:
+        return _has(members, "manifest.json") or _has(members, "snapshot.json")
+    return False
+
+
+@contextlib.contextmanager
+def _opened(path: Path, shown: Path) -> Iterator[_Members]:
     try:
-        manifest = _document(archive, "manifest.json", Manifest, 1 << 22, path)
+        if path.is_dir():
+            yield path
+            return
+        if not path.is_file():
+            raise BundleError(f"{shown} is not a file")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BundleError(f"{shown} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a bundle")
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError) as error:
+        with path.open("rb") as file:
+            begins_as_archive = file.read(2) in (b"PK", b"P", b"\x1f\x8b", b"")
+        raise BundleError(
+            f"{shown} is {f'cut short or damaged ({error})' if begins_as_archive else 'not an incident bundle'}"
+        ) from None
+    except OSError as error:
+        raise BundleError(f"{shown} cannot be read: {error.strerror or error}") from None
+
+
+def _has(members: _Members, name: str) -> bool:
+    return (members / name).is_file() if isinstance(members, Path) else name in members.namelist()
+
+
+def _manifest(members: _Members, shown: Path) -> Manifest:
+    try:
+        manifest = _document(members, "manifest.json", Manifest, 1 << 22, shown)
     except BundleError:
-        raise BundleError(f"{path} is a zip file, but not an incident bundle") from None
+        if isinstance(members, Path) or _has(members, "snapshot.json"):
+            raise
+        raise BundleError(f"{shown} is not an incident bundle") from None
     if manifest.format != FORMAT or manifest.version < 1:
-        raise BundleError(f"{path} is a zip file, but not an incident bundle")
+        raise BundleError(f"{shown} is not an incident bundle")
     if manifest.version > VERSION:
         raise BundleError(
-            f"{path} has format version {manifest.version}, and this distobs reads up to {VERSION}: upgrade it"
+            f"{shown} has format version {manifest.version}, and this distobs reads up to {VERSION}: upgrade it"
         )
     return manifest
 
 
-def _document(archive: zipfile.ZipFile, name: str, kind: type[Document], limit: int, path: Path) -> Document:
-    try:
+def _document(members: _Members, name: str, kind: type[Document], limit: int, shown: Path) -> Document:
+    if not _has(members, name):
+        raise BundleError(f"{shown} is not an incident bundle, only a part of one: it has no {name}")
+    if isinstance(members, Path):
+        size = (members / name).stat().st_size
+    else:
+        size = members.getinfo(name).file_size
         # zipfile unpacks the other methods whole, whatever size the archive claims.
-        if archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise BundleError(f"{name} in {path} is packed by another method than deflate")
-        if archive.getinfo(name).file_size > limit:
-            raise BundleError(f"{name} in {path} unpacks to more than the limit of {limit >> 20} MiB")
-        with archive.open(name) as member:
-            return msgspec.json.decode(member.read(limit), type=kind)
-    except KeyError:
-        raise BundleError(f"{path} is damaged: it has no {name}") from None
+        if members.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise BundleError(f"{name} in {shown} is packed by another method than deflate")
+    if size > limit:
+        raise BundleError(f"{name} in {shown} unpacks to more than the limit of {limit >> 20} MiB")
+    try:
+        with (members / name).open("rb") if isinstance(members, Path) else members.open(name) as member:
+            return msgspec.json.decode(member.read(size).removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BundleError(f"{path} is damaged: in {name}, {error}") from None
+        raise BundleError(f"{shown} is damaged: in {name}, {error}") from None
 
 
 def merge(bundles: list[Bundle]) -> Bundle:

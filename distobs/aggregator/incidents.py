@@ -119,22 +119,3 @@ def newest_first(folder: Path, depth: int | None = None) -> list[Path]:
                 if _NAME.fullmatch(path.name):
                     found.append((path.stat().st_mtime_ns, path))
     return [path for _, path in sorted(found, reverse=True)]
-
-
-def read_newest(folder: Path) -> bundle.Bundle:
-    paths = newest_first(folder)
-    if not paths:
-        raise bundle.BundleError(f"there is no incident bundle under {folder}")
-    newest = bundle.read(paths[0])
-    if not newest.snapshot.partial:
-        return newest
-    by_node = {}
-    for path in paths:
-        node = _node_of(path)
-        if node and node not in by_node and path.parent.name == paths[0].parent.name:
-            with contextlib.suppress(bundle.BundleError):
-                by_node[node] = bundle.read(path)
-    same_run = (newest.snapshot.run_id, newest.snapshot.attempt)
-    return bundle.merge(
-        [each for each in by_node.values() if (each.snapshot.run_id, each.snapshot.attempt) == same_run] or [newest]
-    )

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None, save: bool, **flags: object) -> None:
     """Say what is wrong with a job.
 
-    TARGET is a run id, an address, an incident bundle, a folder of bundles (the newest counts) or a folder of
-    torch's flight-recorder dumps. Without it, the job that you are running on this machine. Exits with 0 if all
-    is well, 1 on a finding, 2 if it cannot tell.
+    TARGET is a run id, a host or address, an incident bundle (also unzipped, gzipped or tarred), a folder or archive
+    of bundles (the newest counts) or a folder of torch's flight-recorder dumps. Without it, the job that you are
+    running on this machine. Exits with 0 if all is well, 1 on a finding, 2 if it cannot tell.
 
     \b
     Examples:

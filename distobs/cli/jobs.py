@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
+import socket
 import ssl
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +23,10 @@ from distobs.model.text import plural
 TIMEOUT_SECONDS = 30
 ANNOUNCING_SECONDS = 60  # for the ranks to agree on a change
 Document = TypeVar("Document")
+_IPV6 = re.compile(r"[0-9a-f]*(:[0-9a-f]*){2,7}", re.I)
+# A resolver would take a scheduler's job id, such as 4242 or 4242.0, for an IPv4 address.
+_HOST_NAME = re.compile(r"\d{1,3}(\.\d{1,3}){3}|(?![\d._]+$)\w[\w.-]*", re.ASCII)
+_FILE_NAME = re.compile(r"^incident-\d|\.(zip|gz|tgz|tar|json|jsonl|log|txt|out|err|html?|pkl|pickle|py|pt)$", re.I)
 
 
 class _Trusting(HTTPAdapter):
@@ -132,20 +138,14 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
     if target is not None:
         if named := [job for job in jobs if job.run_id == target]:
             return named[0]
-        if ":" not in target:
-            raise CannotTell(f"{target} is no file, folder, running job or address (host:port)")
-        try:
-            url = config.agent_url(target, secure=any(trust))
-        except ValueError:
-            raise CannotTell(f"{target} is not an address such as node-0:26000") from None
+        url = _url(target, settings)
+        if jobs and _is_this_machine(target):
+            return _only([job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs)
         return next((job for job in jobs if job.url == url), LiveJob(url, settings.token, trust=trust))
     if settings.aggregator:
         return LiveJob(settings.aggregator, settings.token, trust=trust)
     if len(jobs) > 1 and os.environ.get("DISTOBS_PORT"):
         jobs = [job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs
-    if len(jobs) > 1:
-        listed = "".join(f"\n  {job.run_id}  {plural(job.world_size, 'rank')}  {job.url}" for job in jobs)
-        raise CannotTell(f"several jobs are running here; name one by its id or address:{listed}")
     if not jobs:
         raise CannotTell(
             "no job of yours is being watched on this machine.\n"
@@ -153,4 +153,37 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
             "  One without it:    distobs doctor --pid PID\n"
             f"  One that is over:  distobs doctor {settings.state_dir}"
         )
+    return _only(jobs)
+
+
+def _only(jobs: list[LiveJob]) -> LiveJob:
+    if len(jobs) > 1:
+        listed = "".join(f"\n  {job.run_id}  {plural(job.world_size, 'rank')}  {job.url}" for job in jobs)
+        raise CannotTell(f"several jobs are running here; name one by its id or address:{listed}")
     return jobs[0]
+
+
+def _is_this_machine(host: str) -> bool:
+    """Without a port. Its job is known here, with its token and with the port that it took instead of the usual one."""
+    own = socket.gethostname().lower()
+    return host.lower() in ("localhost", "127.0.0.1", "::1", "[::1]", own, own.partition(".")[0])
+
+
+def _url(target: str, settings: config.Settings) -> str:
+    """A mistyped file name or run id must not be taken for a host, which would be sent the token."""
+    unknown = CannotTell(f"{target} is no file, folder, running job or known host")
+    address = f"[{target}]" if _IPV6.fullmatch(target) else target
+    is_bare = ":" not in address.partition("/")[0]
+    if is_bare and (not _HOST_NAME.fullmatch(address) or _FILE_NAME.search(address)):
+        raise unknown
+    is_secure = bool(settings.tls_cert or settings.tls_ca)
+    try:
+        url = config.agent_url(address, is_secure, settings.port or config.DEFAULT_PORT)
+    except ValueError:
+        raise CannotTell(f"{target} is not an address such as node-0:26000") from None
+    if is_bare and not _is_this_machine(address):
+        try:
+            socket.getaddrinfo(address, None)
+        except OSError:
+            raise unknown from None
+    return url

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from distobs.aggregator import bundle, incidents
+from distobs.aggregator import bundle, bundle_search
 from distobs.cli.jobs import LiveJob, find_job
 from distobs.cli.options import CannotTell
 from distobs.config import Settings
@@ -63,8 +63,11 @@ def _from_processes(pid: int) -> Subject:
 
 
 def _from_disk(path: Path) -> Subject:
-    if incidents.newest_first(path) if path.is_dir() else path.suffix == ".zip":
-        return _from_bundles(path)
+    if path.is_dir() or bundle_search.is_meant_as_bundle(path):
+        if saved := _newest_bundle(path):
+            return _from_bundle(saved)
+        if not path.is_dir():
+            raise CannotTell(f"{path} is not an incident bundle, and holds none. Unpack flight-recorder dumps first.")
     from distobs import recordings
 
     try:
@@ -73,16 +76,19 @@ def _from_disk(path: Path) -> Subject:
             return Subject(found.diagnosis, f"from the flight recorders in {path}", found.snapshot, notes=found.notes)
     except recordings.RecordingError as error:
         raise CannotTell(str(error)) from None
-    if path.is_dir():
-        raise CannotTell(f"there is no incident bundle under {path}, and no flight-recorder dump")
-    return _from_bundles(path)
+    if not path.is_dir() and (saved := _newest_bundle(path)):
+        return _from_bundle(saved)
+    raise CannotTell(f"there is no incident bundle under {path}, and no flight-recorder dump")
 
 
-def _from_bundles(path: Path) -> Subject:
+def _newest_bundle(path: Path) -> bundle.Bundle | None:
     try:
-        saved = incidents.read_newest(path) if path.is_dir() else bundle.read(path)
+        return bundle_search.read_newest(path)
     except bundle.BundleError as error:
         raise CannotTell(str(error)) from None
+
+
+def _from_bundle(saved: bundle.Bundle) -> Subject:
     others = f" and {plural(len(saved.paths) - 1, 'other bundle')}" if len(saved.paths) > 1 else ""
     try:
         diagnosis = diagnose(saved.snapshot)

@@ -6,9 +6,9 @@ from importlib.metadata import distributions
 
 import torch
 import torch.distributed as dist
+import toy
 
 import distobs
-import toy
 from distobs import dumper
 from distobs.debug import DebugHandler, Route, fetch_all, start_debug_server
 from support.steering import gate, reached

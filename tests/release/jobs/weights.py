@@ -5,11 +5,10 @@ import threading
 
 import torch
 import torch.distributed as dist
+import toy
 from torch._dynamo.utils import counters
 from torch.distributed import _functional_collectives
 from torch.distributed.fsdp import fully_shard
-
-import toy
 
 
 class Breaks(torch.nn.Module):
