@@ -13,7 +13,7 @@ import torch._utils_internal
 from distobs.model import layout
 from distobs.probe import compile_usage, sites
 from distobs.probe.clock import clock
-from distobs.probe.compile_frames import Frames
+from distobs.probe.compile_frames import Frames, hit_the_limit, recompile_reason
 from distobs.probe.compile_report import Place
 from distobs.probe.patching import opaque, redirect
 from distobs.probe.recorder import recorder
@@ -81,8 +81,8 @@ class Compiles(Source):
         place = self._frames.place(metrics.compile_id, lambda name: getattr(metrics, name, None))
         if metrics.is_forward is False or place is None:
             return
-        gave_up = "recompile limit" in f"{metrics.fail_reason} {metrics.fail_type}".lower().replace("_", " ")
-        again = gave_up or bool(metrics.cache_size or metrics.recompile_reason)
+        gave_up = hit_the_limit(metrics)
+        again = gave_up or bool(metrics.cache_size or getattr(metrics, "recompile_reason", None))
         if not gave_up and not metrics.co_name:
             return
         cells[layout.COMPILES] += not gave_up
@@ -98,8 +98,8 @@ class Compiles(Source):
         known["seconds"] += seconds
         known |= {"gave_up": gave_up, "last_step": clock.steps, "at": now}
         known["frames"] = sites.telling(sites.stack(sys._getframe()))[:4]
-        if metrics.recompile_reason:
-            known["reason"] = str(metrics.recompile_reason).partition("\n")[0][:300]
+        if reason := recompile_reason(metrics, place):
+            known["reason"] = reason.partition("\n")[0][:300]
         latest = sorted(self._functions.values(), key=lambda function: (function["count"] >= 4, function["at"]))
         recorder.publish("compile", latest[-PUBLISHED_FUNCTIONS:])
 

@@ -32,6 +32,27 @@ def _unsupported() -> Counter[str]:
     return Counter(_dynamo("counters", {}).get("unimplemented", {}))
 
 
+def hit_the_limit(metrics: Any) -> bool:
+    """Whether Dynamo refused to compile the function once more. Older releases call the limit the cache's size."""
+    failure = f"{metrics.fail_type} {str(metrics.fail_reason)[:60]}".lower().replace("_", "").replace(" ", "")
+    return "recompilelimit" in failure or "cachesizelimit" in failure
+
+
+def recompile_reason(metrics: Any, place: Place | None) -> str:
+    """The guard that failed. torch 2.6 leaves it out of the record, and lists it under the function's code."""
+    if hasattr(metrics, "recompile_reason"):
+        return str(metrics.recompile_reason or "")
+    for code, reasons in reversed(list(_dynamo("guard_failures", {}).items())):
+        if reasons and _place(code.co_filename, code.co_firstlineno, code.co_name) == place:
+            # It tries each earlier compilation, the latest first. That one's is the reason that later releases give.
+            return str(reasons[-min(metrics.cache_size or 1, len(reasons))])
+    return ""
+
+
+def _place(file: object, line: int | None, name: str) -> Place:
+    return str(file)[-400:], line or 0, name[:200]
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.phases: deque[Phase] = deque(maxlen=MAX_PHASES)  # in epoch seconds
@@ -70,7 +91,7 @@ class Frames:
         frame = str(compile_id).rpartition("/")[0]
         if fact("co_name"):
             self._places.pop(frame, None)
-            self._places[frame] = str(fact("co_filename"))[-400:], fact("co_firstlineno") or 0, fact("co_name")[:200]
+            self._places[frame] = _place(fact("co_filename"), fact("co_firstlineno"), fact("co_name"))
             if len(self._places) > MAX_FRAMES:
                 self._places.pop(next(iter(self._places)), None)
         return self._places.get(frame)
@@ -121,20 +142,24 @@ class Frames:
         def fact(name: str) -> Any:
             return getattr(metrics, name, None)
 
-        kind, compile_id, seconds = _kind(fact), str(fact("compile_id") or ""), max(0, fact("duration_us") or 0) / 1e6
+        kind = "limit" if hit_the_limit(metrics) else _kind(fact)
+        compile_id, seconds = str(fact("compile_id") or ""), max(0, fact("duration_us") or 0) / 1e6
         # One reading of both clocks for the whole compilation, so that its phases stay where they were in it.
         now, wall = time.monotonic(), time.time()
         start = (fact("start_time_us") or 0) / 1e6 or wall - seconds
         began = now - max(wall - start, seconds)
-        phases, stages = nest(self._take_phases(start), seconds, kind if kind in ("backward", "runtime") else "dynamo")
+        taken = self._take_phases(start)
+        phases, stages = nest(taken, seconds, kind if kind in ("backward", "runtime") else "dynamo")
         done = Compilation(compile_id, kind, self.place(compile_id, fact), clock.steps, seconds, stages)
         if kind in ("recompile", "limit"):
-            condition, where = texts.guard(str(fact("recompile_reason") or ""))
+            condition, where = texts.guard(recompile_reason(metrics, done.place))
             done.guard = {"condition": condition, "where": where} if condition else None
         if kind in ("first", "recompile"):
             done.graph_breaks = self._graph_breaks()
         if fact("fail_type") and kind != "limit":
             _note_failure(done, fact)
+        if not hasattr(metrics, "inductor_fx_local_cache_hit_count"):  # before torch 2.11
+            _note_caches_from_phases(done, taken)
         self._note_caches(done, fact)
         self._thread.reported = True
         _count(done)
@@ -197,10 +222,14 @@ def _kind(fact: Callable[[str], Any]) -> str:
         return "runtime"
     if fact("is_forward") is False:
         return "backward"
-    failure = f"{fact('fail_type')} {str(fact('fail_reason'))[:60]}".lower().replace("_", "").replace(" ", "")
-    if "recompilelimit" in failure or "cachesizelimit" in failure:
-        return "limit"
     return "recompile" if fact("cache_size") or fact("recompile_reason") else "first"
+
+
+def _note_caches_from_phases(done: Compilation, phases: list[Phase]) -> None:
+    for phase in phases:
+        if phase.name in _CACHE_OF_PHASE and phase.cache in ("hit", "miss"):
+            tally("compile_cache_total", cache=_CACHE_OF_PHASE[phase.name], result=phase.cache)
+            done.caches[phase.cache] += 1
 
 
 def _note_failure(done: Compilation, fact: Callable[[str], Any]) -> None:

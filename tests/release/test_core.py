@@ -53,6 +53,7 @@ def life(tmp_path_factory):
     folder = tmp_path_factory.mktemp("life")
     variables = {
         "DISTOBS_DUMPER_ENABLE": "1",
+        "DISTOBS_DUMPER_ENABLE_OUTPUT_CONSOLE": "0",
         "DISTOBS_DUMPER_DIR": str(folder / "dumps"),
         "DISTOBS_DUMPER_EXP_NAME": "own",
         "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.8 and 2.9 keep none by default
