@@ -274,6 +274,9 @@ def test_hooks_after_dynamo_across_a_stop_with_caches_export_and_an_error(launch
     (warning,) = job.warnings()
     assert "the compile source is off after TypeError" in warning
     job.until(lambda: page(job)["absent"])
+    (rank,) = job.get("/api/v1/ranks").json()["ranks"]
+    assert "off after TypeError" in rank["sources_off"]["compile"] == page(job)["absent_reason"]
+    assert "off after TypeError" in job.get("/ranks/0/").text
     job.finish()
 
 

@@ -185,7 +185,8 @@ class Rank:
         if self.gone or self.cells[layout.EXITING]:
             return Answer.failure("dead", "the rank has ended" if self.gone else "the rank is exiting")
         if "handlers" in self.identity.get("blind", ()):
-            return Answer.failure("absent", "the rank's handlers are turned off")
+            reason = self.identity.get("failures", {}).get("handlers", "the rank's handlers are turned off")
+            return Answer.failure("absent", secrets.mask_text(reason, self.secrets))
         if reason := self.lacks(name):
             return Answer.failure("absent", reason)
         if self.identity.get("capturing") and queries_device(name, query):

@@ -27,6 +27,7 @@ def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> R
         uptime=now - identity["started_at"],
         membership=layout.MEMBERSHIPS[int(cells[layout.MEMBERSHIP])],
         blind=identity.get("blind", []),
+        source_failures={name: mask_text(why, rank.secrets) for name, why in identity.get("failures", {}).items()},
         stopped_for=max(now - rank.stopped_at, 0.001) if rank.stopped_at else 0.0,
         ending=rank.ending(),
         steps=int(cells[layout.STEPS]),

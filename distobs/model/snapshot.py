@@ -173,6 +173,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     uptime: float = 0.0
     membership: str = "alone"
     blind: list[str] = []  # sources that are off
+    source_failures: dict[str, str] = {}  # why, for those of them that were not turned off by a setting
     stopped_for: float = 0.0
     ending: Ending | None = None
     steps: int = 0
@@ -197,6 +198,9 @@ class RankState(Struct, omit_defaults=True, gc=False):
     non_finite: NonFinite | None = None
     recompiles: list[Recompiles] = []
     setup: dict[str, str] = {}  # versions and settings that should be the same on every rank
+
+    def why_off(self, source: str) -> str:
+        return self.source_failures.get(source, f"DISTOBS_DISABLE turns the {source} source off")
 
     @property
     def alive(self) -> bool:

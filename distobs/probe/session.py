@@ -265,8 +265,8 @@ class Session:
 
     def publish_identity(self, **facts: object) -> None:
         if self.folder:
-            off = [name for name, source in Source.all.items() if source.failed]
-            self.identity |= facts | {"blind": sorted({*off, *self.settings.disable})}
+            off = {name: source.reason for name, source in Source.all.items() if source.failed}
+            self.identity |= facts | {"blind": sorted({*off, *self.settings.disable}), "failures": off}
             recorder.publish("identity", self.identity)
 
     def _start_heartbeat(self, agent: AgentProcess) -> None:

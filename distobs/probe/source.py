@@ -8,6 +8,8 @@ from typing import ClassVar
 from distobs.probe import interfaces, interrupts
 from distobs.probe.log import warn
 
+MAX_REASON = 200  # characters; those of all sources share one slot of the rank's file
+
 
 class Source:
     """Hooks on the hot path stay in place for the life of the process and check `on`.
@@ -23,6 +25,7 @@ class Source:
         self.name = name
         self.on = False
         self.failed = False
+        self.reason = ""  # why it has failed
         self.installed = False
         Source.all[name] = self
 
@@ -70,6 +73,7 @@ class Source:
 
     def _turn_off(self, topic: str, message: str) -> None:
         self.on, self.failed = False, True
+        self.reason = message[:MAX_REASON]
         with interrupts.suppress(Exception):
             warn(topic, f"{message}. Training goes on.", Source.node)
             Source.on_failure()

@@ -60,6 +60,7 @@ def _describe(state: RankState) -> dict[str, object]:
         "resident_memory_bytes": state.rss,
         "exit_code": ending.code if ending else None,
         "signal": ending.signal if ending else None,
+        "sources_off": {source: state.why_off(source) for source in state.blind},
     }
 
 

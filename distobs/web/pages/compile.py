@@ -26,7 +26,7 @@ async def compilations(asking: Asking) -> Result:
     states, reports = asking.job.snapshot().ranks, {}
     for rank, slot in slots.items():
         if rank in states and "compile" in states[rank].blind:
-            failures[rank] = Answer.failure("absent", "the compile source is turned off or has failed")
+            failures[rank] = Answer.failure("absent", states[rank].why_off("compile"))
         elif slot:
             reports[rank] = slot
         else:
