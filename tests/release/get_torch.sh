@@ -6,7 +6,7 @@ release=$1 folder=$2
 [[ -e $folder/installed ]] && exit
 
 from_conda() { # PYTHON
-  micromamba create -q -y -p "$folder" --override-channels -c conda-forge "python=$1" "pytorch=$release=cpu*" numpy
+  micromamba create -q -y -p "$folder" --override-channels -c conda-forge "python=$1" "pytorch=$release=cpu*" numpy cloudpickle
 }
 
 # conda-forge has small CPU builds of most releases. PyPI's are for CUDA, and take several GB each.
@@ -16,7 +16,7 @@ case $release in
   2.14) from_conda 3.13 ;;
   *)
     uv venv --quiet --clear "$folder"
-    uv pip install --quiet --python "$folder" "torch==$release.*" numpy
+    uv pip install --quiet --python "$folder" "torch==$release.*" numpy cloudpickle
     ;;
 esac
 touch "$folder/installed"

@@ -21,8 +21,13 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export UV_TOOL_DIR=$scratch UV_TOOL_BIN_DIR=$scratch/bin UV_PYTHON_DOWNLOADS=never UV_COMPILE_BYTECODE=1
 
-# These need no torch, and between them use each library.
-LIBRARY_TESTS=(tests/test_{damaged_input,model,otlp_resource,otlp_troubles,overview_parts,pages_newer_torch,settings}.py)
+# What the core tests leave out of the libraries' use: bad input, TLS, gRPC, the terminal and the dumper's files.
+test_the_libraries() { # TORCH_FOLDER
+  local own_packages=("$scratch"/distobs/lib/*/site-packages)
+  "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))' >"${own_packages[0]}/torch.pth"
+  PATH=$PATH:$1/bin "$scratch/distobs/bin/pytest" tests/test_{damaged_input,dumper,model,otlp_resource,otlp_troubles,tls}.py \
+    -k "(talk_only_tls or not slow and not quick) and not sdks_sampler"
+}
 
 failed=()
 for release; do
@@ -35,9 +40,9 @@ for release; do
     uv tool install --quiet .
   fi
   uv pip install --quiet --python "$scratch/distobs" hypothesis pytest pytest-xdist
-  "$scratch/distobs/bin/pytest" tests/release || failed+=("$release")
+  "$scratch/distobs/bin/pytest" tests/release tests/test_harm.py || failed+=("$release")
   if $lowest; then
-    "$scratch/distobs/bin/pytest" -m "not slow" "${LIBRARY_TESTS[@]}" || failed+=("the lowest versions")
+    test_the_libraries "$torches/$release" || failed+=("the lowest versions")
   fi
 done
 if ((${#failed[@]})); then

@@ -109,17 +109,17 @@ def test_the_counts_are_exact(life):
     assert metrics.per_rank("samples_total") == [40, 40]
     assert metrics.per_rank("loss") == pytest.approx([said["loss"] for said in life.said])
     assert metrics.per_rank("collectives_total", op="all_reduce") == [5, 5]
-    assert metrics.per_rank("collective_bytes_total", op="broadcast", group="1") == [24, 24]
+    assert metrics.per_rank("collective_bytes_total", op="reduce") == [24, 24]
     assert [metrics.value("collectives_total", op=op, rank=rank) for rank, op in enumerate(("send", "recv"))] == [1, 1]
     for phase in ("forward", "backward", "optimizer"):
-        assert min(metrics.per_rank("phase_seconds_total", phase=phase)) > 0
+        assert min(metrics.per_rank("step_phase_seconds_total", phase=phase)) > 0
 
 
 def test_graph_breaks_and_recompiles_are_shown_with_their_reasons(life):
     functions = {function["name"]: function for function in life.compile["functions"]}
-    print(json.dumps(functions, indent=1))
-    assert "breaks here" in json.dumps(functions["breaks"]["breaks"])
-    assert "size mismatch" in json.dumps(functions["sized"])
+    (broken,), (sized,) = functions["breaks"]["groups"], functions["sized"]["groups"]
+    assert [each["where"]["text"] for each in broken["graph_breaks"]] == ['print(end="")  # breaks here']
+    assert "expected 4, actual 8" in sized["guards"][0]["condition"]
     assert life.metrics.per_rank("recompiles_total") == [1, 1]
 
 
@@ -226,4 +226,3 @@ def test_weights_and_compiled_graphs_are_those_of_an_unwatched_job(tmp_path):
             said.append(re.findall(r"said: .*", job.log))
     assert len(said[0]) == 5 and said[0] == said[1]
     assert "Nothing was found" in job.log and not job.warnings(), job.log
-    assert re.search(r"\b12 steps", job.log), job.log

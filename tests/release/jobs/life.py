@@ -51,7 +51,7 @@ for batch in toy.batches(5):
     dumper.step()
 dumper.flush()
 pair = dist.new_group([0, 1])
-dist.broadcast(torch.ones(6), 0, group=pair)
+dist.reduce(torch.ones(6), 0, group=pair)
 if rank:
     dist.recv(torch.ones(3), 0)
 else:

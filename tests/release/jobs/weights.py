@@ -8,7 +8,7 @@ import torch.distributed as dist
 import toy
 from torch._dynamo.utils import counters
 from torch.distributed import _functional_collectives
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
 class Breaks(torch.nn.Module):
@@ -34,8 +34,8 @@ train("compiled", torch.compile(model, backend="aot_eager"), optimizer)
 model = toy.network()
 train("one graph", torch.compile(model, backend="aot_eager", fullgraph=True), torch.optim.Adam(model.parameters()))
 model = toy.network()
-fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
-train("sharded", model, torch.optim.AdamW(model.parameters()))
+parallelize_module(model, dist.init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+train("tensor parallel", model, torch.optim.AdamW(model.parameters()))
 total = _functional_collectives.all_reduce(torch.ones(1), "sum", dist.group.WORLD)
 said.append(f"total {total.item()} threads {len(threading.enumerate())} random {torch.rand(1).item()}")
 if rank == 0:
