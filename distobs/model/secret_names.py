@@ -7,17 +7,18 @@ from functools import lru_cache
 ORDINARY, SUSPECT, SECRET = range(3)
 
 # Every name that is not ordinary holds one of these.
-STEMS = "pass|pwd|secret|token|key|cred|auth|sig|cookie|jwt|dsn|sas|pat|webhook|conn|headers|session"
+STEMS = "pass|pw|secret|token|key|cred|auth|sig|cookie|jwt|dsn|sas|pat|webhook|conn|headers|session"
 
-_PASSWORDS = ("password", "passwd", "passphrase", "secret", "credential", "credentials", "creds")
+_PASSWORDS = ("password", "passwords", "passwd", "passphrase", "secret", "credential", "credentials", "creds")
 _HEADERS = ("authorization", "cookie", "cookies")
-_ABBREVIATIONS = ("pass", "pwd", "pat", "auth", "jwt", "dsn", "sas")
+_ABBREVIATIONS = ("pass", "pw", "pwd", "pat", "auth", "jwt", "dsn", "sas")
 _SUSPECTS = ("secrets", "sig", "signature", "webhook", "headers", "sessionid")
 # A `key` that follows one of these is a secret, whatever it looks like.
 _KEY_KINDS = frozenset(
     """api access secret private account shared subscription license master encryption signing ssh auth client app
     application service storage session admin deploy sas hmac tls ssl wandb hf hub huggingface openai anthropic aws s3
-    gcp gcs azure comet neptune mlflow clearml kaggle github gitlab slack""".split()
+    gcp gcs azure comet neptune mlflow clearml kaggle github gitlab slack google gemini cohere groq mistral together
+    openrouter replicate langsmith datadog sentry stripe""".split()
 )
 # What a language model's tokens, a dictionary's keys and a step's passes are called.
 _ORDINARY_KINDS = frozenset(
@@ -70,7 +71,7 @@ def _of_word(word: str, before: str, is_last: bool) -> int:
 
 def is_password(name: str) -> bool:
     """People choose these, so they may be a number or hold spaces."""
-    return any(word.endswith(_PASSWORDS) or word in ("pwd", "pass") for word in words_of(name))
+    return any(word.endswith(_PASSWORDS) or word in ("pw", "pwd", "pass") for word in words_of(name))
 
 
 def is_header(name: str) -> bool:

@@ -19,8 +19,8 @@ _IN_URL = r"""(?:(?!://)[^\s"])"""
 # Secrets that are known by their own form. The first group stays.
 _FORMS = (
     r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)(?:[^-]|-(?!----))+",
-    # A URL's password may hold `/` and `@`. But `host.org:80/a@b` and `host:80/image@sha256:` have none.
-    r"""(://(?!(?:localhost|[\w-]{1,63}\.[\w.-]{1,200}):\d{1,5}/)[^/\s:\["]{0,256}:)"""
+    # A URL's password may hold `/` and `@`. But `host.org:80/?to=a@b` and `host:80/image@sha256:` have none.
+    r"""(://(?!(?:localhost|[\w-]{1,63}\.[\w.-]{1,200}):\d{1,5}/(?:[^\s@?]{0,256}\?|@))[^/\s:\["]{0,256}:)"""
     rf"(?:{_IN_URL}{{1,512}}?(?=@[\w-]{{1,63}}\.[\w.-]{{1,200}}[:/])|{_IN_URL}{{1,512}}(?=@(?!sha256:)))",
     r"(://)[^/\s:@]{16,512}(?=@)",
     r"(\w:)[^\s:]{1,128}(?=@tcp\()",
@@ -43,13 +43,13 @@ _SEPARATOR = rf"""(?x)
         (?P<block> : [ ]{{0,4}} (?:[|>][-+]?)? \r?\n (?P<indent>[ ]{{1,40}}) (?![ ]|[\w.-]{{1,64}}:\s) )
       | (?P<comparison> [=!]= )
       | (?P<assignment> :[ ]?(?:str|bytes|Optional\[str\]|str[ ]\|[ ]None)[ ]?= | => | := | = | %3[Dd] )
-      | (?P<colon> :(?![:/]) )
+      | (?P<colon> (?:provided)? :(?![:/]) )
     ) [ \t]{{0,40}}
   | (?P<item> {_QUOTE} , \s{{0,40}} )
   | (?P<tag> > (?=[^<\n]{{1,256}}</) )
   | (?P<space> (?:{_QUOTE})? (?:[ ]is:?)? [ \t]{{1,40}} (?:\\\n[ \t]{{0,40}})? )
 """
-_OPENING_QUOTES = rf"(?:Secret\w{{0,8}}\()?[bfru]{{0,2}}((?:{_QUOTE}){{1,8}})"
+_OPENING_QUOTES = rf"(?:Secret\w{{0,8}}\(|[\[(])?[bfru]{{0,2}}((?:{_QUOTE}){{1,8}})"
 # Punctuation ends a value only where something else follows: a password may hold any of it.
 _BARE = r"""(?:[^\s"'`\\&;,)\]}]|[&;,](?![\w.-]{1,40}=)(?=[^\s"'])|["'`)\]}](?=\w)|\\(?![nr"'\\]))+"""
 _REST_OF_LINE = r"""(?:[^\r\n"'`\\]|["'](?=\w)|\\(?![nr"'\\]))+"""
@@ -59,7 +59,7 @@ _CODE = (
     r"|[\[({]"
 )
 _NO_VALUE = (
-    r"(?i:none|null|nil|true|false|str|bytes|int|bool|lambda)|\W{0,4}"
+    r"(?i:none|null|nil|true|false|str|bytes|int|bool|lambda|token)|\W{0,4}"
     r"|<[\w|/ -]*>|\{[\w.]*\}?|\$\{?[A-Z_][A-Z0-9_]*\}?|\$\(.*"  # placeholders
 )
 _WORD = r"[A-Z]{1,14}|[A-Za-z][a-z]{1,13}(?:[A-Z][a-z]{2,13}){0,4}(?:\d{1,2}[a-z]?)?|[A-Za-z]?\d{0,6}"
@@ -100,13 +100,15 @@ def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
     before = text[max(0, found.start() - 48) : found.start()]
     if before.endswith("\\") and name[0] in "nrt":  # a line break in a repr
         name, before = name[1:], "\n"
+    if name.lower() == "key" and (kind := re.search(r"\b(?i:api|access|account|private|secret) $", before)):
+        name = kind[0] + name
     if secrecy(name) == ORDINARY:
         return None
     separator = re.compile(_SEPARATOR).match(text, found.end())
     if separator is None:
         return None
     start, is_flag = separator.end(), name.startswith("-")
-    if separator["item"] and not is_flag and not before.rstrip("\\\"'").endswith("("):
+    if separator["item"] and not is_flag and not before.rstrip("\\\"'").endswith(("(", "(b")):
         return None  # a list of names, and no pair such as `("password", "...")`
     if quotes := re.compile(_OPENING_QUOTES).match(text, start):
         start, pattern = quotes.end(), _quoted(quotes[1])
