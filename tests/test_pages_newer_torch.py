@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from distobs.agent import handlers
+from distobs.model.snapshot import Group
 from distobs.model.wire import Answer
 from distobs.web.pages import PAGES
 from distobs.web.pages.page import Asking
@@ -23,7 +24,8 @@ def build(name, answers, may_act=True, **arguments):
         return {rank: Answer(200, json.dumps(answers.get((handler, rank), {})).encode()) for rank in ranks}
 
     job = mock.Mock(all_ranks=[0, 1, 2])
-    job.fan_out.handler, job.snapshot().ranks = handler, {}
+    job.fan_out.handler = handler
+    job.snapshot().ranks = dict.fromkeys(job.all_ranks, mock.Mock(groups={"0": Group([(0, 3, 1)], "")}))
     asking = Asking(job, [0, 1], Query(arguments, PAGES[name].arguments), 1, may_act)
     return asyncio.run(PAGES[name].build(asking)), calls
 
@@ -53,3 +55,26 @@ def test_an_older_torch_does_not_pass_gloo_off_as_another_backend():
         return asyncio.run(handlers.call(rank, None, "fr_trace_json", f"backend={backend}", 1, b""))
 
     assert (ask("nccl").reason, ask("nccl").text, ask("gloo").status) == ("absent", "too old", 200)
+
+
+@pytest.mark.parametrize(("completed", "missing"), [("7", []), ("-1", [1])])
+def test_a_dump_without_the_finished_operations_does_not_show_that_one_was_never_issued(completed, missing):
+    entry = {"process_group": ["0", ""], "collective_seq_id": 7, "profiling_name": "gloo:all_reduce", "retired": False}
+    dumps = [{"entries": [entry]}, {"pg_status": {"0": {"last_completed_collective": completed}}}]
+    result, _ = build("fr_trace", {("fr_trace_json", rank): dump for rank, dump in enumerate(dumps)})
+    assert result.data["groups"][0]["collectives"][0]["missing"] == missing
+
+
+@pytest.mark.parametrize(
+    ("torchs", "ours", "chosen"),
+    [
+        (Answer(200, b'{"retired":true}'), Answer(200, b"all"), 0),
+        (Answer(200, b'{"retired":false}'), Answer(200, b"all"), 1),
+        (Answer(200, b'{"retired":false}'), Answer.failure("timeout", "the GIL is held"), 0),
+        (Answer(200, b"{}"), Answer.failure("absent", "it is off"), 1),
+        (Answer.failure("absent", "no handler"), Answer.failure("timeout", "the GIL is held"), 1),
+    ],
+)
+def test_gloos_recorder_comes_from_the_handler_that_can_say_most(torchs, ours, chosen):
+    rank = mock.Mock(lacks={}.get, call=mock.AsyncMock(side_effect=[torchs, ours]))
+    assert asyncio.run(handlers.call(rank, None, "fr_trace_json", "", 1, b"")) is (torchs, ours)[chosen]

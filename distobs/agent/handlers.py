@@ -33,10 +33,19 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
     # An older torch would ignore the argument, and pass gloo's operations off as that back end's.
     if names_another_backend(name, query) and (reason := rank.lacks(name) or rank.lacks("backend")):
         return Answer.failure("absent", reason)
-    answer = await rank.call("distobs_profile" if name == "torch_profile" else name, query, timeout, body)
-    if name == "fr_trace_json" and answer.reason == "absent" and not rank.lacks(name):
-        return await rank.call("distobs_fr_trace_json", query, timeout)
-    return answer
+    if name == "fr_trace_json" and not names_another_backend(name, query) and not rank.lacks(name):
+        return await _gloos_recorder(rank, timeout)
+    return await rank.call("distobs_profile" if name == "torch_profile" else name, query, timeout, body)
+
+
+async def _gloos_recorder(rank: Rank, timeout: float) -> Answer:
+    """torch's handler comes first, as it needs no GIL. But there is none before 2.10, and from 2.16 on it leaves out
+    the finished operations."""
+    torchs = await rank.call("fr_trace_json", "", timeout)
+    if torchs.reason not in ("", "absent") or b'"retired":true' in torchs.body:
+        return torchs
+    ours = await rank.call("distobs_fr_trace_json", "", timeout / 2)
+    return ours if torchs.reason or ours.reason in ("", "absent") else torchs
 
 
 def _masked_heading(line: str, rank: Rank) -> str:

@@ -27,6 +27,7 @@ from distobs.probe.source import Source
 from distobs.probe.threads import without_signals
 
 _EXIT_WAIT_SECONDS = 10.0
+_RECORDS_BY_DEFAULT = "2.11"  # the first release whose flight recorder is on for gloo
 
 
 class Handlers(Source):
@@ -75,11 +76,12 @@ class Handlers(Source):
             server.let_go()
 
     def _flight_recorder(self, _: Request) -> Reply:
-        """For torch 2.8 and 2.9, which can record gloo's operations but have no handler for them."""
+        """Gloo's, for where torch has no handler for it, or one that does not give all of it."""
         with self._dumping:
             dump: bytes = interfaces.find("_C._distributed_c10d._dump_fr_trace_json")()
-        sizes = {os.environ.get(name) for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")}
-        if b'"entries"' not in dump and sizes <= {None, "0"}:
+        size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+        is_off = size == "0" if size else torch.__version__ < _RECORDS_BY_DEFAULT
+        if is_off and b'"entries"' not in dump:
             remedy = "TORCH_FR_BUFFER_SIZE=2000 turns it on, and /collectives needs none"
             return 404, f"the flight recorder of torch {torch.__version__} is off; {remedy}".encode()
         return 200, dump

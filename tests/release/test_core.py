@@ -56,7 +56,7 @@ def life(tmp_path_factory):
         "DISTOBS_DUMPER_ENABLE_OUTPUT_CONSOLE": "0",
         "DISTOBS_DUMPER_DIR": str(folder / "dumps"),
         "DISTOBS_DUMPER_EXP_NAME": "own",
-        "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.8 and 2.9 keep none by default
+        "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.8 to 2.10 keep none by default
         "TORCH_FR_DUMP_TEMP_FILE": str(folder / "recorder_"),
         "OTEL_TRACES_SAMPLER": "always_on",
     }
@@ -178,7 +178,8 @@ def test_the_other_pages_and_the_scripts_own_answer(life):
 def test_the_flight_recorder_shows_who_is_missing_and_only_for_its_own_backend(life):
     assert (life.other_backend["absent"], life.other_backend["groups"]) == (not has("fr_dump_file"), [])
     if has("fr_trace"):
-        newest = life.documents["fr_trace"]["groups"][0]["collectives"][0]
+        newest, *older = life.documents["fr_trace"]["groups"][0]["collectives"]
+        assert {row["state"] for row in older} == {"completed"}
         assert (newest["state"], newest["missing"]) == ("in flight", [1])
 
 

@@ -64,12 +64,20 @@ async def tables(handler: str, query: str, asking: Asking) -> Result:
                 group["entries"].setdefault(entry["collective_seq_id"], {})[rank] = entry
             elif not entry.get("retired"):
                 transfers.append({"rank": rank, "group": name, "op": entry["profiling_name"], "input": _input(entry)})
+    # With only unfinished entries at hand, a rank that lacks one may just as well have finished it.
+    whole = {rank for rank, dump in dumps.items() if query != ONLY_ACTIVE and not _omits_the_finished(dump)}
     for group in groups.values():
-        # With only unfinished entries at hand, a rank that lacks one may just as well have finished it.
-        expected = [] if query == ONLY_ACTIVE else [rank for rank in group["ranks"] if rank in dumps]
+        expected = [rank for rank in group["ranks"] if rank in whole]
         group["collectives"] = _rows(group.pop("entries"), expected)
     data = {"groups": list(groups.values()), "transfers": transfers}
     return Result("flight_recorder.html", data, lambda: _text(data), asking.ranks, failures)
+
+
+def _omits_the_finished(dump: dict[str, Any]) -> bool:
+    finished_some = any(
+        int(each.get("last_completed_collective", 0)) > 0 for each in dump.get("pg_status", {}).values()
+    )
+    return finished_some and not any(entry.get("retired") for entry in dump.get("entries", ()))
 
 
 def _input(entry: Entry) -> str:
