@@ -32,6 +32,15 @@ def _unsupported() -> Counter[str]:
     return Counter(_dynamo("counters", {}).get("unimplemented", {}))
 
 
+def _cache_lookups() -> Counter[tuple[str, str]]:
+    """Dynamo's own running totals, by cache and result."""
+    counters, lookups = _dynamo("counters", {}), Counter[tuple[str, str]]()
+    for result in ("hit", "miss"):
+        lookups["fx_graph", result] = counters.get("inductor", {}).get(f"fxgraph_cache_{result}", 0)
+        lookups["aot_autograd", result] = counters.get("aot_autograd", {}).get(f"autograd_cache_{result}", 0)
+    return lookups
+
+
 def hit_the_limit(metrics: Any) -> bool:
     """Whether Dynamo refused to compile the function once more. Older releases call the limit the cache's size."""
     failure = f"{metrics.fail_type} {str(metrics.fail_reason)[:60]}".lower().replace("_", "").replace(" ", "")
@@ -69,6 +78,7 @@ class Frames:
     def __init__(self) -> None:
         self.report = Report()
         self._thread = _Thread()
+        self._lookups_seen = _cache_lookups()
         self._places: dict[str, Place] = {}  # by frame number: only a first forward compilation names its code
 
     @property
@@ -80,6 +90,7 @@ class Frames:
 
     def forget_unfinished(self) -> None:
         self._thread, self.report.in_progress = _Thread(), {}
+        self._lookups_seen = _cache_lookups()
 
     def signpost_event(self, category: str = "", name: str = "", parameters: Any = None, *_: Any, **__: Any) -> None:
         if name == "_convert_frame_assert._compile" and parameters:
@@ -148,8 +159,7 @@ class Frames:
         now, wall = time.monotonic(), time.time()
         start = (fact("start_time_us") or 0) / 1e6 or wall - seconds
         began = now - max(wall - start, seconds)
-        taken = self._take_phases(start)
-        phases, stages = nest(taken, seconds, kind if kind in ("backward", "runtime") else "dynamo")
+        phases, stages = nest(self._take_phases(start), seconds, kind if kind in ("backward", "runtime") else "dynamo")
         done = Compilation(compile_id, kind, self.place(compile_id, fact), clock.steps, seconds, stages)
         if kind in ("recompile", "limit"):
             condition, where = texts.guard(recompile_reason(metrics, done.place))
@@ -159,7 +169,7 @@ class Frames:
         if fact("fail_type") and kind != "limit":
             _note_failure(done, fact)
         if not hasattr(metrics, "inductor_fx_local_cache_hit_count"):  # before torch 2.11
-            _note_caches_from_phases(done, taken)
+            self._note_counted_lookups(done)
         self._note_caches(done, fact)
         self._thread.reported = True
         _count(done)
@@ -190,6 +200,13 @@ class Frames:
                 found.append(item)
         thread.breaks_before = len(known) if thread.breaks_before is not None else None
         return found
+
+    def _note_counted_lookups(self, done: Compilation) -> None:
+        lookups = _cache_lookups()
+        for (cache, result), count in (lookups - self._lookups_seen).items():
+            tally("compile_cache_total", count, cache=cache, result=result)
+            done.caches[result] += count
+        self._lookups_seen = lookups
 
     def _note_caches(self, done: Compilation, fact: Callable[[str], Any]) -> None:
         for prefix, cache in _CACHES.items():
@@ -223,13 +240,6 @@ def _kind(fact: Callable[[str], Any]) -> str:
     if fact("is_forward") is False:
         return "backward"
     return "recompile" if fact("cache_size") or fact("recompile_reason") else "first"
-
-
-def _note_caches_from_phases(done: Compilation, phases: list[Phase]) -> None:
-    for phase in phases:
-        if phase.name in _CACHE_OF_PHASE and phase.cache in ("hit", "miss"):
-            tally("compile_cache_total", cache=_CACHE_OF_PHASE[phase.name], result=phase.cache)
-            done.caches[phase.cache] += 1
 
 
 def _note_failure(done: Compilation, fact: Callable[[str], Any]) -> None:
