@@ -55,7 +55,7 @@ def entries(mapping: Any) -> dict[Any, Any]:
     if type(mapping) is dict:
         return mapping
     if is_a(mapping, UserDict):
-        mapping = fields(mapping).get("data")
+        return entries(data) if is_a(data := fields(mapping).get("data"), dict) else {}
     return dict(dict.items(mapping)) if is_a(mapping, dict) else {}
 
 

@@ -67,7 +67,7 @@ class Session:
             self._attach(position)
 
     def _wait_as_launcher(self) -> None:
-        if not self.folder:
+        if not self.file_stem:  # it has never been a rank
             launcher_exit.wait_for_agent()
 
     def torch_imported(self) -> None:

@@ -21,7 +21,7 @@ class _StandIn:
         if type(original) is BuiltinFunctionType:
             self.__module__, self.__doc__ = original.__module__, original.__doc__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._listener(sys._getframe().f_back, (*args, *kwargs.values()))
         return self._original(*args, **kwargs)
 
