@@ -1,4 +1,4 @@
-"""Real faults and healthy jobs, judged by the scorer; and the recorded evidence of all the other cases."""
+"""Real jobs, judged by the scorer; and the recorded evidence of the other faults. See also test_healthy_runs.py."""
 
 import json
 import zipfile
@@ -13,13 +13,13 @@ from distobs.model import runtime
 from faults import score
 
 TESTS = Path(__file__).parent
-CASES = {path.stem: path for path in TESTS.glob("faults/**/*.py")}
-# One of each kind. rank_missing and node_unreachable take two nodes, and are in test_nodes.py.
-REAL = [
-    "killed", "gil_held", "shape_mismatch", "silent_skip", "send_before_recv", "stream_dries_up", "slow_forward",
-    "recompiles", "memory_leak", "nan_on_one_rank", "nccl_settings_differ", "ddp_bypassed", "healthy_accumulation",
-    "healthy_grad_scaler", "healthy_pipeline",
-]  # fmt: skip
+CASES = {path.stem: path for path in TESTS.glob("faults/**/*.py") if score.is_case(path)}
+# One of each kind, with the fewest ranks that show it. rank_missing and node_unreachable are in test_nodes.py.
+REAL = {
+    "killed": 3, "gil_held": 2, "silent_skip": 3, "send_before_recv": 2, "stream_dries_up": 3, "slow_forward": 2,
+    "recompiles": 3, "memory_leak": 2, "nan_on_one_rank": 3, "nccl_settings_differ": 3, "no_sync_around_forward": 2,
+    "healthy_late_averaging": 2,
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -27,7 +27,8 @@ def test_a_real_job(name, monkeypatch):
     # How soon a finding comes is for `make score` to judge, on a machine that does nothing else.
     monkeypatch.setattr(score, "FAULT_DEADLINE_S", 140)
     case = score.Case(CASES[name])
-    with score.Job(case.anonymous, case.world) as job:
+    sooner = {"DISTOBS_GROWTH_AFTER": "5"} if name == "memory_leak" else {}
+    with score.Job(case.anonymous, str(REAL[name]), **case.settings, **sooner) as job:
         result = (score.score_healthy if case.healthy else score.score_fault)(case, job)
         log, folders = (
             (job.folder / "log").read_text(),
@@ -59,5 +60,5 @@ def test_a_recorded_bundle_of_format_version_1(path):
 
 
 def test_every_fault_is_run_or_recorded():
-    faults = {name for name in CASES if not name.startswith("healthy")} - {"score", "score_outside", "toy", "record"}
+    faults = {name for name in CASES if not name.startswith("healthy")}
     assert faults <= {*REAL, *(path.stem for path in TESTS.glob("bundles/*.zip"))}

@@ -92,10 +92,12 @@ async def record_healthy(case, state_dir):
     aggregator = RecordingAggregator(config.load(variables | shared | {"DISTOBS_DIR": state_dir}))
     await aggregator.server.start(None)
     address = f"127.0.0.1:{await aggregator.server.listen(0)}"
-    aggregator.spawn(aggregator.repeat(aggregator.look, TICK_SECONDS, aggregator.stirred))
     with Job(case.anonymous, case.world, DISTOBS_AGGREGATOR=address, **variables, **shared) as job:
-        status = await asyncio.to_thread(job.process.wait, CASE_DEADLINE_S)
-        assert status == 0, (job.folder / "log").read_text()
+        deadline = time.time() + CASE_DEADLINE_S
+        while job.process.poll() is None and time.time() < deadline:
+            await aggregator.look()
+            await asyncio.sleep(TICK_SECONDS)
+        assert job.process.poll() == 0, (job.folder / "log").read_text()
         await aggregator.watch.look(final=True)
         text = scrub("\n".join(map(compact, aggregator.rounds)), job.folder)
     await aggregator.server.stop()
