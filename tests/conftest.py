@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.jobs import Job
+from support.jobs import TESTS, Job
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -23,6 +23,12 @@ def pytest_sessionstart(session):
     """Under PYTHONDONTWRITEBYTECODE, every process of every job would otherwise compile distobs anew."""
     if not hasattr(session.config, "workerinput"):
         compileall.compile_dir(Path(__file__).parent.parent / "distobs", quiet=2)
+
+
+@pytest.fixture
+def plain_python(monkeypatch):
+    """Jobs start and end as a user's do, without the savings of support/startup."""
+    monkeypatch.setattr("support.jobs.PYTHON_PATH", str(TESTS))
 
 
 @pytest.fixture

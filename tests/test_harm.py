@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("plain_python")
+
 PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)  # tests/release/run.sh names another
 PROGRAMS = sorted(path for path in (Path(__file__).parent / "harm").glob("*.py") if path.stem != "tiny")
 

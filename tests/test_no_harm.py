@@ -12,6 +12,8 @@ import requests
 
 from support.jobs import PYTHON, need, torchrun
 
+pytestmark = pytest.mark.usefixtures("plain_python")
+
 TRAIN = """
     import hashlib, random, numpy
     rank = toy.join()
@@ -123,8 +125,10 @@ def test_weights_random_state_and_collectives_are_identical_and_the_model_loads_
 
 def test_torch_compile_sees_no_difference(launch, tmp_path):
     need("g++")
+    # Trying out vector instructions and precompiling headers would take longer than the one kernel does.
+    sooner = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     jobs = [
-        launch(COMPILE, watched=watched, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / f"cache{watched}"))
+        launch(COMPILE, watched=watched, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / f"cache{watched}"), **sooner)
         for watched in (True, False)
     ]
     (watched,), (plain,) = map(outcome, jobs)

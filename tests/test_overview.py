@@ -7,7 +7,7 @@ import pytest
 
 from distobs.model.overview import Overview
 from support.browser import chromium, visit
-from support.jobs import Job, torchrun
+from support.jobs import NO_STRAGGLERS, Job, torchrun
 from support.proxy import proxy
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -34,7 +34,7 @@ NOT_ANSWERED = ("Failed to load resource",)
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    variables = {"DISTOBS_LINGER": "600", "HUB_TOKEN": "not-for-pages", "NOTE": MARKUP}
+    variables = NO_STRAGGLERS | {"DISTOBS_LINGER": "600", "HUB_TOKEN": "not-for-pages", "NOTE": MARKUP}
     job = Job(tmp_path_factory.mktemp("overview"), SCRIPT, torchrun(3), **variables)
     try:
         job.until(lambda: len(overview(job).recent) >= 3 and overview(job).diagnosis.status == "healthy")

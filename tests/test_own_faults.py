@@ -12,8 +12,8 @@ import pytest
 
 from support import ordeals, unprivileged
 from support.hosts import Network
-from support.jobs import need, torchrun
-from support.ordeals import EVERY_PAGE, PATIENT, TRAIN, assert_ends_as_without_distobs, static, watched
+from support.jobs import PATIENT, need, torchrun
+from support.ordeals import EVERY_PAGE, TRAIN, assert_ends_as_without_distobs, static, watched
 
 # The probe's own write runs into a page that it may not touch, which kills the rank in the middle of the copy.
 TEAR = """

@@ -3,14 +3,13 @@
 import json
 import os
 import signal
-import time
 
 import psutil
 
 from support import ordeals
 from support.hosts import Network
-from support.jobs import torchrun
-from support.ordeals import PATIENT, TRAIN, watched
+from support.jobs import PATIENT, torchrun
+from support.ordeals import watched
 
 SHARED = {"DISTOBS_TOKEN": "shared-token"}
 WITHOUT_TORCH = "import os\nfrom support.steering import gate\n"
@@ -39,11 +38,20 @@ def test_the_bundles_of_the_others_name_rank_0s_lost_node(tmp_path):
 
 
 def test_under_serve_the_verdict_on_rank_0s_lost_node_stays_live(tmp_path):
+    """The node is lost after step 1, when the survivor's wait is hardest to see: DDP rebuilds its buckets in C++."""
+    source = """
+        toy.join()
+        model, optimizer = toy.ddp()
+        for batch in toy.batches():
+            toy.train_step(model, optimizer, batch)
+            gate("lost")
+    """
     with Network(tmp_path, count=3) as network:
-        server = network.launch(2, TRAIN, ["distobs", "serve"], watched=False, **SHARED | PATIENT)
-        first, second = ordeals.start(network, DISTOBS_AGGREGATOR=server.url, **SHARED)
-        watched(server)
+        server = network.launch(2, source, ["distobs", "serve"], watched=False, **SHARED | PATIENT)
+        first, second = ordeals.start(network, source=source, DISTOBS_AGGREGATOR=server.url, **SHARED)
+        server.metrics(lambda metrics: metrics.per_rank("steps_total") == [1, 1])
         lose(first)
+        second.open_gate("lost")
         finding = server.finding("node_unreachable")
         assert (finding["ranks"], "node0" in finding["summary"]) == ([0], True)
         server.until(lambda: server.finding("node_unreachable")["waiting_ranks"] == [1])
@@ -65,7 +73,8 @@ def test_serve_blames_no_node_for_its_own_pause_and_keeps_the_run_across_a_resta
     (before,) = server.metrics(lambda metrics: metrics.value("restarts_total") == 1).find("restarts_total")
     job.until(lambda: job.state()["attempt"] == 1)
     server.process.send_signal(signal.SIGSTOP)
-    time.sleep(6.5)  # long enough for the agent to hang up, and to count as silent
+    # The agent hangs up only after a silence that is long enough for it to count as lost.
+    job.metrics(lambda metrics: metrics.value("aggregator_connected") == 0, "/node/metrics")
     server.process.send_signal(signal.SIGCONT)
     server.metrics(lambda metrics: metrics.per_rank("rank_up") == [1])
     assert "stopped reporting" not in server.log

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import hashlib
 import json
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,7 +36,7 @@ def named(job, most_asked):
 
     def complete():
         finding = job.finding("rank_stuck")
-        unasked = sum(int(line.split()[5]) for line in finding["evidence"] if line.startswith("By their counts"))
+        unasked = sum(map(int, re.findall(r"(\d+) more ranks?", "\n".join(finding["evidence"]))))
         victims = [rank for rank in range(job.world_size) if rank != CULPRIT]
         return finding["waiting_ranks"] == victims and job.world_size - unasked <= most_asked and finding
 
@@ -44,6 +45,7 @@ def named(job, most_asked):
     return finding
 
 
+@pytest.mark.slow
 def test_a_simulated_job_is_served_whole_outlasts_silent_nodes_and_has_its_stuck_rank_named():
     with SimulatedJob(RANKS) as job:
         job.tell("prepare")
@@ -69,6 +71,7 @@ def test_a_simulated_job_is_served_whole_outlasts_silent_nodes_and_has_its_stuck
         assert (finding["ranks"], finding["cause"], finding["where"][0]["function"]) == ([CULPRIT], "blocked", "hang")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hangs", "cause", "most_asked"), [("host", "blocked", 40), ("device", "device", 288)])
 def test_a_stuck_simulated_rank_is_named_when_hosts_run_ahead_of_their_devices(hangs, cause, most_asked):
     with SimulatedJob(288, DISTOBS_STALL_AFTER="1.5") as job:

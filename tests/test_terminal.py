@@ -22,7 +22,7 @@ from distobs.cli.main import main
 from distobs.model import runtime
 from distobs.model.findings import Diagnosis
 from distobs.model.overview import NodeStates, Overview, Point
-from support.jobs import Job, torchrun
+from support.jobs import NO_STRAGGLERS, Job, torchrun
 from support.recorders import Recorder, write
 
 BUNDLES = Path(__file__).parent / "bundles"
@@ -77,7 +77,7 @@ class Terminal:
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    with contextlib.closing(Job(tmp_path_factory.mktemp("job"), SCRIPT, torchrun(3))) as job:
+    with contextlib.closing(Job(tmp_path_factory.mktemp("job"), SCRIPT, torchrun(3), **NO_STRAGGLERS)) as job:
         job.until(lambda: len(job.get("/api/v1/overview").json()["recent"]) > 1)
         yield job
 

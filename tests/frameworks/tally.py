@@ -14,21 +14,23 @@ from support.steering import reached
 
 STEP_SECONDS = 0.05
 counts = collections.Counter()
-_calls = itertools.count()
+_step_times = []
 held = threading.Lock()
 held.acquire()
 
 
 def time_to_hang():
     """Called once in each step, which it paces. True on rank 1, once the test has asked."""
-    if next(_calls) == 2:
+    _step_times.append(time.monotonic())
+    if len(_step_times) == 3:
         print("training begins", file=sys.stderr, flush=True)
         reached("training")
     time.sleep(STEP_SECONDS)
     if dist.get_rank() != 1 or not os.path.exists("hang.gate"):
         return False
     print("the hang begins", file=sys.stderr, flush=True)
-    reached("hang", **counts)
+    longest_step = max(later - earlier for earlier, later in itertools.pairwise(_step_times))
+    reached("hang", counts=counts, longest_step=longest_step)
     return True
 
 

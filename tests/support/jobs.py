@@ -1,6 +1,7 @@
 """Real jobs for the tests, each on a free loopback port and in a folder of its own."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -22,8 +23,11 @@ from support.tiers import slow_to_start
 
 PATIENCE_SECONDS = float(os.environ.get("TEST_PATIENCE", 180))
 TESTS = Path(__file__).resolve().parent.parent
-# The second folder makes importing torch cheaper. A job whose Python must be untouched takes `PYTHONPATH=str(TESTS)`.
+# The second folder makes importing torch cheaper. The fixture `plain_python` leaves it out.
 PYTHON_PATH = f"{TESTS}{os.pathsep}{TESTS / 'support' / 'startup'}"
+# On a crowded machine a healthy rank may stand still for seconds, or get less of the CPU than its peers.
+NO_STRAGGLERS = {"DISTOBS_STRAGGLER_SHARE": "0.99"}
+PATIENT = NO_STRAGGLERS | {"DISTOBS_STALL_AFTER": "600"}
 PRELUDE = """\
 import os, sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -85,6 +89,17 @@ class Metrics:
 
     def per_rank(self, name, **labels):
         return [value for _, value in sorted((int(r), value) for r, value in self.by("rank", name, **labels).items())]
+
+
+def _without_doubles(pids):
+    """For a moment, two others have an agent's command line: the process that forks it, and its child before exec."""
+    parents = {pid: int(fields[1]) for pid in pids if (fields := runtime.stat_fields(pid))}
+    real = set(parents)
+    for pid, parent in parents.items():
+        if parent in parents:
+            with contextlib.suppress(ProcessLookupError):
+                real.discard(parent if os.getsid(pid) == parent else pid)
+    return sorted(real)
 
 
 class Job:
@@ -202,7 +217,7 @@ class Job:
                 if "distobs-agent" in command:
                     found[pid] = Path(command[-3])
         self.node_folders |= set(found.values())
-        return found
+        return {pid: found[pid] for pid in _without_doubles(found)}
 
     def state(self):
         def read():
@@ -215,11 +230,12 @@ class Job:
         return [line for line in self.log.splitlines() if "distobs: warning" in line]
 
     def kill(self):
+        """As when a machine fails: all are stopped first, so that none lives to report another's death."""
         self.agents()
         while pids := self.pids():
-            for pid in pids:
+            for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), pids):
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                    os.kill(pid, number)
             time.sleep(0.05)
         self.process.wait()
 

@@ -12,7 +12,7 @@ import time
 import requests
 
 from distobs.web.pages import PAGES
-from support.jobs import Job, torchrun
+from support.jobs import PATIENT, Job, torchrun
 
 # Each attempt starts afresh, so the weights depend on the world size and the number of steps alone.
 TRAIN = """
@@ -38,8 +38,6 @@ reached("done", steps=steps, weights=weights)
 dist.barrier()
 dist.destroy_process_group()
 """
-# On a crowded machine a healthy rank may stand still for seconds.
-PATIENT = {"DISTOBS_STALL_AFTER": "600", "DISTOBS_STRAGGLER_SHARE": "0.99"}
 EVERY_PAGE = [
     *("/", "/metrics", "/node/metrics", "/sd", "/timeline", "/incidents", "/ranks/0", "/ranks/1", "/ranks/1/stacks"),
     *(f"/api/v1/{name}" for name in ("diagnosis", "overview", "status", "ranks", "stacks", "incident")),
