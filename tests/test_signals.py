@@ -136,7 +136,14 @@ def test_a_guard_lets_through_what_another_thread_has_sent():
         exec(hook, scope)
 
 
-@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: os.read(-1, 1), lambda: plain(1, None)])
+def ignores_an_argument(self, protocol):
+    del protocol
+    raise TypeError("cannot be pickled")
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda: ignores_an_argument(None, 2), lambda: 1 / 0, lambda: os.read(-1, 1), lambda: plain(1, None)]
+)
 def test_an_ordinary_error_is_no_interruption(fault):
     with pytest.raises(Exception) as caught:
         fault()

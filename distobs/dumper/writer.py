@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import queue
@@ -48,6 +49,7 @@ class Writer:
         self._freed = threading.Condition(self._lock)
         self._jobs: queue.SimpleQueue[tuple[Work, Room | None]] = queue.SimpleQueue()
         self._thread: int | None = None
+        self._bell = threads.Bell(IDLE_SECONDS)
         self._exiting = False
         # A fork passes the turnstile first, so that a long queue cannot keep it from `_working`.
         self._turnstile, self._working = threading.RLock(), threading.RLock()
@@ -120,24 +122,27 @@ class Writer:
             self._do(work, room)
             return
         self._jobs.put((work, room))
+        self._bell.ring()
         if self._exiting:
             self.finish()
 
     def _start(self) -> bool:
         with self._lock, interrupts.suppress(RuntimeError):  # no more threads, or none while the interpreter ends
             if self._thread is None:
-                self._thread = threads.start_hidden(self._serve)
+                self._thread = threads.repeat_hidden(self._bell.wait, self._serve)
                 # A forked multiprocessing child runs these finalizers, but no atexit handlers.
                 multiprocessing.util.Finalize(None, self.finish, exitpriority=200)
         return self._thread is not None
 
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._do(*self._jobs.get(timeout=IDLE_SECONDS))
-            except queue.Empty:
-                with self._lock:
-                    self.pool.shrink(0, pinned_too=False)
+    def _serve(self, called: bool) -> bool:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._do(*self._jobs.get_nowait())
+        if not called:
+            with self._lock:
+                self.pool.shrink(0, pinned_too=False)
+        threads.unlist()
+        return True
 
     def _do(self, work: Work, room: Room | None) -> None:
         try:
@@ -162,6 +167,7 @@ class Writer:
             return True
         done = threading.Event()
         self._jobs.put((done.set, None))
+        self._bell.ring()
         return done.wait(timeout)
 
     def finish(self) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import select
 import subprocess
 import sys
 import time
@@ -13,7 +13,7 @@ from pathlib import Path
 from distobs.model import runtime
 
 _LONGEST_PAUSE_SECONDS = 60.0
-_FORK_SECONDS = 2.0
+_FORK_POLLS, _POLL_SECONDS = 400, 0.005
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 # It forks, so that the agent is no child of a rank, which may wait for or kill its children. The paths that it is
 # given come last: the agent may run under the script's interpreter, and must then find this same copy of distobs.
@@ -63,8 +63,11 @@ class AgentStarter:
             pass_fds=[lock],
             start_new_session=True,
         )
-        with contextlib.suppress(subprocess.TimeoutExpired):  # or the script's own `os.wait()` would get it
-            self._child.wait(_FORK_SECONDS)
+        # Reap it, or the script's own `os.wait()` would. `wait` with a timeout calls `time.sleep`, which tests mock.
+        for _ in range(_FORK_POLLS):
+            if self._child.poll() is not None:
+                return
+            select.select([], [], [], _POLL_SECONDS)
 
     def _command(self) -> list[str]:
         python = self.environ.get(runtime.PYTHON_VARIABLE)

@@ -48,7 +48,7 @@ class HandlerServer:
         """In a forked child, where a shutdown would end the parent's server."""
         self._listener.close()
 
-    def _accept_request(self) -> bool:
+    def _accept_request(self, _: object) -> bool:
         if self._stopped:
             self._listener.close()
             return False

@@ -61,10 +61,12 @@ def _is_handler(frame: FrameType) -> bool:
         return True
     if origin(code.co_filename) == MACHINERY:
         return False
-    deleted_an_argument = any(name not in variables for name in names)
+    # As in `del signum, frame`, or `del frame`.
+    deleted_its_frame = len(names) >= 2 and names[-1] not in variables
+    deleted_its_frame = deleted_its_frame and type(variables.get(names[-2], 0)) is int
     handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
     installed = [getattr(each, "__code__", None) for each in handlers if type(each) in (FunctionType, MethodType)]
-    return deleted_an_argument or code in installed
+    return deleted_its_frame or code in installed
 
 
 def pass_on(error: BaseException) -> None:

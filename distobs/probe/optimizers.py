@@ -71,7 +71,10 @@ class Optimizers:
     @opaque
     def skipped(self, optimizer: Any) -> None:
         """A GradScaler found overflowed gradients. The step still counts."""
+        if not passive.is_a(optimizer, Optimizer):
+            return
         try:
+            optimizer = passive.fields(optimizer).get("optimizer", optimizer)
             if self.source.on and (optimizer is self._counted() or self._elect(optimizer)):
                 clock.switch(clock.phase)
                 self._count(optimizer)
@@ -164,6 +167,12 @@ def _time(step: Any) -> None:
             inner.cell_contents = _TimedStep(inner.cell_contents)
 
 
+@opaque
+def _created(optimizer: Optimizer) -> None:
+    clock.count_by(BY_OPTIMIZER)
+    _time(passive.stored(optimizer, "step"))  # a class that came in a pickle is wrapped already
+
+
 def _is_torchs_wrapper(function: FunctionType) -> bool:
     """By its names, which stay the same in a copy that another process has pickled."""
     return "func" in function.__code__.co_freevars and "_optimizer_step_code" in function.__code__.co_names
@@ -181,6 +190,7 @@ def install(source: Source) -> None:
     optimizers.source = source
     tracing, hook_step = _tracing, Optimizer.profile_hook_step
 
+    @transparent
     def hooking(func: Any) -> Any:
         wrapper = hook_step(func)
         if not tracing():
@@ -191,8 +201,7 @@ def install(source: Source) -> None:
         def call(self: Any) -> Any:
             original(self)
             if not tracing():
-                clock.count_by(BY_OPTIMIZER)
-                _time(passive.stored(self, "step"))  # a class that came in a pickle is wrapped already
+                _created(self)
 
         return call
 
@@ -202,8 +211,8 @@ def install(source: Source) -> None:
                 return original(self, optimizer, *args, **kwargs)
             stepped = optimizers.stepped
             result = original(self, optimizer, *args, **kwargs)
-            if optimizers.stepped == stepped and passive.is_a(optimizer, Optimizer):
-                optimizers.skipped(passive.fields(optimizer).get("optimizer", optimizer))
+            if optimizers.stepped == stepped:
+                optimizers.skipped(optimizer)
             return result
 
         return call

@@ -38,7 +38,7 @@ def stored(thing: object, name: str) -> Any:
 
 
 def contents(container: Any) -> Any:
-    """What a tuple, list or dict holds, as the built-in type would iterate it. Nothing for any other object."""
+    """What a tuple, list, dict or UserDict holds, as a built-in type would iterate it. Nothing for anything else."""
     kind = type(container)
     if kind is list or kind is tuple:
         return container
@@ -47,7 +47,8 @@ def contents(container: Any) -> Any:
     for base in (tuple, list):
         if _is_subclass(base, kind):
             return base.__iter__(container)
-    return entries(container).values()
+    data = fields(container).get("data") if _is_subclass(UserDict, kind) else None
+    return dict.values(data) if is_a(data, dict) else ()  # type: ignore[arg-type]
 
 
 def entries(mapping: Any) -> dict[Any, Any]:

@@ -51,7 +51,7 @@ class Session:
         self._variables: dict[str, str] = {}
         self._parent: identity.Parent | None = None
         self._attachments = itertools.count()
-        self._stopping = threading.Event()
+        self._stop_beating = threads.Bell(HEARTBEAT_SECONDS)
         self._fork_hook_set = False
 
     def boot(self) -> None:
@@ -275,14 +275,13 @@ class Session:
             from distobs.probe.registry import RegistryBridge
 
             chores.append(RegistryBridge().copy)
-        self._stopping.set()
-        self._stopping = threading.Event()
-        pause = partial(time.sleep, HEARTBEAT_SECONDS)
-        self._heartbeat = threads.repeat_hidden(pause, partial(self._beat, chores, self._stopping))
+        self._stop_beating.ring()
+        self._stop_beating = threads.Bell(HEARTBEAT_SECONDS)
+        self._heartbeat = threads.repeat_hidden(self._stop_beating.wait, partial(self._beat, chores))
 
-    def _beat(self, own_chores: list[Callable[[], None]], stopping: threading.Event) -> bool:
+    def _beat(self, own_chores: list[Callable[[], None]], stopped: bool) -> bool:
         """Shows the agent that the GIL can still be had, and keeps the agent alive."""
-        if stopping.is_set():
+        if stopped:
             return False
         recorder.cells[layout.HEARTBEAT] = time.monotonic()
         for chore in (*own_chores, *self.chores):
@@ -310,7 +309,7 @@ class Session:
         if self.folder:
             recorder.publish("ending", {"detached": True, "at": time.monotonic()})
             os.environ.pop(runtime.PARENT_VARIABLE, None)
-        self._stopping.set()
+        self._stop_beating.ring()
         self._go_quiet()
 
     def _go_quiet(self) -> None:
@@ -336,7 +335,7 @@ class Session:
     def _after_fork(self) -> None:
         """A child is quiet. The child of a mere launcher may yet join a group and become a rank."""
         with interrupts.suppress(Exception):
-            armed, self._stopping = self._armed, threading.Event()
+            armed = self._armed
             self._go_quiet()
             for source in Source.all.values():
                 source.after_fork()

@@ -66,6 +66,8 @@ def message(error: BaseException) -> str:
     in_python = type(to_text) is FunctionType
     if type(to_text) is WrapperDescriptorType or (in_python and origin(to_text.__code__.co_filename) == MACHINERY):
         shown = list(passive.fields(error).values()) if in_python else []
+        if passive.is_a(error, OSError):
+            shown += [passive.stored(error, name) for name in ("filename", "filename2")]
         if _is_plain(arguments) and _is_plain(shown):
             return _own_message(error)
     texts = [str(each) if _is_plain(each) else f"<{type(each).__name__}>" for each in arguments[:_MOST_ITEMS]]

@@ -16,6 +16,8 @@ _by_original: dict[int, _StandIn] = {}
 class _StandIn:
     """No function, since a function that is kept on a class becomes a method, and a built-in one does not."""
 
+    __slots__ = ("__dict__", "__weakref__", "_listener", "_original")  # `functools.wraps` copies the dict
+
     def __init__(self, original: Any, listener: Listener) -> None:
         self._original, self._listener = original, listener
         if type(original) is BuiltinFunctionType:

@@ -7,7 +7,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
+
+from distobs.probe import interrupts
 
 Result = TypeVar("Result")
 
@@ -16,7 +19,7 @@ _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _BLOCKED = signal.valid_signals() - {getattr(signal, name, None) for name in _FAULTS}
 # `signal` wraps this module in Python, where a handler could raise before the mask is restored.
 _signal = sys.modules["_signal"]
-_NEVER = object()
+_NEVER: Any = object()
 
 
 def without_signals(function: Callable[..., Result], *args: Any) -> Result:
@@ -45,11 +48,24 @@ def unlist() -> None:
     vars(threading)["_active"].pop(_thread.get_ident(), None)
 
 
-def repeat_hidden(wait: Callable[[], object], work: Callable[[], bool]) -> int:
-    """A hidden thread that waits and works in turn, until `work` returns False.
+def repeat_hidden(wait: Callable[[], Result], work: Callable[[Result], bool]) -> int:
+    """A hidden thread that waits, and gives the result to `work`, until that returns False.
 
     `wait` is a C function. The thread then has no Python frame while it waits, so `sys._current_frames()` leaves it
     out: scripts look each of its keys up among the threads that `threading` lists.
     """
-    rounds = map(lambda _: work(), iter(wait, _NEVER))  # noqa: C417  # a generator would keep a frame
-    return start_hidden(all, rounds)
+    return start_hidden(all, map(work, iter(wait, _NEVER)))
+
+
+class Bell:
+    """Something for `repeat_hidden` to wait on. Unlike `time.sleep`, no script replaces it with a mock."""
+
+    def __init__(self, longest_wait: float) -> None:
+        self._silent = _thread.allocate_lock()
+        self._silent.acquire()
+        self.wait: Callable[[], bool] = partial(self._silent.acquire, True, longest_wait)  # True if it has rung
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            with interrupts.suppress(RuntimeError):  # another thread was first
+                self._silent.release()

@@ -15,11 +15,13 @@ import types
 import weakref
 from functools import partial
 from sys import exit as exit_imported_early
+from unittest import mock
 
 import torch
 from tiny import model, step
 
-step()
+with mock.patch("time.sleep") as mocked_sleep:
+    step()
 
 print("threads:", [thread.name for thread in threading.enumerate()])
 # A watcher's thread may be at work for a moment, but not for all of these.
@@ -79,5 +81,5 @@ for name in ("collection", "freed module"):
     except SystemExit as error:
         print("got the signal in a", name, error.code)
 
-print(model.weight.sum().item(), flush=True)
+print(mocked_sleep.call_count, model.weight.sum().item(), flush=True)
 atexit.register(os._exit, 7)
