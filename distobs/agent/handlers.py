@@ -35,7 +35,10 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
         return Answer.failure("absent", reason)
     if name == "fr_trace_json" and not names_another_backend(name, query) and not rank.lacks(name):
         return await _gloos_recorder(rank, timeout)
-    return await rank.call("distobs_profile" if name == "torch_profile" else name, query, timeout, body)
+    answer = await rank.call("distobs_profile" if name == "torch_profile" else name, query, timeout, body)
+    if name == "fr_dump_file" and b"no process group has registered" in answer.body:
+        return Answer.failure("absent", "no group has registered with that recorder, as gloo's do only from torch 2.16")
+    return answer
 
 
 async def _gloos_recorder(rank: Rank, timeout: float) -> Answer:

@@ -27,7 +27,7 @@ FIRST_RELEASE = {
     "fr_trace_json": (2, 8),
     "tcpstore": (2, 10),
     "wait_counters": (2, 10),
-    "fr_dump_file": (2, 15),
+    "fr_dump_file": (2, 16),
     "c10d_health_check": (2, 15),
 }
 OTHER_PAGES = ("/", "/ranks/1/", "/timeline", "/knobs", "/dumper", "/incidents")
@@ -176,7 +176,7 @@ def test_the_other_pages_and_the_scripts_own_answer(life):
 
 
 def test_the_flight_recorder_shows_who_is_missing_and_only_for_its_own_backend(life):
-    assert (life.other_backend["absent"], life.other_backend["groups"]) == (not has("fr_dump_file"), [])
+    assert (life.other_backend["absent"], life.other_backend["groups"]) == (RELEASE < (2, 15), [])
     if has("fr_trace"):
         newest, *older = life.documents["fr_trace"]["groups"][0]["collectives"]
         assert {row["state"] for row in older} == {"completed"}
