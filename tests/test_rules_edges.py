@@ -50,5 +50,5 @@ def test_a_batch_of_sends_and_receives_is_no_deadlock_when_the_probe_has_gone_li
 
 
 def test_nccls_flight_recorder_is_not_dumped_while_a_graph_is_captured():
-    rank = SimpleNamespace(gone=False, cells={layout.EXITING: 0}, identity={"capturing": True})
+    rank = SimpleNamespace(gone=False, cells={layout.EXITING: 0}, identity={"capturing": True}, lacks=lambda name: "")
     assert asyncio.run(Rank.call(rank, "dump_nccl_trace_json", "", 1)).reason == "busy"
