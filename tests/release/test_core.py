@@ -1,6 +1,7 @@
 """The core of distobs on one release of torch. run.sh makes the two environments, and says which release."""
 
 import contextlib
+import html
 import importlib.util
 import json
 import os
@@ -167,7 +168,7 @@ def test_each_page_answers_or_says_why_it_is_absent(life, name):
         assert said["absent"] == ("torchcomms" in name or not has(name))
     if said["absent"]:
         assert re.search(r"torch 2\.\d+|TorchComms", said["absent_reason"])
-        assert said["absent_reason"] in page.text
+        assert said["absent_reason"] in html.unescape(page.text)
 
 
 def test_the_other_pages_and_the_scripts_own_answer(life):
