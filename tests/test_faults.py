@@ -11,6 +11,7 @@ from distobs.aggregator import bundle
 from distobs.diagnosis import diagnose
 from distobs.model import runtime
 from faults import score
+from support.jobs import PYTHON_PATH
 
 TESTS = Path(__file__).parent
 CASES = {path.stem: path for path in TESTS.glob("faults/**/*.py") if score.is_case(path)}
@@ -28,7 +29,7 @@ def test_a_real_job(name, monkeypatch):
     monkeypatch.setattr(score, "FAULT_DEADLINE_S", 140)
     case = score.Case(CASES[name])
     sooner = {"DISTOBS_GROWTH_AFTER": "5"} if name == "memory_leak" else {}
-    with score.Job(case.anonymous, str(REAL[name]), **case.settings, **sooner) as job:
+    with score.Job(case.anonymous, str(REAL[name]), PYTHONPATH=PYTHON_PATH, **case.settings, **sooner) as job:
         result = (score.score_healthy if case.healthy else score.score_fault)(case, job)
         log, folders = (
             (job.folder / "log").read_text(),
