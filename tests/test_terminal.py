@@ -203,7 +203,8 @@ def commands(group, path=()):
 @pytest.mark.parametrize("path", [(), *commands(main)], ids=" ".join)
 def test_every_help_has_an_example(path):
     text = CliRunner().invoke(main, [*path, "--help"]).stdout
-    assert re.search(rf"Examples?:\n(.*\n)*? +(\w+=\S+ )*{' '.join(['distobs', *path])}\b", text)
+    command = " ".join(["distobs", *path])
+    assert re.search(rf'Examples?:\n(.*\n)*? +(\w+=\S+ |eval "\$\()*{command}\b', text)
     assert_plain(text)
 
 
