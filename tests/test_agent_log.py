@@ -106,6 +106,21 @@ def test_a_round_that_awaits_something_cancelled_is_not_the_last():
     assert "internal error in one_round: CancelledError" in said[0]
 
 
+def test_a_loop_that_is_woken_and_cancelled_at_once_ends():
+    async def work():
+        service, _ = await serving([])
+        early = asyncio.Event()
+        repeating = service.spawn(service.repeat(mock.AsyncMock(), 3600, early))
+        await until(lambda: early._waiters)
+        early.set()
+        await asyncio.sleep(0)
+        repeating.cancel()
+        await until(repeating.cancelled)
+        await stop(service)
+
+    run(work())
+
+
 def test_a_fault_of_the_uplink_is_not_blamed_on_the_aggregator_and_it_connects_again(node, logged):
     async def work():
         service, port = await serving([])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import secrets
 import socket
@@ -98,8 +97,12 @@ class Service:
             early.clear()
             await self._run_round(work)
             await asyncio.sleep(min(0.05, seconds))
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(early.wait(), seconds - 0.05)
+            # Not `wait_for`, which before Python 3.12 loses a cancellation that comes together with the event.
+            timer = asyncio.get_running_loop().call_later(seconds - 0.05, early.set)
+            try:
+                await early.wait()
+            finally:
+                timer.cancel()
 
     async def _run_round(self, work: Callable[[], Awaitable[None]]) -> None:
         """In a task of its own, or a round that awaits something cancelled would end all rounds in silence."""
