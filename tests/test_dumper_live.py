@@ -74,7 +74,7 @@ for step in range(1, 100000):
     torch.manual_seed(step)
     optimizer.zero_grad()
     model(x).square().mean().backward()
-    if names["_distobs_forwards"] is not forwards:
+    if names["_distobs_watcher"] is not forwards:
         seen.update({f"grad__param__{name}": p.grad for name, p in twin.named_parameters()})
         torch.save(seen, f"expected-{rank}-{step}.pt")
         assert b"distobs" not in pickle.dumps(copy.deepcopy(net.layers))
@@ -91,7 +91,7 @@ for step in range(1, 100000):
     if stop:
         break
 loss = model(x).sum()
-reached("hanging", step=step + 1, recompiled=len(graphs) - compiled, watched=names["_distobs_forwards"] is not forwards)
+reached("hanging", step=step + 1, recompiled=len(graphs) - compiled, watched=names["_distobs_watcher"] is not forwards)
 gate()
 """
 
