@@ -16,6 +16,7 @@ from distobs.aggregator.links import LocalLink
 from distobs.model.log import log
 from distobs.model.snapshot import RankState
 from distobs.model.wire import Answer, Digest
+from distobs.probe.agent_process import AgentProcess
 from distobs.service import log_file
 from distobs.service.standalone import Standalone
 from support.simulated_node import node as node
@@ -247,3 +248,8 @@ def test_a_log_that_hangs_holds_nobody_up_and_says_what_it_dropped(logged, monke
     dropped = sum(map(int, re.findall(r"entries dropped before this one: (\d+)", logged.text())))
     assert dropped > 0
     assert dropped + logged.text().count("INFO entry") == log_file.MAX_QUEUED + 50
+
+
+def test_a_relative_log_is_beside_the_job_though_the_agent_runs_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert AgentProcess._clean({"DISTOBS_LOG": "agent.log"})["DISTOBS_LOG"] == str(tmp_path / "agent.log")
