@@ -254,6 +254,12 @@ def as_variables(arguments: Mapping[str, object]) -> dict[str, str]:
     return variables
 
 
+def absolute_paths(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that name files or folders, for a process with another working directory."""
+    names = [name for name, setting in FIELDS.items() if setting.metadata["parse"] is _folder]
+    return as_variables({name: environ.get(variable(name)) for name in names})
+
+
 def _parse_to_text(name: str, text: str) -> str:
     value = _parse(name, text) if text else None
     # A relative path would mean something else in a process with another working directory.

@@ -250,6 +250,7 @@ def test_a_log_that_hangs_holds_nobody_up_and_says_what_it_dropped(logged, monke
     assert dropped + logged.text().count("INFO entry") == log_file.MAX_QUEUED + 50
 
 
-def test_a_relative_log_is_beside_the_job_though_the_agent_runs_elsewhere(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["DISTOBS_LOG", "DISTOBS_DIR", "DISTOBS_TLS_CERT"])
+def test_a_relative_path_is_beside_the_job_though_the_agent_runs_elsewhere(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert AgentProcess._clean({"DISTOBS_LOG": "agent.log"})["DISTOBS_LOG"] == str(tmp_path / "agent.log")
+    assert AgentProcess._clean({name: "out"})[name] == str(tmp_path / "out")

@@ -36,7 +36,7 @@ class AgentProcess:
         for name, value in environ.items():  # the agent has another working directory
             if value and name.startswith("OTEL_EXPORTER_OTLP_") and name.endswith(("_CERTIFICATE", "_CLIENT_KEY")):
                 environ[name] = os.path.abspath(value)
-        environ |= config.as_variables({"log": environ.get(config.variable("log"))})
+        environ |= config.absolute_paths(environ)
         # A tool that looks for ranks by their variables must not take the agent for one.
         return {name: value for name, value in environ.items() if name not in ("RANK", "LOCAL_RANK")}
 
