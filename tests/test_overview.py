@@ -24,9 +24,7 @@ SCRIPT = f"""
         if enough:
             break
     if rank == 1:
-        with open({MARKUP + ".py"!r}, "w") as file:
-            print({STUCK!r}, "raise ValueError(text)", sep="\\n", file=file)
-        runpy.run_path(os.path.abspath(file.name), {{"gate": gate, "text": {MARKUP!r}}})
+        runpy.run_path(os.path.abspath({MARKUP + ".py"!r}), {{"gate": gate, "text": {MARKUP!r}}})
     dist.barrier()
 """
 NOT_ANSWERED = ("Failed to load resource",)
@@ -35,7 +33,9 @@ NOT_ANSWERED = ("Failed to load resource",)
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     variables = NO_STRAGGLERS | {"DISTOBS_LINGER": "600", "HUB_TOKEN": "not-for-pages", "NOTE": MARKUP}
-    job = Job(tmp_path_factory.mktemp("overview"), SCRIPT, torchrun(3), **variables)
+    folder = tmp_path_factory.mktemp("overview")
+    (folder / f"{MARKUP}.py").write_text(f"{STUCK}\nraise ValueError(text)\n")
+    job = Job(folder, SCRIPT, torchrun(3), **variables)
     try:
         job.until(lambda: len(overview(job).recent) >= 3 and overview(job).diagnosis.status == "healthy")
         yield job

@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
 from distobs import config
+from distobs.agent import tasks
 from distobs.agent.node import Node
 from distobs.aggregator import step_traces
 from distobs.aggregator.control import Coordinator
@@ -73,9 +74,10 @@ async def _choose_traced(job):
 
 async def _change(job):
     coordinator = Coordinator(job.fan_out, lambda _: None)
+    earlier = set(tasks._running)
     with contextlib.suppress(ControlRefusedError):
         await coordinator.propose("knob", {"name": "scale", "text": "2"}, "a change", now=True)
-    following = list(coordinator._tasks)
+    following = list(tasks._running - earlier)
     for task in following and (await asyncio.wait(following, timeout=0.01))[1]:
         task.cancel()
     for task in following:
