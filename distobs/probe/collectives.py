@@ -35,7 +35,17 @@ from distobs.probe.clock import clock
 from distobs.probe.kernels import Noted, make_kernel
 from distobs.probe.lifetime import keep_forever
 from distobs.probe.log import warn
-from distobs.probe.models import PLAIN_TENSORS, dtype, element_size, is_cpu, is_meta, numel, shape
+from distobs.probe.models import (
+    PLAIN_TENSORS,
+    dtype,
+    element_size,
+    in_function_mode,
+    is_cpu,
+    is_meta,
+    numel,
+    shape,
+    unseen,
+)
 from distobs.probe.patching import opaque
 from distobs.probe.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
 from distobs.probe.source import Source
@@ -107,7 +117,8 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 
 
 def _note_functional_wait(args: tuple[Any, ...]) -> Noted | None:
-    return None if is_meta(args[0]) or torch.compiler.is_compiling() else (UNKNOWN, True, None)
+    with unseen():
+        return None if is_meta(args[0]) or torch.compiler.is_compiling() else (UNKNOWN, True, None)
 
 
 class Collectives(Source):
@@ -170,16 +181,19 @@ class Collectives(Source):
         number, unbox = COLLECTIVES.index(op), dist.ProcessGroup.unbox
         op_salt = zlib.crc32(op.encode())
 
-        def record(args: tuple[Any, ...]) -> Noted | None:
+        def record(args: tuple[Any, ...], hidden: bool = False) -> Noted | None:
             tensor = sent = args[sent_at or 0]
             while type(tensor) is list and tensor:
                 tensor = tensor[0]
+            if not hidden and (type(tensor) not in PLAIN_TENSORS or in_function_mode()):
+                with unseen():
+                    return record(args, True)
             if type(tensor) is list or (not (on_host := is_cpu(tensor)) and is_meta(tensor)):
                 return None
             if type(tensor) not in PLAIN_TENSORS and passive.is_a(tensor, torch._subclasses.FakeTensor):
                 return None
             own_thread, began = get_ident() == clock.thread, self.metering and thread_time()
-            frame = None if self.light else sys._getframe(1).f_back
+            frame = None if self.light else sys._getframe(2 if hidden else 1).f_back
             in_backward = clock.in_backward and (own_thread or torch._C._current_graph_task_id() != -1)
             if frame is None and in_backward and not self.light:
                 frame = sys._current_frames().get(clock.thread or 0)  # autograd's threads have no Python stack
@@ -294,13 +308,15 @@ class Collectives(Source):
 
     def _kind_of(self, first: torch.Tensor, sent: Any) -> _TensorKind:
         tensors = _flatten(sent)
-        elements, size = sum(map(numel, tensors)), sum(numel(each) * element_size(each) for each in tensors)
+        with unseen():  # any but the first may be of a subclass
+            elements, size = sum(map(numel, tensors)), sum(numel(each) * element_size(each) for each in tensors)
         key = (shape(first), dtype(first)) if len(tensors) == 1 else (shape(first), dtype(first), elements, size)
         return self._tensor_kinds.get(key) or self._describe_tensor(key, first, elements, size)
 
     @staticmethod
     def _agreed(args: tuple[Any, ...], at: int | None) -> int:
-        return -1 if at is None else sum(map(numel, _flatten(args[at])))
+        with unseen():
+            return -1 if at is None else sum(map(numel, _flatten(args[at])))
 
 
 collectives = Collectives()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +29,9 @@ from distobs.probe.source import Source
 _NOT_TIMED = -1
 _in_autograd = interfaces.find("_C._current_graph_task_id")
 _get_ident = threading.get_ident
-is_compiling = torch.compiler.is_compiling
+is_compiling: Callable[[], object] = torch.compiler.is_compiling
+if "_is_compiling_flag" in vars(torch.compiler):  # the same, without its two calls
+    is_compiling = partial(vars(torch.compiler).get, "_is_compiling_flag")
 
 
 class _Nesting(threading.local):

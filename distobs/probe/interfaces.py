@@ -13,6 +13,7 @@ _HIDING = tuple(
 _STEPS = (
     *_HIDING,
     "_C._current_graph_task_id",
+    "_C._is_torch_function_mode_enabled",
     "_C._is_tracing",
     "autograd._engine_run_backward",
     "nn.Module._call_impl",
@@ -39,6 +40,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
         "_C._DispatchOperatorHandle.redispatch_boxed",
         "_C._current_graph_task_id",
         "_C._dispatch_keyset_full_after",
+        "_C._is_torch_function_mode_enabled",
         "_subclasses.FakeTensor",
         f"{_C10D}._world",
         "distributed.ProcessGroup.unbox",

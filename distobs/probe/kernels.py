@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import starmap
+from threading import get_ident
 from typing import Any
 
 import torch
 
+from distobs.model.layout import WAIT
 from distobs.probe import interrupts
 from distobs.probe.clock import clock
-from distobs.probe.models import unseen
 from distobs.probe.patching import opaque
 from distobs.probe.source import Source
 from distobs.probe.waits import Issued, waits
@@ -43,9 +44,8 @@ def make_kernel(
             # Python looks for signals after a call, but not after a step of an iterator.
             issue = starmap(partial(redispatch, **kwargs) if kwargs else redispatch, [(keys & below, *args)])
             if source.on:
-                with unseen():
-                    noted = note(args)
-            if noted is not None and noted[1] and waits.is_timed_here():
+                noted = note(args)
+            if noted is not None and noted[1] and left != WAIT and get_ident() == clock.thread:
                 waiting = True
                 waits.begin(noted[0])
         except BaseException as error:
@@ -57,8 +57,7 @@ def make_kernel(
                     source.fail(interruption)
                     interruption = None
                 elif source.on and latest.issued is earlier:  # it was not counted, and the peers' will be
-                    with unseen():
-                        noted = note(args)
+                    noted = note(args)
             except BaseException as error:
                 interruption = error if interrupts.is_interruption(error) else interruption
         try:

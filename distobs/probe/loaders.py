@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler
 
 from distobs.model.layout import BATCH, EPOCH_SHIFT, EPOCHS, FORWARDS, INPUT, SAMPLES
 from distobs.probe import models, passive
@@ -23,11 +25,16 @@ _MOST_TRAINING_SETS = 64
 
 def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
     """The first dimension of the first tensor in a batch, or 0."""
-    if type(value) is torch.Tensor:
-        with models.unseen():
-            shape: tuple[int, ...] = () if value.is_nested else value.shape
+    kind = type(value)
+    if kind is torch.Tensor:
+        if models.in_function_mode():
+            with models.unseen():
+                return leading_size(value, least_dimensions)
+        shape: tuple[int, ...] = () if value.is_nested else value.shape
         return shape[0] if len(shape) >= least_dimensions else 0
-    for count, item in enumerate(passive.contents(value) if depth else ()):
+    if not depth:
+        return 0
+    for count, item in enumerate(value if kind is tuple or kind is list else passive.contents(value)):
         if count == 8:
             break
         if size := leading_size(item, least_dimensions, depth - 1):
@@ -39,6 +46,7 @@ class Loaders:
     """Batches count as training batches once a backward pass has followed a batch of their data set."""
 
     source: Source
+    iterator_fields: Callable[[Any], dict[str, Any]]
 
     def __init__(self) -> None:
         self.counts_samples = False
@@ -60,7 +68,7 @@ class Loaders:
         self.fetching = False
         try:
             clock.switch(left)
-            own = passive.fields(iterator)
+            own = self.iterator_fields(iterator)
             dataset = id(own.get("_dataset"))
             if dataset in self.training:
                 clock.batch = recorder.cells[BATCH] = clock.batch + (batch is not _NOTHING)
@@ -75,7 +83,8 @@ class Loaders:
                 self._forwards_before.pop(dataset, None)
             if batch is _NOTHING:
                 return
-            full = passive.stored(own.get("_index_sampler"), "batch_size")
+            sampler = own.get("_index_sampler")
+            full = sampler.batch_size if type(sampler) is BatchSampler else passive.stored(sampler, "batch_size")
             if type(full) is int and own.get("_auto_collation"):
                 self.counts_samples, size = True, leading_size(batch)
                 recorder.cells[SAMPLES] += size if 0 < size < full else full
@@ -129,4 +138,6 @@ def install(source: Source) -> None:
 
         return call
 
-    wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", timed)
+    iterators = torch.utils.data.dataloader._BaseDataLoaderIter
+    loaders.iterator_fields = vars(iterators)["__dict__"].__get__
+    wrap(iterators, "__next__", timed)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distobs.probe import passive
+from distobs.probe import interfaces, passive
 
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 # Even these reach a TorchFunctionMode and a subclass's `__torch_function__`, unless they are used under `unseen()`.
@@ -16,6 +16,9 @@ shape, dtype, device, gradient = _base.shape.__get__, _base.dtype.__get__, _base
 is_cpu, is_meta, requires_grad = _base.is_cpu.__get__, _base.is_meta.__get__, _base.requires_grad.__get__
 numel, element_size = _base.numel, _base.element_size
 unseen: Any = torch._C.DisableTorchFunction
+# For the hot path, where each call costs a round of cache misses. A plain tensor needs `unseen()` only in a mode.
+in_function_mode: Any = interfaces.find("_C._is_torch_function_mode_enabled")
+module_fields = vars(nn.Module)["__dict__"].__get__
 
 
 def _table(module: nn.Module, name: str) -> dict[str, Any]:

@@ -136,21 +136,20 @@ class Numerics(Source):
         if not self.on:
             return
         try:
-            self._note_whether_synced()
+            wrapper = None if self._trained_wrapper is None else self._trained_wrapper()
+            if wrapper is None or models.module_fields(wrapper).get("require_backward_grad_sync") is not False:
+                self._synced_step = clock.steps
+            elif clock.steps - self._synced_step > LOCAL_STEPS:
+                self._steps_locally = True
             if self._scaled is not None:
                 (scaled, unscaled), self._scaled = self._scaled, None
                 root = unscaled if scaled == id(root) else None
+            if type(root) is _Tensor and not models.in_function_mode():
+                return self._read_loss(root)
             with models.unseen():
                 self._read_loss(root)
         except Exception as error:
             self.fail(error)
-
-    def _note_whether_synced(self) -> None:
-        wrapper = None if self._trained_wrapper is None else self._trained_wrapper()
-        if wrapper is None or passive.fields(wrapper).get("require_backward_grad_sync") is not False:
-            self._synced_step = clock.steps
-        elif clock.steps - self._synced_step > LOCAL_STEPS:
-            self._steps_locally = True
 
     def _read_loss(self, root: Any) -> None:
         # The common case is read from memory: `item` goes through the dispatcher, at several times the cost.

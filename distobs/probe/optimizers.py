@@ -24,6 +24,7 @@ from distobs.probe.source import Source
 
 # An optimizer that steps this often while the counted one does not has replaced it. A GAN's critic has not.
 _STEPS_TO_TAKE_OVER = 32
+_optimizer_fields, _is_optimizer = vars(Optimizer)["__dict__"].__get__, type.__subclasscheck__.__get__(Optimizer)
 
 
 class Optimizers:
@@ -82,7 +83,10 @@ class Optimizers:
             self.source.fail(error)
 
     def _count(self, optimizer: Optimizer) -> None:
-        rate = groups[0].get("lr") if (groups := models.parameter_groups(optimizer)) else None
+        groups = _optimizer_fields(optimizer).get("param_groups") if _is_optimizer(type(optimizer)) else None
+        if not (type(groups) is list and groups and type(groups[0]) is dict):
+            groups = models.parameter_groups(optimizer)
+        rate = groups[0].get("lr") if groups else None
         if rate is not self._rate and (value := _as_number(rate)) is not None:
             recorder.cells[LEARNING_RATE], recorder.cells[LEARNING_RATE_SEEN] = value, 1
             self._rate = rate if type(rate) is float else None  # a tensor changes in place

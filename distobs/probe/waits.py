@@ -54,9 +54,6 @@ class Waits:
         self._works: dict[int, Issued] = {}
         self._issued, self._began = UNKNOWN, 0.0
 
-    def is_timed_here(self) -> bool:
-        return _get_ident() == clock.thread and clock.phase != WAIT
-
     def begin(self, issued: Issued) -> None:
         """Neither this nor `end` can raise, so they need no guard. A signal handler can, so each changes state once."""
         cells, began, left, since = recorder.cells, monotonic(), clock.phase, clock.since
