@@ -46,8 +46,10 @@ REFUSALS = {
     "POST /dumper": 400,
     "POST /knobs": 400,
 }
-# Series that come with a finding, a compilation or a GPU are in neither file: this job has none of them.
-# Those of the node's GPUs are skipped, since they depend on the machine.
+# Left out of both files: these come only once a measuring window has closed, which depends on timing.
+DEPENDS_ON_TIMING = ("distobs_probe_light", "distobs_probe_overhead_ratio", "distobs_job_waited_for_ratio")
+# Those of the node's GPUs depend on the machine. This job has none that come with a finding, a dump or a compilation.
+LEFT_OUT = (*DEPENDS_ON_TIMING, "distobs_gpu_")
 GOLDEN_HEAD = "# name type {labels} help. See test_released_job.py for how to refresh it, and for what is left out.\n"
 
 
@@ -84,7 +86,7 @@ def families(job):
     for family in text_string_to_metric_families(text):
         name = family.name if family.name in exposed and family.type != "counter" else f"{family.name}_total"
         labels = ",".join(sorted({label for sample in family.samples for label in sample.labels}))
-        if family.samples and not name.startswith("distobs_gpu_"):
+        if family.samples and not name.startswith(LEFT_OUT):
             lines.append(f"{name} {family.type} {{{labels}}} {family.documentation}")
     return sorted(lines)
 
