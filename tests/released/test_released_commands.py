@@ -121,3 +121,8 @@ def test_the_dumper_reads_its_variables(prefix, tmp_path):
     finally:
         dumper.close()
     assert {name: config[name] for name in wanted} == wanted
+
+
+def test_every_released_series_is_documented():
+    """Also those that the job of test_released_job.py does not export."""
+    assert [name for name in surface.stored("series.txt") if f"`{name}`" not in DOCS] == []

@@ -47,7 +47,13 @@ REFUSALS = {
     "POST /knobs": 400,
 }
 # Left out of both files: these come only once a measuring window has closed, which depends on timing.
-DEPENDS_ON_TIMING = ("distobs_probe_light", "distobs_probe_overhead_ratio", "distobs_job_waited_for_ratio")
+DEPENDS_ON_TIMING = (
+    "distobs_probe_light",
+    "distobs_probe_overhead_ratio",
+    "distobs_job_waited_for_ratio",
+    "distobs_job_wait_ratio",
+    "distobs_job_input_ratio",
+)
 # Those of the node's GPUs depend on the machine. This job has none that come with a finding, a dump or a compilation.
 LEFT_OUT = (*DEPENDS_ON_TIMING, "distobs_gpu_")
 GOLDEN_HEAD = "# name type {labels} help. See test_released_job.py for how to refresh it, and for what is left out.\n"
