@@ -13,7 +13,7 @@ from distobs.agent.gpu import Gpus
 from distobs.agent.rank import Rank
 from distobs.export.prometheus import Samples
 from distobs.model import layout
-from distobs.model.catalogue import CATALOGUE
+from distobs.model.catalogue import CATALOGUE, STEP_BUCKETS
 from distobs.model.log import log
 
 MAX_WAIT_COUNTERS = 64
@@ -111,7 +111,7 @@ async def _steps(rank: Rank, samples: Samples) -> None:
     if cells[layout.STEPS] or cells[layout.STEP_MODE] != layout.BY_FORWARD:
         samples.add("steps_total", cells[layout.STEPS])
     if cells[layout.STEPS]:
-        counts = cells[layout.STEP_COUNTS : layout.STEP_COUNTS + len(layout.STEP_BUCKETS) + 1]
+        counts = cells[layout.STEP_COUNTS : layout.STEP_COUNTS + len(STEP_BUCKETS) + 1]
         samples.add_histogram("step_duration_seconds", list(counts), cells[layout.STEP_SECONDS], rank.exemplars)
         if not rank.gone:
             samples.add("last_step_age_seconds", max(0.0, time.monotonic() - cells[layout.STEP_AT]))

@@ -18,6 +18,7 @@ from distobs.agent.trends import Growth, Pace
 from distobs.agent.worker import NATIVE_HANDLERS, Worker, queries_device
 from distobs.export.prometheus import Exemplars
 from distobs.model import layout, secrets
+from distobs.model.catalogue import STEP_BUCKETS
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import GIL_HELD_SECONDS, Ending, Error, Frames, Mark, Model, Stacks, Thread
 from distobs.model.wire import Answer
@@ -36,7 +37,7 @@ class Rank:
         self.secrets += secrets.secret_arguments(self.process.command)
         secrets.remember(self.secrets)
         self.pace = Pace()
-        self.exemplars = Exemplars(layout.STEP_BUCKETS)
+        self.exemplars = Exemplars(STEP_BUCKETS)
         self.rss: int | None = None
         self.children_rss = 0
         self.incomplete: tuple[float, dict[str, int]] | None = None

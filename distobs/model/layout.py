@@ -13,6 +13,8 @@ Times are CLOCK_MONOTONIC, which the processes of one node share.
 import struct
 from itertools import accumulate
 
+from distobs.model.catalogue import STEP_BUCKETS
+
 MAGIC = b"distobs1"
 RANK_SUFFIX = ".rank"
 TORCH_HANDLERS_SUFFIX = ".sock"
@@ -27,7 +29,6 @@ COLLECTIVES = (
 )  # fmt: skip
 GROUP_CREATIONS = ("init_process_group", "new_group")
 
-STEP_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 STEP_MODES = ("forward", "optimizer", "explicit")
 BY_FORWARD, BY_OPTIMIZER, BY_CALL = range(len(STEP_MODES))
 

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from distobs.model import layout
+from distobs.model.catalogue import STEP_BUCKETS
 from distobs.model.layout import (
     HEAD,
     OTHER,
@@ -19,7 +20,6 @@ from distobs.model.layout import (
     RING_AT,
     RING_EVENTS,
     STEP_AT,
-    STEP_BUCKETS,
     STEP_COUNTS,
     STEP_EVENT,
     STEP_SECONDS,

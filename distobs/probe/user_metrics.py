@@ -10,7 +10,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
-from distobs.model.layout import SERIES_DROPPED, STEP_BUCKETS
+from distobs.model.catalogue import STEP_BUCKETS
+from distobs.model.layout import SERIES_DROPPED
 from distobs.probe import interrupts, passive, sites
 from distobs.probe.log import warn
 from distobs.probe.recorder import recorder
