@@ -34,7 +34,7 @@ def load(folder):
 
 
 def compare(folder):
-    from distobs.cli.diff import diff
+    from distobs.cli.commands.diff import diff
 
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
         diff.main([str(folder / "a"), str(folder / "b")])

@@ -5,7 +5,7 @@ import time
 from harness import get, report
 
 from distobs.diagnosis import diagnose
-from distobs.web.figures import FIGURES
+from distobs.web.views.figures import FIGURES
 from support.fleet import Fleet
 
 PATHS = [f"/?figure={name}" for name in ("state", *FIGURES)]

@@ -11,12 +11,13 @@ import aiohttp
 import pytest
 
 from distobs import config
-from distobs.agent import collectors, tasks
-from distobs.aggregator.links import LocalLink
-from distobs.model.log import log
+from distobs.agent.metrics import collectors
+from distobs.aggregator.cluster.links import LocalLink
+from distobs.host import tasks
+from distobs.host.log import log
 from distobs.model.snapshot import RankState
-from distobs.model.wire import Answer, Digest
 from distobs.probe.agent_process import AgentProcess
+from distobs.protocol.wire import Answer, Digest
 from distobs.service import log_file
 from distobs.service.standalone import Standalone
 from support.simulated_node import node as node

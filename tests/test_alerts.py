@@ -11,7 +11,7 @@ import yaml
 
 from distobs.model.catalogue import CATALOGUE
 from distobs.model.findings import CAUSES
-from distobs.model.wire import JOB_STATES
+from distobs.protocol.wire import JOB_STATES
 from support.jobs import need
 
 ROOT = Path(__file__).parent.parent

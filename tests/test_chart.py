@@ -10,7 +10,7 @@ import yaml
 
 import distobs
 from distobs import config
-from distobs.cli.termination_log import TerminationLog
+from distobs.cli.supervise.termination_log import TerminationLog
 from support.cluster import CHART, IMAGE, ROOT, run
 
 JOB = IMAGE | {"job": {"enabled": True, "args": ["train.py"]}}

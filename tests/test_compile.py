@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from distobs.agent.rank_file import RankFile
-from distobs.model import layout
+from distobs.agent.rank.file import RankFile
+from distobs.protocol import layout
 from support.jobs import Job, need, torchrun
 
 MARKUP = "<script>alert(1)</script>"
@@ -239,7 +239,7 @@ ALONE = """
     reached("compiled", **counters["inductor"], **counters["aot_autograd"])
     gate("break")
 
-    sys.modules["distobs.probe.compile_frames"].nest = None
+    sys.modules["distobs.probe.sources.compile.compilations"].nest = None
     assert run(lambda x: x + 3).tolist() == [4, 4]
     reached("survived")
     gate()

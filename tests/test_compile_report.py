@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distobs.model import layout
-from distobs.probe import compile_report, compile_texts
-from distobs.probe.compile_phases import STAGES, Phase, nest
-from distobs.probe.compile_report import Compilation, Report
+from distobs.probe.sources.compile import dynamo_messages
+from distobs.probe.sources.compile import report as compile_report
+from distobs.probe.sources.compile.phases import STAGES, Phase, nest
+from distobs.probe.sources.compile.report import Compilation, Report
+from distobs.protocol import layout
 from distobs.web.pages.compile import summarise
 
 
@@ -76,6 +77,6 @@ def test_phases_nest_and_add_up_whatever_the_wall_clock_does(phases):
 
 
 def test_a_secret_in_a_guard_is_masked():
-    condition, _ = compile_texts.guard("0/0: url == 'https://me:hunter2@host/'    # f(url)")
+    condition, _ = dynamo_messages.guard("0/0: url == 'https://me:hunter2@host/'    # f(url)")
     assert condition.startswith("url == ")
     assert "hunter2" not in condition

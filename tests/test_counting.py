@@ -7,8 +7,8 @@ from support.jobs import Job, torchrun
 # Each scenario notes how far the rank's counters moved while it ran.
 MEASURE = """
 import contextlib, gc
-from distobs.model import layout
-from distobs.probe.recorder import recorder
+from distobs.protocol import layout
+from distobs.probe.shm.recorder import recorder
 results = {}
 
 def counters():

@@ -12,16 +12,18 @@ import msgspec
 import pytest
 from fuzz import evidence, rank_files, texts
 
-from distobs.agent.rank import Rank
-from distobs.aggregator import bundle
-from distobs.aggregator.roster import RefusedError, Roster
+from distobs.agent.rank.rank import Rank
+from distobs.aggregator.cluster.roster import RefusedError, Roster
+from distobs.aggregator.incidents import bundle
 from distobs.config import SettingError
 from distobs.dumper.filters import Filter
-from distobs.model import dumps, layout, pulses, runtime
+from distobs.host import runtime
+from distobs.model import dump_format
 from distobs.model.findings import Diagnosis, Finding
 from distobs.model.snapshot import Group, NonFinite, Op, RankDetail, RankState, Snapshot, Window
-from distobs.model.wire import Digest, Pulse
-from distobs.probe.recorder import Recorder
+from distobs.probe.shm.recorder import Recorder
+from distobs.protocol import deltas, layout
+from distobs.protocol.wire import Digest, Pulse
 
 CALL = {"op": "barrier", "channel": "0", "peer": None, "frames": [["a.py", 1, "f"]], "via": "", "api": ""}
 RECORDS = {
@@ -151,7 +153,7 @@ def test_an_agent_that_sends_such_a_digest_is_refused_with_the_reason(fields, de
 def test_such_a_pulse_ends_its_link_and_reaches_no_rule(fields):
     roster, link = Roster(), SimpleNamespace(address="127.0.0.1", closed=False)
     roster.accept(Digest("a", "a", 0, "epoch", 1, [RankState(0)]), link)
-    positions = msgspec.msgpack.encode([pulses._position_of(RankState(0, **fields))])
+    positions = msgspec.msgpack.encode([deltas._position_of(RankState(0, **fields))])
     roster.accept_pulse("a", Pulse(0.0, msgspec.Raw(positions)), link)
     assert (roster.states()[0], link.closed) == ({}, True)
 
@@ -200,8 +202,10 @@ def test_a_bad_pattern_is_a_bad_setting_whatever_python_raises_for_it(form, patt
 @pytest.mark.parametrize("value", ["é" * 200, "9" * 5000], ids=["text", "digits"])
 @pytest.mark.parametrize("counter", ["step", "rank"])
 def test_a_dumps_name_fits_whatever_stands_in_a_counters_place(counter, value):
-    assert len(dumps.file_name({"step": 1, "rank": 0, "name": "x"} | {counter: value})) <= dumps.MAX_FILE_NAME
-    assert dumps.parse_file_name(f"{counter}={value}.pt") == {counter: value}
+    assert (
+        len(dump_format.file_name({"step": 1, "rank": 0, "name": "x"} | {counter: value})) <= dump_format.MAX_FILE_NAME
+    )
+    assert dump_format.parse_file_name(f"{counter}={value}.pt") == {counter: value}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from fuzz import replies, trees
 
-from distobs.aggregator.control import Coordinator
+from distobs.aggregator.control.coordinator import Coordinator
 
 FLAME, SPANS = "/flame?duration=1&focus=0", "/timeline?format=otlp"
 

@@ -20,9 +20,9 @@ from rich.cells import cell_len
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 from distobs.cli.main import main
-from distobs.dumper.compare import measure, placements
 from distobs.dumper.stats import stats_of
-from distobs.model import dumps
+from distobs.model import dump_format
+from distobs.tensor_diff import measure, placements
 from support.jobs import need
 
 X = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
@@ -45,12 +45,12 @@ class Folder:
         meta = fields | {"world_rank": rank, "world_size": self.world_size} | (meta or {})
         file = "___".join(f"{key}={field}" for key, field in fields.items()) + ".pt"
         if self.layout in ("ours", "stats"):
-            file = dumps.file_name(fields) if self.layout == "ours" else None
+            file = dump_format.file_name(fields) if self.layout == "ours" else None
             meta["distobs"] = {"version": 1, "tags": tags, "shard": shard}
             entry = {"file": file, "name": name, "step": step, "rank": rank, "dump_index": index, "tags": tags}
             entry |= {"dims": meta.get("dims"), "shard": shard, "stats": None if file else stats_of(value)}
             header = {"format": "distobs-dump", "version": 1, "rank": rank, "world_size": self.world_size}
-            with (self.path / dumps.index_name(rank, 1)).open("a") as lines:
+            with (self.path / dump_format.index_name(rank, 1)).open("a") as lines:
                 lines.writelines(json.dumps(line) + "\n" for line in [header] * (index == 1) + [entry])
         if file:
             self.last = self.path / file
@@ -286,7 +286,7 @@ def test_odd_names_read_back_from_sglangs_folders_and_ours_without_an_index(new)
         theirs.add(name, X, shape=(1, 2)), ours.add(name, X, shape=(1, 2))
     assert pick(diff(theirs, ours), "exit", "compared") == (0, 4)
     bare = new("ours").add(HOSTILE, X, key=HOSTILE)
-    (bare.path / dumps.index_name(0, 1)).unlink()
+    (bare.path / dump_format.index_name(0, 1)).unlink()
     assert pick(diff(bare, long)["tensors"][0], "name", "tags", "status") == (HOSTILE, {"key": HOSTILE}, "identical")
 
 
@@ -308,7 +308,7 @@ def test_corrupt_and_foreign_files_are_named_and_the_rest_is_compared(new, tmp_p
     torch.save(X, b.add("bare", X).last)
     b.add("fine", X)
     (b.path / "model.pt").write_text("not a dump")
-    with (b.path / dumps.index_name(0, 1)).open("a") as index:
+    with (b.path / dump_format.index_name(0, 1)).open("a") as index:
         index.write('{"file": "step=0')
     found = diff(a, b)
     assert pick(found, "exit", "compared", "foreign") == (2, 2, [str(b.path / "model.pt")])
@@ -322,7 +322,7 @@ def test_corrupt_and_foreign_files_are_named_and_the_rest_is_compared(new, tmp_p
 
 def test_a_newer_format_is_refused_with_advice(new):
     in_file, in_index = new().add("x", X, meta={"distobs": {"version": 2}}), new("ours").add("x", X)
-    (in_index.path / dumps.index_name(0, 1)).write_text('{"format": "distobs-dump", "version": 2}\n')
+    (in_index.path / dump_format.index_name(0, 1)).write_text('{"format": "distobs-dump", "version": 2}\n')
     for run in (in_file, in_index):
         for result in (cli("diff", run, run), cli("dump", "show", run)):
             assert result.exit_code == 2 and "version 2" in result.output and "Upgrade distobs" in result.output

@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from distobs import config
-from distobs.aggregator import archives, bundle
-from distobs.cli import jobs
+from distobs.aggregator.incidents import archives, bundle
+from distobs.cli import live_jobs as jobs
 from distobs.cli.main import main
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import RankState, Snapshot

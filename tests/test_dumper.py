@@ -17,9 +17,9 @@ from distobs import config
 from distobs.dumper import dump_loader, get_tensor_info, stats
 from distobs.dumper.core import Dumper
 from distobs.dumper.filters import Filter
+from distobs.dumper.storage.writer import writer
 from distobs.dumper.values import tensors_in
-from distobs.dumper.writer import writer
-from distobs.model import dumps
+from distobs.model import dump_format
 from support.jobs import until
 
 SAMPLE = Path(__file__).parent / "dumps" / "v1"
@@ -37,15 +37,15 @@ def make(tmp_path):
 def files(dumper):
     dumper.flush()
     paths = sorted(
-        Path(dumper.status()["folder"]).glob("*.pt"), key=lambda p: dumps.parse_file_name(p.name)["dump_index"]
+        Path(dumper.status()["folder"]).glob("*.pt"), key=lambda p: dump_format.parse_file_name(p.name)["dump_index"]
     )
     return {path.name: torch.load(path, weights_only=True) for path in paths}
 
 
 def index(dumper):
     dumper.flush()
-    (path,) = Path(dumper.status()["folder"]).glob(dumps.INDEX_PATTERN)
-    return dumps.read_index(path)[1]
+    (path,) = Path(dumper.status()["folder"]).glob(dump_format.INDEX_PATTERN)
+    return dump_format.read_index(path)[1]
 
 
 @contextlib.contextmanager
@@ -106,12 +106,12 @@ def test_older_layout_and_a_pattern_set_before_it_is_known(make):
 
 
 def test_format_1_still_opens():
-    (path,) = SAMPLE.glob(dumps.INDEX_PATTERN)
-    entries = dumps.read_index(path)[1]
+    (path,) = SAMPLE.glob(dump_format.INDEX_PATTERN)
+    entries = dump_format.read_index(path)[1]
     assert [entry["kind"] for entry in entries] == ["value", "grad", "param", "param_grad", "value"]
     for entry in entries:
         saved = torch.load(SAMPLE / entry["file"], weights_only=True)
-        assert saved["meta"]["name"] == entry["name"] == dumps.parse_file_name(entry["file"])["name"]
+        assert saved["meta"]["name"] == entry["name"] == dump_format.parse_file_name(entry["file"])["name"]
         assert entry["name"] == "note" or stats.stats_of(saved["value"])["hash"] == entry["stats"]["hash"]
 
 
@@ -154,7 +154,7 @@ def test_any_name_or_tag_reads_back(make, tmp_path):
     for text, (name, saved) in zip(texts, files(dumper).items(), strict=False):
         assert saved["meta"]["name"] == saved["meta"][text] == text
         assert (saved["meta"]["rank"], saved["meta"]["distobs"]["tags"]["rank"]) == (0, 7)
-        assert dumps.SHORTENED in name or dumps.parse_file_name(name)[text] == text
+        assert dump_format.SHORTENED in name or dump_format.parse_file_name(name)[text] == text
     assert len(index(dumper)) == 6 and [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
@@ -189,7 +189,7 @@ def test_no_room_stops_dumping_once(make, tmp_path, capfd, monkeypatch, reason):
     dumper = make(sync=True, max_disk=10_000 if reason == "quota" else 1 << 30)
     dumper.dump("x", torch.ones(1000))
     if reason != "quota":
-        monkeypatch.setattr("distobs.dumper.folder.open", lambda *_: open("/dev/full", "wb"), raising=False)  # noqa: SIM115
+        monkeypatch.setattr("distobs.dumper.storage.folder.open", lambda *_: open("/dev/full", "wb"), raising=False)  # noqa: SIM115
     for _ in range(3):
         dumper.dump("x", torch.ones(10_000))
     status = dumper.status()

@@ -65,7 +65,7 @@ def test_forked_ranks_and_uncaught_exceptions_lose_nothing(launch, tmp_path):
 def test_a_child_inherits_no_lock_that_the_writer_held(launch):
     source = """
     import threading
-    from distobs.dumper.writer import writer
+    from distobs.dumper.storage.writer import writer
 
     lock, taken = threading.Lock(), threading.Event()
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from distobs.dumper.live_names import matches
-from distobs.model.dumps import INDEX_PATTERN, read_index
+from distobs.dumper.live.module_names import matches
+from distobs.model.dump_format import INDEX_PATTERN, read_index
 from support.jobs import Job, http, torchrun
 from support.ports import free_port
 
@@ -61,7 +61,7 @@ def remember(name):
 for index, layer in enumerate(twin.layers):
     layer.attn.register_forward_hook(remember(f"layers.{index}.attn"))
 
-from distobs.probe.forward import forwards
+from distobs.probe.sources.steps.forward import forwards
 names = nn.Module.__call__.__globals__
 for step in range(1, 100000):
     x = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(2 * step + rank))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.aggregator import episodes
+from distobs.aggregator.watch import episodes
 from distobs.model.findings import Finding
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from distobs.aggregator import bundle
+from distobs.aggregator.incidents import bundle
 from distobs.diagnosis import diagnose
-from distobs.model import runtime
+from distobs.host import runtime
 from faults import score
 from support.jobs import PYTHON_PATH
 

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from distobs.agent import history
-from distobs.agent.gpu import Gpus
-from distobs.agent.history import count_incomplete
-from distobs.dumper import buffers
-from distobs.model import layout
-from distobs.probe import cuda as cuda_source
-from distobs.probe.clock import Clock
-from distobs.probe.readback import Readback
-from distobs.probe.recorder import recorder
+from distobs.agent.metrics.gpu import Gpus
+from distobs.agent.rank import history
+from distobs.agent.rank.history import count_incomplete
+from distobs.dumper.storage import buffers
+from distobs.probe.hooks.readback import Readback
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources import cuda as cuda_source
+from distobs.probe.sources.steps.clock import Clock
+from distobs.protocol import layout
 from support.recorders import Recorder
 
 DEVICE = torch.device("cuda", 3)

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.agent import source_text, storage
-from distobs.model import layout, runtime, tls
+from distobs.host import runtime, source_text, storage, tls
+from distobs.protocol import layout
 from distobs.service.state_file import tidy
 from support.simulated_node import node as node
 

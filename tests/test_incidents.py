@@ -16,7 +16,8 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distobs.aggregator import bundle, incidents
+from distobs.aggregator.incidents import bundle
+from distobs.aggregator.incidents import saving as incidents
 from distobs.cli.main import main
 from support.jobs import torchrun
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import distobs.probe
-from distobs.probe.interfaces import NEEDS, PROFILER_NEEDS
+from distobs.probe.hooks.torch_requirements import NEEDS, PROFILER_NEEDS
 from support.jobs import Job
 
 PATHS = sorted({path for paths in NEEDS.values() for path in paths})
@@ -15,10 +15,10 @@ PATHS = sorted({path for paths in NEEDS.values() for path in paths})
 SCRIPT = """
 import functools, inspect, tempfile, torch._dynamo
 import distobs
-from distobs.model import layout
-from distobs.probe.recorder import recorder
+from distobs.protocol import layout
+from distobs.probe.shm.recorder import recorder
 from distobs.probe.session import session
-from distobs.probe.source import Source
+from distobs.probe.sources.base import Source
 
 def start_without(path):
     # torch itself needs most of them, so it gets each back, as if under another name.
@@ -107,7 +107,7 @@ def test_only_the_sources_that_need_it_turn_off_with_one_warning(ranks, path):
 def test_every_private_name_that_the_probe_spells_out_is_listed():
     listed = " ".join([*PATHS, *PROFILER_NEEDS]) + " _nccl_version _inductor"  # these two are used only where present
     unlisted = set()
-    for file in Path(distobs.probe.__file__).parent.glob("*.py"):
+    for file in Path(distobs.probe.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and re.fullmatch(
                 r"(torch|dist|c10d)(\.\w+)*\._[A-Za-z]\w*", ast.unparse(node)

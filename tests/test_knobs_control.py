@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.aggregator.control import Coordinator
-from distobs.aggregator.fanout import Fetched
-from distobs.model.wire import Answer
+from distobs.aggregator.cluster.fanout import Fetched
+from distobs.aggregator.control.coordinator import Coordinator
 from distobs.probe import control as probe
-from distobs.probe.source import Source
+from distobs.probe.sources.base import Source
+from distobs.protocol.wire import Answer
 
 
 class OneRank:

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import distobs
-from distobs.cli import jobs
+from distobs.cli import live_jobs as jobs
 from distobs.cli.main import main
 from distobs.model.knobs import read_file
 

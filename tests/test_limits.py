@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
-from distobs.aggregator import headroom
-from distobs.web import clients, server
+from distobs.aggregator.cluster import process_limits
+from distobs.web import client_limits as clients
+from distobs.web import server
 from distobs.web.access import Level
 from support.fleet import Fleet
 from support.jobs import PATIENCE_SECONDS, Job, http, torchrun, until
@@ -245,7 +246,7 @@ def test_bundles_and_links_have_limits_of_their_own(serve, connect):
 def test_the_server_takes_the_descriptors_that_a_large_jobs_links_need(serve):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
-    headroom.make_room.cache_clear()
+    process_limits.make_room.cache_clear()
     try:
         serve()
         wanted = clients.MAX_AT_ONCE["links"] + clients.MAX_CONNECTIONS

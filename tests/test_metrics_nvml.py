@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.agent.gpu import Gpus
+from distobs.agent.metrics.gpu import Gpus
 
 NOT_SUPPORTED, NOT_FOUND, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, GPU_IS_LOST = 3, 6, 9, 12, 15
 

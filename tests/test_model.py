@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distobs.agent.process import MemoryLimits
-from distobs.agent.rank_file import RankFile
+from distobs.agent.rank.file import RankFile
 from distobs.export.prometheus import Samples, join
-from distobs.model import layout, secrets
+from distobs.host.process import MemoryLimits
+from distobs.model import secrets
 from distobs.model.origin import FRAMEWORK, LIBRARY, MACHINERY, USER, origin
 from distobs.model.ranks import format_ranks, from_runs, parse_ranks, to_runs
-from distobs.probe.recorder import Recorder
+from distobs.probe.shm.recorder import Recorder
+from distobs.protocol import layout
 
 
 @given(st.sets(st.integers(0, 99), min_size=1))

@@ -223,7 +223,7 @@ def test_an_unwritable_incident_folder_still_gives_the_finding(launch, tmp_path)
 
 def test_a_failing_source_is_one_warning_and_shows_as_off(launch):
     job = launch("""
-        from distobs.probe.channels import channels
+        from distobs.probe.sources.collectives.channels import channels
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         channels.describe_call = None
         for _ in range(3):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from distobs import outside
-from distobs.model.runtime import stat_fields
+from distobs.host.runtime import stat_fields
+from distobs.unwatched import attach
 from faults import score
 from support.jobs import PYTHON, Job, torchrun, until
 from support.ports import free_port
@@ -41,7 +41,7 @@ TRAINS_THEN_HANGS = """
 
 
 def glance(pid):
-    return outside.examine(pid, 0.01).snapshot
+    return attach.examine(pid, 0.01).snapshot
 
 
 def pids(snapshot):
@@ -52,7 +52,7 @@ def examined(job, status, pid=None):
     """Healthy and faulty alike may take a busy machine a while to show."""
 
     def look():
-        seen = outside.examine(pid or job.process.pid, SECONDS)
+        seen = attach.examine(pid or job.process.pid, SECONDS)
         return seen if seen.diagnosis.status == status else None
 
     return job.until(look, status)
@@ -71,7 +71,7 @@ def job(tmp_path_factory):
 
 
 def test_a_job_that_trains_is_healthy(job):
-    seen = outside.examine(job.process.pid)
+    seen = attach.examine(job.process.pid)
     assert (seen.diagnosis.status, seen.diagnosis.findings, seen.diagnosis.unseen_ranks) == ("healthy", [], [])
     assert "do not show" in seen.notes[-1]
 
@@ -95,10 +95,10 @@ def as_another_user(pid):
     """Loads everything first, as the interpreter may lie where that user cannot read."""
     script = f"""
 import os, msgspec
-from distobs import outside
-outside.examine({pid}, 0.01)
+from distobs.unwatched import attach as outside
+attach.examine({pid}, 0.01)
 os.setgroups([]); os.setgid(65534); os.setuid(65534)
-seen = outside.examine({pid}, 1.5)
+seen = attach.examine({pid}, 1.5)
 print(msgspec.json.encode([seen.diagnosis, seen.notes, seen.snapshot]).decode())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -196,13 +196,13 @@ def test_two_jobs_are_kept_apart_and_absent_ranks_are_unseen(launch, scheme):
     jobs = [[both.reached(f"{name}-{n}")[0]["pid"] for n in range(3)] for name in names]
     for ranks in jobs:
         assert pids(glance(ranks[1])) == ranks
-    with pytest.raises(outside.OutsideError, match="has started 2 jobs"):
+    with pytest.raises(attach.OutsideError, match="has started 2 jobs"):
         glance(both.process.pid)
     children = Path(f"/proc/{jobs[0][2]}/task/{jobs[0][2]}/children")
     for pid in (*until(children.read_text).split(), jobs[0][2]):
         os.kill(int(pid), signal.SIGKILL)
     until(lambda: not stat_fields(jobs[0][2]))
-    seen = outside.examine(jobs[0][0], 0.1)
+    seen = attach.examine(jobs[0][0], 0.1)
     assert (seen.diagnosis.unseen_ranks, pids(seen.snapshot)) == ([2, 3], jobs[0][:2])
     assert seen.diagnosis.status != "healthy" and any("other nodes" in note for note in seen.notes)
 
@@ -212,16 +212,16 @@ def test_local_ranks_of_a_later_node_are_expected_under_their_global_numbers(lau
     command = ["sh", "-c", f"for n in 0 1; do {node} LOCAL_RANK=$n {sys.executable} train.py rank$n & done; wait"]
     job = launch(IDLE, command, watched=False, prelude="")
     ranks = [job.reached(f"rank{n}")[0]["pid"] for n in (0, 1)]
-    seen = outside.examine(job.process.pid, 0.01)
+    seen = attach.examine(job.process.pid, 0.01)
     assert (list(seen.snapshot.ranks), pids(seen.snapshot), seen.observation.gone) == ([3, 4], ranks, [5])
 
 
 def test_bad_input_gets_a_clear_error(launch):
     sleeper = launch("", ["sleep", "600"], watched=False)
-    with pytest.raises(outside.OutsideError, match="no rank of a PyTorch job"):
-        outside.examine(sleeper.process.pid)
-    with pytest.raises(outside.OutsideError, match="time to watch"):
-        outside.examine(sleeper.process.pid, float("nan"))
+    with pytest.raises(attach.OutsideError, match="no rank of a PyTorch job"):
+        attach.examine(sleeper.process.pid)
+    with pytest.raises(attach.OutsideError, match="time to watch"):
+        attach.examine(sleeper.process.pid, float("nan"))
     sleeper.kill()
-    with pytest.raises(outside.OutsideError, match="no running process"):
+    with pytest.raises(attach.OutsideError, match="no running process"):
         glance(sleeper.process.pid)

@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from distobs.aggregator import bundle
+from distobs.aggregator.incidents import bundle
+from distobs.host.launchers import position
 from distobs.model.snapshot import GIL_HELD_SECONDS, Frame, Thread
-from distobs.outside import loops, notes, rules
-from distobs.outside.evidence import Arguments, Observation, Reading, Watched
-from distobs.outside.positions import position
-from distobs.outside.scene import Scene
+from distobs.unwatched.attach import loops, notes, rules
+from distobs.unwatched.attach.evidence import Arguments, Observation, Reading, Watched
+from distobs.unwatched.attach.rank_comparison import Scene
 from faults import score
 
 TESTS = Path(__file__).parent

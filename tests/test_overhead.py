@@ -3,7 +3,7 @@
 from support.jobs import torchrun
 
 QUICKLY = """
-    from distobs.probe import overhead
+    from distobs.probe.sources import overhead
     overhead.BEATS_PER_WINDOW, overhead.WINDOWS = 2, 2
     overhead.overhead._windows = type(overhead.overhead._windows)(maxlen=2)
 """
@@ -67,10 +67,10 @@ def test_a_rank_that_has_gone_light_raises_no_alarm_and_is_still_named_with_its_
 def test_the_kernels_on_a_stand_in_device_and_their_removal_beside_a_thread_and_dynamo(launch):
     source = """
     import threading
-    from distobs.probe.collectives import collectives
-    from distobs.probe.waits import waits
+    from distobs.probe.sources.collectives.source import collectives
+    from distobs.probe.sources.collectives.waits import waits
 
-    sys.modules["distobs.probe.collectives"].is_cpu = lambda tensor: False
+    sys.modules["distobs.probe.sources.collectives.source"].is_cpu = lambda tensor: False
     toy.join()
     group, tensor = dist.new_group(), torch.ones(1)
     schemas = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]

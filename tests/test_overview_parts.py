@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from distobs.aggregator import bundle
+from distobs.aggregator.incidents import bundle
 from distobs.aggregator.progress import Progress
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Diagnosis, Finding, Place
 from distobs.model.snapshot import Call, Frame, Op, RankDetail, RankState, Snapshot, Stacks, Thread
-from distobs.web.incident_page import incident_page
+from distobs.web.views.incident_page import incident_page
 from support.browser import chromium, visit
 from support.fleet import Fleet
 from support.jobs import http

@@ -20,8 +20,8 @@ TEAR = """
 def tear_when_told(*_):
     if rank == 1 and os.path.exists("tear.gate"):
         import ctypes, mmap
-        from distobs.model import layout
-        from distobs.probe.recorder import recorder
+        from distobs.protocol import layout
+        from distobs.probe.shm.recorder import recorder
         os.remove("tear.gate")
         start, size = layout.SLOTS["identity"]
         base = ctypes.addressof(ctypes.c_char.from_buffer(recorder.memory))

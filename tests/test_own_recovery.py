@@ -6,9 +6,9 @@ import time
 import pytest
 
 from distobs.diagnosis import diagnose
-from distobs.model import layout
 from distobs.model.snapshot import Snapshot
-from distobs.model.wire import Welcome
+from distobs.protocol import layout
+from distobs.protocol.wire import Welcome
 from distobs.service import periodic_dumps
 from distobs.service.uplink import LOST_SECONDS
 from support.simulated_node import node as node

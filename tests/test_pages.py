@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from distobs.aggregator import profiles
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.pages import PAGES, profile
 from distobs.web.pages.page import Asking
 from distobs.web.query import Query

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from distobs.agent import handlers
 from distobs.model.snapshot import Group
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.pages import PAGES
 from distobs.web.pages.page import Asking
 from distobs.web.query import Query

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from distobs.probe.handler_server import Request
-from distobs.probe.profiler import Profiler
+from distobs.probe.sources.handlers.handler_server import Request
+from distobs.probe.sources.handlers.profiler import Profiler
 from support.jobs import until
 
 BRIEFLY = Request({"duration": "0.01"})

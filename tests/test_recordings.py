@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from distobs.recordings import RecordingError, examine, holds_dumps, plain, readers
+from distobs.unwatched.flight_recorder import RecordingError, examine, holds_dumps, readers
+from distobs.unwatched.flight_recorder import decoding as plain
 from support.recorders import START, TIMEOUT, TORCH, Recorder, as_json, as_torch_pickle, write
 from support.torchfrtrace import torchfrtrace
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from distobs.recordings import examine
+from distobs.unwatched.flight_recorder import examine
 from support.jobs import Job, torchrun
 from support.torchfrtrace import torchfrtrace
 

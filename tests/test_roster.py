@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.aggregator.roster import RefusedError, Roster
+from distobs.aggregator.cluster.roster import RefusedError, Roster
 from distobs.model.snapshot import Ending, RankState
-from distobs.model.wire import Digest
+from distobs.protocol.wire import Digest
 
 LINK = SimpleNamespace(address="elsewhere", closed=False)
 
@@ -51,8 +51,8 @@ def test_a_second_node_cannot_take_a_living_rank():
 )
 def test_a_large_job_stops_waiting_for_a_node_that_is_behind_the_others(monkeypatch, ages, silent):
     roster, clock = Roster(), SimpleNamespace()
-    monkeypatch.setattr("distobs.aggregator.roster.time", clock)
-    monkeypatch.setattr("distobs.aggregator.headroom.collect_seldom", lambda: None)
+    monkeypatch.setattr("distobs.aggregator.cluster.roster.time", clock)
+    monkeypatch.setattr("distobs.aggregator.cluster.process_limits.collect_seldom", lambda: None)
     for rank, age in enumerate(ages):
         clock.monotonic = lambda age=age: 100.0 - age
         roster.accept(digest(str(rank), "one", rank, 16384), LINK)

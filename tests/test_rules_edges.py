@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from distobs.agent.rank import Rank
+from distobs.agent.rank.rank import Rank
 from distobs.diagnosis import diagnose
-from distobs.model import layout
 from distobs.model.snapshot import Frame
+from distobs.protocol import layout
 from support.histories import STEPS, Instruction, Program, snapshot
 
 RANKS = range(3)

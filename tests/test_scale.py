@@ -14,12 +14,12 @@ import msgspec
 import pytest
 
 from distobs import config
-from distobs.aggregator import knobs
-from distobs.aggregator.control import Change, Coordinator
-from distobs.aggregator.roster import Roster
-from distobs.model.pulses import Thinner
+from distobs.aggregator.cluster.roster import Roster
+from distobs.aggregator.control import knobs
+from distobs.aggregator.control.coordinator import Change, Coordinator
 from distobs.model.snapshot import Channel, Ending, RankState
-from distobs.model.wire import Digest, Pulse
+from distobs.protocol.deltas import Thinner
+from distobs.protocol.wire import Digest, Pulse
 from distobs.service.standalone import Standalone
 from support.jobs import Metrics, torchrun, until
 from support.ports import free_port

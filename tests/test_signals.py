@@ -8,17 +8,17 @@ import threading
 
 import pytest
 
-from distobs.probe import interrupts
+from distobs.probe.hooks import interrupts
 
 # Signals come at seeded random moments of steps that pass through every hook.
 AT_RANDOM = """
     import functools, random, signal
     import torch.distributed._functional_collectives as functional
     import distobs
-    from distobs.model import layout
-    from distobs.probe.channels import channels
-    from distobs.probe.recorder import recorder
-    from distobs.probe.source import Source
+    from distobs.protocol import layout
+    from distobs.probe.sources.collectives.channels import channels
+    from distobs.probe.shm.recorder import recorder
+    from distobs.probe.sources.base import Source
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = nn.parallel.DistributedDataParallel(toy.network(), bucket_cap_mb=1e-4)

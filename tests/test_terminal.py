@@ -17,9 +17,9 @@ from click.testing import CliRunner
 from rich.cells import cell_len
 
 from distobs.cli import top_screen
-from distobs.cli.jobs import local_jobs
+from distobs.cli.live_jobs import local_jobs
 from distobs.cli.main import main
-from distobs.model import runtime
+from distobs.host import runtime
 from distobs.model.findings import Diagnosis
 from distobs.model.overview import NodeStates, Overview, Point
 from support.jobs import NO_STRAGGLERS, Job, torchrun
@@ -210,7 +210,7 @@ def test_every_help_has_an_example(path):
 
 @pytest.mark.parametrize("command", ["top", "stacks", "doctor"])
 def test_with_no_job_a_command_says_how_to_start_one(command, monkeypatch):
-    monkeypatch.setattr("distobs.model.runtime.node_folders", list)
+    monkeypatch.setattr("distobs.host.runtime.node_folders", list)
     result = CliRunner().invoke(main, [command])
     assert result.exit_code == 2 and "distobs run -- torchrun" in result.stderr
 

@@ -1,4 +1,4 @@
-from distobs.agent.thread_choice import MAX_FRAMES, MAX_THREADS, chosen_frames, chosen_threads
+from distobs.host.thread_choice import MAX_FRAMES, MAX_THREADS, chosen_frames, chosen_threads
 
 LIBRARY = "/venv/lib/python3.11/site-packages/pool.py"
 

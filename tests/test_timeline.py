@@ -7,18 +7,19 @@ import time
 
 import pytest
 
-from distobs.agent import timeline
-from distobs.agent.rank import Rank
-from distobs.aggregator import step_traces
+from distobs.agent.rank.rank import Rank
+from distobs.agent.traces import timeline
 from distobs.aggregator.job import Job
-from distobs.aggregator.tracer import Tracer
+from distobs.aggregator.traces import step_traces
+from distobs.aggregator.traces.tracer import Tracer
 from distobs.config import Settings
 from distobs.export.trace_files import lanes
-from distobs.model import layout, runtime
+from distobs.host import runtime
 from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.spans import MAX_TRACE_RANKS, Span, StepIds
-from distobs.model.wire import Digest
-from distobs.probe.recorder import Recorder
+from distobs.probe.shm.recorder import Recorder
+from distobs.protocol import layout
+from distobs.protocol.wire import Digest
 
 IDS = StepIds("run", 0, "forward")
 

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from yarl import URL
 
-from distobs.aggregator import bundle
+from distobs.aggregator.incidents import bundle
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import Frame, Stacks, Thread
-from distobs.model.wire import Profile
+from distobs.protocol.wire import Profile
 from distobs.web import rendering
 from distobs.web.pages import collectives, flame, stacks
 from distobs.web.pages.page import Result

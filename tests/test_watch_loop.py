@@ -9,8 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from distobs import config
-from distobs.aggregator import bundle, webhook
-from distobs.aggregator.episodes import MAX_REMEMBERED, REPEATS_FOR_ROUTINE
+from distobs.aggregator.incidents import bundle
+from distobs.aggregator.watch import webhook
+from distobs.aggregator.watch.episodes import MAX_REMEMBERED, REPEATS_FOR_ROUTINE
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Finding
 from distobs.model.snapshot import Ending, Error, Frame, LostNode

@@ -16,11 +16,11 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from distobs import config
-from distobs.agent import rank as rank_module
 from distobs.agent.node import Node
-from distobs.aggregator import headroom
-from distobs.model import layout
-from distobs.model.wire import Answer
+from distobs.agent.rank import rank as rank_module
+from distobs.aggregator.cluster import process_limits
+from distobs.protocol import layout
+from distobs.protocol.wire import Answer
 from distobs.service.uplink import Uplink
 from simulator import training
 from simulator.training import FRAMES, PER_NODE, SCRIPT, Grid, Progress
@@ -235,12 +235,12 @@ class Nodes:
 
 async def main(world_size, place, processes, began):
     rank_module.Process, rank_module.Worker = Process, Worker
-    headroom.make_room()
+    process_limits.make_room()
     gc.disable()
     nodes = Nodes(world_size, range(place, world_size // PER_NODE, processes), began)
     gc.freeze()
     gc.enable()
-    headroom.collect_seldom()
+    process_limits.collect_seldom()
     reporting = asyncio.create_task(nodes.report())
     while line := await asyncio.to_thread(sys.stdin.readline):
         command, arguments = json.loads(line)

@@ -5,9 +5,9 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from distobs.agent.rank_file import RawEvent
-from distobs.agent.trends import Pace
-from distobs.model import layout
+from distobs.agent.rank.file import RawEvent
+from distobs.agent.rank.trends import Pace
+from distobs.protocol import layout
 
 PER_NODE = 8  # one tensor group
 STAGES = 4

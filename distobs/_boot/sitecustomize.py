@@ -57,7 +57,7 @@ def _guarded(function: "Callable[[], None]") -> None:
             raise RuntimeError("it needs Python 3.10 or later")
         function()
     except Exception as error:
-        interrupts = sys.modules.get("distobs.probe.interrupts")
+        interrupts = sys.modules.get("distobs.probe.hooks.interrupts")
         if interrupts is not None and interrupts.is_interruption(error):
             raise
         message = "distobs: warning: cannot watch this process: " + repr(error) + ". Training goes on.\n"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from distobs.agent.rank import Rank
-from distobs.model.wire import Answer
+from distobs.agent.rank.rank import Rank
+from distobs.protocol.wire import Answer
 
 HANDLER = "distobs_control"  # the routes that call handlers by name must refuse this one
 

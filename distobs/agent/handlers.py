@@ -5,11 +5,11 @@ from __future__ import annotations
 from urllib.parse import parse_qs
 
 from distobs.agent import stacks
-from distobs.agent.rank import Rank
-from distobs.agent.spy import Spy, SpyError
-from distobs.agent.worker import names_another_backend
+from distobs.agent.handler_client import names_another_backend
+from distobs.agent.rank.rank import Rank
+from distobs.host.py_spy import Spy, SpyError
 from distobs.model import secrets
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 
 
 async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body: bytes) -> Answer:

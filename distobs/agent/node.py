@@ -10,19 +10,22 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distobs.agent import control, dumps, handlers, history, rank_state, sampling, source_text, stacks, store, timeline
-from distobs.agent.brevity import detail_among
-from distobs.agent.census import Census
-from distobs.agent.collectors import Collectors
-from distobs.agent.rank import Rank
+from distobs.agent import control, dump_listing, handlers, sampling, stacks, tcp_store
+from distobs.agent.metrics.collectors import Collectors
+from distobs.agent.rank import history, state
+from distobs.agent.rank.history_limits import detail_among
+from distobs.agent.rank.rank import Rank
+from distobs.agent.rank_tracker import Census
 from distobs.agent.telemetry import Telemetry
+from distobs.agent.traces import timeline
 from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
+from distobs.host import source_text
 from distobs.model import secrets
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
-from distobs.model.wire import Answer, Digest, Piece, Profile
+from distobs.protocol.wire import Answer, Digest, Piece, Profile
 
 Environment = tuple[list[str], dict[str, str]]  # the command line and the variables, masked
 Asked = TypeVar("Asked", Stacks, Answer)
@@ -40,7 +43,7 @@ RESULT_TYPES: dict[str, Any] = {
     "busiest": list[tuple[float, int]],
     "slot": dict[int, Any],
     "control": dict[int, Answer],
-    "dumps": dict[int, dumps.Listing],
+    "dumps": dict[int, dump_listing.Listing],
 }
 _place_of = attrgetter("file", "line")
 
@@ -58,7 +61,7 @@ class Node(Census):
         self._profiling = asyncio.Lock()
 
     def _state(self, rank: Rank) -> RankState:
-        return rank_state.state(rank, self.host, self.name, self.room)
+        return state.state(rank, self.host, self.name, self.room)
 
     def digest(self, run_id: str | None, with_evidence: bool = False) -> Digest:
         states = [self._state(rank) for rank in self.ranks.values()]
@@ -158,20 +161,20 @@ class Node(Census):
 
     async def _answer_dumps(
         self, ranks: list[Rank], timeout: float, capture: str | None, containing: str
-    ) -> dict[int, dumps.Listing]:
-        listings = await asyncio.gather(*(dumps.listing(rank, capture, containing, timeout) for rank in ranks))
+    ) -> dict[int, dump_listing.Listing]:
+        listings = await asyncio.gather(*(dump_listing.listing(rank, capture, containing, timeout) for rank in ranks))
         return {rank.number: listing for rank, listing in zip(ranks, listings, strict=True)}
 
     async def _answer_store(self, ranks: list[Rank], timeout: float) -> list[tuple[str, str]] | str | None:
         """The keys, or why they cannot be had, or None if the job has no TCPStore."""
         address = self.fact("store") or ""
         known = [secret for rank in ranks for secret in rank.secrets]
-        if not store.is_tcp(address):
+        if not tcp_store.is_tcp(address):
             return None
         for rank in self.ranks.values():
             if reason := rank.lacks("store_keys"):
                 return reason
-        return await asyncio.wait_for(store.listing(address, known), timeout)
+        return await asyncio.wait_for(tcp_store.listing(address, known), timeout)
 
     async def _answer_environment(self, ranks: list[Rank], timeout: float) -> dict[int, Environment]:
         return {

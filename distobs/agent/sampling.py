@@ -10,14 +10,14 @@ import time
 from collections import Counter
 from typing import Any
 
-from distobs.agent import source_text
-from distobs.agent.rank import Rank
-from distobs.agent.spy import Spy, SpyError
+from distobs.agent.rank.rank import Rank
 from distobs.agent.stacks import training_frames
-from distobs.model.log import log
+from distobs.host import source_text
+from distobs.host.log import log
+from distobs.host.py_spy import Spy, SpyError
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import Frame, Frames
-from distobs.model.wire import Answer, Profile
+from distobs.protocol.wire import Answer, Profile
 
 RATE = 50
 HANDLER_RATE = 10  # each of these samples takes the rank's GIL

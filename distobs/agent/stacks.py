@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from distobs.agent import source_text
-from distobs.agent.process import Process
-from distobs.agent.spy import Spy, SpyError
-from distobs.agent.thread_choice import chosen_frames, chosen_threads
-from distobs.model import layout
-from distobs.model.log import log, tolerating
+from distobs.host import source_text
+from distobs.host.log import log, tolerating
+from distobs.host.process import Process
+from distobs.host.py_spy import Spy, SpyError
+from distobs.host.thread_choice import chosen_frames, chosen_threads
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Frame, Frames, Stacks, Thread
+from distobs.protocol import layout
 
 if TYPE_CHECKING:
-    from distobs.agent.rank import Rank
+    from distobs.agent.rank.rank import Rank
 
 MAX_CHILDREN = 32
 _LEAST_READING_SECONDS = 0.2
@@ -105,7 +105,7 @@ def _threads(
         raw = chosen_frames(thread)
         if not raw or any("/distobs/probe/" in file and name.endswith("_beat") for file, _, name in raw):
             continue
-        if raw[-1][0].endswith("/distobs/probe/handler_server.py"):
+        if raw[-1][0].endswith("/distobs/probe/sources/handlers/handler_server.py"):
             continue
         name = mask_text(thread["thread_name"] or "unnamed")
         frames = tuple(describe(file, line, function, rank.process) for file, line, function in raw if _is_shown(file))

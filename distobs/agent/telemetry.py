@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 
-from distobs.agent import timeline
-from distobs.agent.collectors import Collectors
-from distobs.agent.rank import Rank
+from distobs.agent.metrics.collectors import Collectors
+from distobs.agent.rank.rank import Rank
+from distobs.agent.traces import timeline
 from distobs.export.otlp import exporter
 from distobs.export.points import points
 from distobs.export.prometheus import Samples
-from distobs.model import layout
 from distobs.model.spans import Attributes, RankSpans, StepIds, epoch_offset, resource
+from distobs.protocol import layout
 
 SLOW_STEPS_REPORTED = 8
 

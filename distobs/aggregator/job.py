@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 
-from distobs.aggregator.control import Coordinator
-from distobs.aggregator.episodes import Episodes
-from distobs.aggregator.fanout import FanOut, Tally
+from distobs.aggregator.cluster.fanout import FanOut, Tally
+from distobs.aggregator.cluster.roster import Roster
+from distobs.aggregator.control.coordinator import Coordinator
 from distobs.aggregator.profiles import Profiles
 from distobs.aggregator.progress import Progress
-from distobs.aggregator.roster import Roster
+from distobs.aggregator.watch.episodes import Episodes
 from distobs.config import Settings
 from distobs.diagnosis import diagnose
 from distobs.model import scale

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from distobs.aggregator.job import Job
-from distobs.diagnosis import endings
+from distobs.diagnosis.analysis import endings
 from distobs.model import overview as model
 from distobs.model import scale
 from distobs.model.findings import Diagnosis

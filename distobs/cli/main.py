@@ -3,16 +3,16 @@
 import click
 
 from distobs import __version__
-from distobs.cli.demo import demo
-from distobs.cli.diff import diff
-from distobs.cli.doctor import doctor
-from distobs.cli.dump import dump
-from distobs.cli.env import env
-from distobs.cli.knob import knob
-from distobs.cli.run import run
-from distobs.cli.serve import serve
-from distobs.cli.stacks import stacks
-from distobs.cli.top import top
+from distobs.cli.commands.demo import demo
+from distobs.cli.commands.diff import diff
+from distobs.cli.commands.doctor import doctor
+from distobs.cli.commands.dump import dump
+from distobs.cli.commands.env import env
+from distobs.cli.commands.knob import knob
+from distobs.cli.commands.run import run
+from distobs.cli.commands.serve import serve
+from distobs.cli.commands.stacks import stacks
+from distobs.cli.commands.top import top
 
 
 @click.group(

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from distobs import config
-from distobs.model import tls
+from distobs.host import tls
 from distobs.model.text import printable
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from distobs.agent.node import group_stacks
 from distobs.cli import terminal
 from distobs.cli.options import CannotTell
-from distobs.cli.subjects import Subject
+from distobs.cli.targets import Subject
 from distobs.cli.terminal import one_line, wrapped
 from distobs.model.origin import MACHINERY, USER, origin
 from distobs.model.ranks import format_ranks, name_ranks, parse_ranks

@@ -21,8 +21,8 @@ from distobs.debug._frontend import (
     format_json,
 )
 from distobs.probe.log import warn
-from distobs.probe.recorder import recorder
 from distobs.probe.session import session
+from distobs.probe.shm.recorder import recorder
 
 __all__ = [
     "DebugHandler",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from distobs.model import runtime, tls
+from distobs.host import runtime, tls
 from distobs.probe.session import session
 
 node_folder: Path | None = None  # set in the handlers' process, where the probe is quiet

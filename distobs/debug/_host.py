@@ -16,8 +16,8 @@ from urllib.parse import unquote
 
 from distobs.debug import _client
 from distobs.debug._frontend import BadArgumentError, DebugHandler, FrontendServer, HTTPRequestHandler, fetch_all
-from distobs.model import runtime
-from distobs.probe.patching import redirect
+from distobs.host import runtime
+from distobs.probe.hooks.patching import redirect
 
 
 def serve(handlers: list[DebugHandler], socket: str, rank_process: str, fetch_timeout: float) -> None:

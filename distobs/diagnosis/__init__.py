@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from distobs.diagnosis import endings
-from distobs.diagnosis.absent import absent_ranks
-from distobs.diagnosis.aftermath import with_earlier_mismatch
-from distobs.diagnosis.deadlock import deadlocks
-from distobs.diagnosis.deaths import death, first_deaths, unexplained_deaths
-from distobs.diagnosis.divergence import Divergence, divergences
-from distobs.diagnosis.environment import environment_mismatch
-from distobs.diagnosis.group_creation import group_creation
-from distobs.diagnosis.leavers import early_leavers
-from distobs.diagnosis.memory import memory_growth
-from distobs.diagnosis.mismatch import mismatch
-from distobs.diagnosis.mismatch_causes import cause_of
-from distobs.diagnosis.non_finite import non_finite
-from distobs.diagnosis.recompiles import recompile_storms
-from distobs.diagnosis.replicas import diverged_replicas
-from distobs.diagnosis.stalled import stalled_job
-from distobs.diagnosis.straggler import stragglers
-from distobs.diagnosis.stuck import stuck_ranks
-from distobs.diagnosis.view import View
-from distobs.diagnosis.waits import WaitGraph
+from distobs.diagnosis.analysis import endings
+from distobs.diagnosis.analysis.divergence import Divergence, divergences
+from distobs.diagnosis.analysis.view import View
+from distobs.diagnosis.analysis.wait_graph import WaitGraph
+from distobs.diagnosis.rules.running.environment_mismatch import environment_mismatch
+from distobs.diagnosis.rules.running.memory_growth import memory_growth
+from distobs.diagnosis.rules.running.non_finite import non_finite
+from distobs.diagnosis.rules.running.recompile_storm import recompile_storms
+from distobs.diagnosis.rules.running.replica_divergence import diverged_replicas
+from distobs.diagnosis.rules.running.straggler import stragglers
+from distobs.diagnosis.rules.stopped.collective_mismatch import mismatch
+from distobs.diagnosis.rules.stopped.deadlock import deadlocks
+from distobs.diagnosis.rules.stopped.earlier_mismatch import with_earlier_mismatch
+from distobs.diagnosis.rules.stopped.group_creation import group_creation
+from distobs.diagnosis.rules.stopped.job_stalled import stalled_job
+from distobs.diagnosis.rules.stopped.left_early import early_leavers
+from distobs.diagnosis.rules.stopped.mismatch_causes import cause_of
+from distobs.diagnosis.rules.stopped.rank_died import death, first_deaths, unexplained_deaths
+from distobs.diagnosis.rules.stopped.rank_missing import absent_ranks
+from distobs.diagnosis.rules.stopped.rank_stuck import stuck_ranks
 from distobs.model.findings import CAUSES, CRITICAL, Diagnosis, Finding
 from distobs.model.snapshot import RankState, Snapshot
 

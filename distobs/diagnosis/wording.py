@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from distobs.diagnosis.view import Issued, View, sides
+from distobs.diagnosis.analysis.view import Issued, View, sides
 from distobs.model.findings import MAX_WHERE, Place
 from distobs.model.origin import MACHINERY, origin
 from distobs.model.ranks import name_ranks

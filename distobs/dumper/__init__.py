@@ -13,8 +13,8 @@ _LOADED_ON_USE = {
     "dumper": "distobs.dumper.core",
     "Dumper": "distobs.dumper.core",
     "DumperConfig": "distobs.config",
-    "get_tensor_info": "distobs.dumper.console",
-    "get_truncated_value": "distobs.dumper.console",
+    "get_tensor_info": "distobs.dumper.sglang.console",
+    "get_truncated_value": "distobs.dumper.sglang.console",
 }
 _METHODS = (
     "apply_source_patches capture_output check_configuration close configure configure_default ctx dump dump_dict "

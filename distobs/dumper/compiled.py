@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from distobs.probe import interrupts
+from distobs.probe.hooks import interrupts
+from distobs.probe.hooks.patching import opaque
 from distobs.probe.log import warn
-from distobs.probe.patching import opaque
 
 
 @opaque

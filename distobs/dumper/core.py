@@ -13,20 +13,21 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from distobs.config import DUMPER_PREFIX, DumperConfig, misspellings
-from distobs.dumper import console, frameworks, remote, settings
+from distobs.dumper import settings
 from distobs.dumper.compiled import eagerly
 from distobs.dumper.context import Context
 from distobs.dumper.gradients import Gradients
-from distobs.dumper.module_hooks import ModuleHooks
-from distobs.dumper.recording import Recording
-from distobs.dumper.records import Call
 from distobs.dumper.settings import Setup
+from distobs.dumper.sglang import console, frameworks, remote
+from distobs.dumper.sglang.module_hooks import ModuleHooks
+from distobs.dumper.storage.recording import Recording
+from distobs.dumper.storage.records import Call
+from distobs.dumper.storage.writer import writer
 from distobs.dumper.values import LAZY, fields_of, plain
-from distobs.dumper.writer import writer
-from distobs.model.runtime import RUN_SOCKET_VARIABLE
+from distobs.host.runtime import RUN_SOCKET_VARIABLE
+from distobs.probe.hooks.patching import opaque, transparent
 from distobs.probe.log import warn
-from distobs.probe.patching import opaque, transparent
-from distobs.probe.tallies import tally
+from distobs.probe.shm.metrics import tally
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PLACE = ("dir", "exp_name", "partial_name", "max_disk")

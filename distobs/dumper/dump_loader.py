@@ -10,7 +10,7 @@ import torch
 
 from distobs.dumper.core import dumper
 from distobs.dumper.naming import process
-from distobs.model import dumps
+from distobs.model import dump_format
 
 VARIABLE = "SGLANG_DUMP_LOADER_DIR"
 
@@ -28,9 +28,9 @@ class DumpLoader:
         if not (folder := os.environ.get(VARIABLE)):
             raise ValueError(f"set {VARIABLE} to the folder of a run")
         if folder not in self._files:
-            self._files[folder] = [(path, dumps.parse_file_name(path.name)) for path in Path(folder).glob("*.pt")]
+            self._files[folder] = [(path, dump_format.parse_file_name(path.name)) for path in Path(folder).glob("*.pt")]
         step = dumper.status()["step"]
-        wanted = dumps.parse_file_name(dumps.file_name({"name": name, **tags})).items()
+        wanted = dump_format.parse_file_name(dump_format.file_name({"name": name, **tags})).items()
         found = [
             (path, fields["rank"])
             for path, fields in self._files[folder]

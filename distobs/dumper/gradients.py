@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from distobs.dumper.records import Call
-from distobs.probe.patching import opaque
+from distobs.dumper.storage.records import Call
+from distobs.probe.hooks.patching import opaque
 
 _FIRST_SWEEP = 1024
 

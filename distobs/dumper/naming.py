@@ -12,8 +12,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distobs.model.runtime import stat_fields
-from distobs.probe import identity, interrupts, threads
+from distobs.host.runtime import stat_fields
+from distobs.probe import identity
+from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.identity import Position
 from distobs.probe.log import warn
 
@@ -41,7 +42,7 @@ class Stamp:
             return
         # A thread of its own, because a call to a frozen store cannot be interrupted.
         with interrupts.suppress(RuntimeError):
-            threads.start_hidden(self._ask, store)
+            hidden_threads.start_hidden(self._ask, store)
 
     def _ask(self, store: Any) -> None:
         try:

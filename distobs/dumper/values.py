@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from distobs.probe import interrupts, passive
+from distobs.probe.hooks import interrupts, passive
 
 MAX_DEPTH = 6
 MAX_TENSORS = 256

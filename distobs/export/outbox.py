@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distobs.model.log import log, tolerating
+from distobs.host.log import log, tolerating
 
 Send = Callable[[list[Any]], None]  # raises if the batch was not accepted
 Receipt = Callable[[], None]

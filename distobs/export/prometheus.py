@@ -16,7 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from distobs.model.catalogue import CATALOGUE
 from distobs.model.spans import Span
-from distobs.model.wire import Piece
+from distobs.protocol.wire import Piece
 
 CLASSIC = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8; escaping=underscores"

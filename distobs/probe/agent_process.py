@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 from distobs import config
-from distobs.model import runtime
-from distobs.model.agent_starter import AgentStarter
-from distobs.probe import interrupts
+from distobs.host import runtime
+from distobs.host.agent_starter import AgentStarter
+from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 
 _PR_SET_PTRACER = 0x59616D61

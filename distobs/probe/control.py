@@ -1,4 +1,4 @@
-"""A rank's part in running an action on every rank at the end of one step. See `aggregator/control.py`.
+"""A rank's part in running an action on every rank at the end of one step. See `aggregator/control/coordinator.py`.
 
 Messages arrive on the worker server's threads. The training thread only looks at a queue, and never waits.
 """
@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
 
-from distobs.model import layout
-from distobs.probe import interrupts
-from distobs.probe.clock import clock
-from distobs.probe.live_slot import LiveSlot
+from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
-from distobs.probe.recorder import recorder
 from distobs.probe.session import session
-from distobs.probe.source import Source
-from distobs.probe.tallies import tally
+from distobs.probe.shm.live_slot import LiveSlot
+from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.steps.clock import clock
+from distobs.protocol import layout
 
 MAX_OPEN = 32
 KEPT_OUTCOMES = 160
@@ -29,8 +29,8 @@ OVERDUE_SECONDS = 0.25
 # An action's name: its module, imported at the first announcement, and the counter of its outcomes, if it has one.
 ACTIONS: dict[str, tuple[str, str | None]] = {
     "knob": ("distobs.probe.knobs", "knob_changes_total"),
-    "dumper": ("distobs.dumper.remote", None),
-    "capture": ("distobs.dumper.live", None),
+    "dumper": ("distobs.dumper.sglang.remote", None),
+    "capture": ("distobs.dumper.live.action", None),
 }
 
 

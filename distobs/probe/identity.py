@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from distobs.model.runtime import PARENT_VARIABLE, process_key, stat_fields
-from distobs.probe import interrupts
+from distobs.host.runtime import PARENT_VARIABLE, process_key, stat_fields
+from distobs.probe.hooks import interrupts
 
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch)?|accelerate\.commands\..*"

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from distobs import config
 from distobs.model import knobs as model
 from distobs.model.knobs import KINDS, MAX_KNOBS, KnobFile, Value
-from distobs.probe import interrupts
-from distobs.probe.live_slot import LiveSlot
+from distobs.probe.hooks import interrupts
+from distobs.probe.hooks.patching import opaque
 from distobs.probe.log import warn
-from distobs.probe.patching import opaque
-from distobs.probe.recorder import recorder
 from distobs.probe.session import session
-from distobs.probe.source import Source
+from distobs.probe.shm.live_slot import LiveSlot
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
 
 Kind = TypeVar("Kind", bool, int, float, str)
 

@@ -9,7 +9,7 @@ import contextlib
 import os
 import time
 
-from distobs.model import runtime
+from distobs.host import runtime
 from distobs.probe import identity
 
 PATIENCE_SECONDS = 5.0

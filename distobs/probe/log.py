@@ -6,7 +6,7 @@ import socket
 import zlib
 
 from distobs.model.text import printable
-from distobs.probe import interrupts
+from distobs.probe.hooks import interrupts
 
 _said: set[str] = set()
 

@@ -16,20 +16,23 @@ from pathlib import Path
 from typing import Any
 
 from distobs import config
-from distobs.model import layout, runtime
-from distobs.probe import identity, interrupts, launcher_exit, threads
+from distobs.host import runtime
+from distobs.probe import identity, launcher_exit
 from distobs.probe.agent_process import AgentProcess
+from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.identity import Position
 from distobs.probe.log import warn
-from distobs.probe.recorder import recorder
-from distobs.probe.source import Source
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.protocol import layout
 
 HEARTBEAT_SECONDS = 0.5
 _LONE = Position(0, 1)
 # Modules of this package that each create one source. The first two need no torch.
 _MODULES = {
-    "exits": "exits", "gc": "gc_pauses", "groups": "groups", "steps": "steps", "collectives": "collectives",
-    "numerics": "numerics", "compile": "compile", "cuda": "cuda", "handlers": "handlers",
+    "exits": "exits", "gc": "gc_pauses", "groups": "groups", "steps": "steps.source",
+    "collectives": "collectives.source",
+    "numerics": "numerics", "compile": "compile.source", "cuda": "cuda", "handlers": "handlers.source",
     "knobs": "justknobs", "overhead": "overhead",
 }  # fmt: skip
 _WITHOUT_TORCH = ("exits", "gc")
@@ -51,7 +54,7 @@ class Session:
         self._variables: dict[str, str] = {}
         self._parent: identity.Parent | None = None
         self._attachments = itertools.count()
-        self._stop_beating = threads.Bell(HEARTBEAT_SECONDS)
+        self._stop_beating = hidden_threads.Bell(HEARTBEAT_SECONDS)
         self._fork_hook_set = False
 
     def boot(self) -> None:
@@ -257,7 +260,7 @@ class Session:
                 continue
             try:
                 if name not in Source.all:
-                    importlib.import_module(f"distobs.probe.{module}")
+                    importlib.import_module(f"distobs.probe.sources.{module}")
                 Source.all[name].turn_on()
             except Exception as error:
                 (Source.all.get(name) or Source(name)).fail(error)
@@ -272,12 +275,12 @@ class Session:
     def _start_heartbeat(self, agent: AgentProcess) -> None:
         chores = [agent.ensure]
         if self.settings.registry:
-            from distobs.probe.registry import RegistryBridge
+            from distobs.probe.prometheus_bridge import RegistryBridge
 
             chores.append(RegistryBridge().copy)
         self._stop_beating.ring()
-        self._stop_beating = threads.Bell(HEARTBEAT_SECONDS)
-        self._heartbeat = threads.repeat_hidden(self._stop_beating.wait, partial(self._beat, chores))
+        self._stop_beating = hidden_threads.Bell(HEARTBEAT_SECONDS)
+        self._heartbeat = hidden_threads.repeat_hidden(self._stop_beating.wait, partial(self._beat, chores))
 
     def _beat(self, own_chores: list[Callable[[], None]], stopped: bool) -> bool:
         """Shows the agent that the GIL can still be had, and keeps the agent alive."""
@@ -291,7 +294,7 @@ class Session:
             except Exception as error:
                 message = f"{chore.__qualname__} failed with {type(error).__name__}: {error}. Training goes on."
                 warn(chore.__qualname__, message, Source.node)
-        threads.unlist()  # the script's collectors may have logged
+        hidden_threads.unlist()  # the script's collectors may have logged
         return True
 
     def step(self) -> None:
@@ -330,7 +333,7 @@ class Session:
     def _keep_knobs(self) -> None:
         """Knobs need no agent, and a rank that lost them would compile other graphs than its peers."""
         if self._gave_up and self._torch_ready and "knobs" not in self.settings.disable:
-            importlib.import_module("distobs.probe.justknobs").justknobs.turn_on()
+            importlib.import_module("distobs.probe.sources.justknobs").justknobs.turn_on()
 
     def _after_fork(self) -> None:
         """A child is quiet. The child of a mere launcher may yet join a group and become a rank."""

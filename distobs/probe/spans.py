@@ -8,12 +8,12 @@ from sys import modules
 from threading import get_ident
 from time import monotonic
 
-from distobs.model.layout import HEAD, PROGRESS_AT, RING_AT, RING_EVENTS, SPAN_BEGIN_EVENT, SPAN_EVENT
-from distobs.probe.clock import clock
+from distobs.probe.hooks.patching import opaque
 from distobs.probe.log import warn
-from distobs.probe.patching import opaque
-from distobs.probe.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
-from distobs.probe.source import Source
+from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.steps.clock import clock
+from distobs.protocol.layout import HEAD, PROGRESS_AT, RING_AT, RING_EVENTS, SPAN_BEGIN_EVENT, SPAN_EVENT
 
 MAX_NAMES = 1000
 MAX_NAME_LENGTH = 128

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 from distobs.model.catalogue import STEP_BUCKETS
-from distobs.model.layout import SERIES_DROPPED
-from distobs.probe import interrupts, passive, sites
+from distobs.probe.hooks import interrupts, passive
 from distobs.probe.log import warn
-from distobs.probe.recorder import recorder
-from distobs.probe.source import Source
+from distobs.probe.shm import call_sites
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.protocol.layout import SERIES_DROPPED
 
 MAX_SERIES = 1000  # per rank; each bucket of a histogram is one
 MAX_LABELS = 8
@@ -74,7 +75,7 @@ class _Metric:
                 key = tuple(sorted([(name, text) for name, value in labels.items() if (text := _label(value))]))
             except Exception as error:
                 interrupts.pass_on(error)
-                self._drop(f"a label cannot be made text ({type(error).__name__}: {sites.message(error)[:100]})")
+                self._drop(f"a label cannot be made text ({type(error).__name__}: {call_sites.message(error)[:100]})")
                 return None
         return self._cells.get(key) or self._add_series(key)
 

@@ -8,17 +8,20 @@ import time
 from pathlib import Path
 from typing import Any
 
-from distobs.agent import source_text, store
+from distobs.agent import tcp_store
 from distobs.agent.node import Node
-from distobs.aggregator.links import LocalLink
+from distobs.aggregator.cluster.links import LocalLink
 from distobs.config import Settings
-from distobs.diagnosis import endings, job_state
+from distobs.diagnosis import job_state
+from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
-from distobs.model import layout, runtime, secrets
+from distobs.host import runtime, source_text
+from distobs.host.log import tolerating
+from distobs.model import secrets
 from distobs.model.findings import Diagnosis
-from distobs.model.log import tolerating
 from distobs.model.text import plural
-from distobs.model.wire import Digest, Notice, Welcome
+from distobs.protocol import layout
+from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service import discovery, uplink
 from distobs.service.base import TICK_SECONDS, Service
 from distobs.service.console import Console
@@ -214,10 +217,10 @@ class Agent(Service):
         if (
             awaited
             and self.node.port
-            and store.is_tcp(address)
+            and tcp_store.is_tcp(address)
             and any(not rank.gone and not rank.identity["all_local"] for rank in ranks)
         ):
-            with tolerating("the aggregator's address cannot be published", store.StoreError, asyncio.TimeoutError):
+            with tolerating("the aggregator's address cannot be published", tcp_store.StoreError, asyncio.TimeoutError):
                 publishing = discovery.publish(address, self.settings.bind, self.node.port, self.read_token)
                 await asyncio.wait_for(publishing, 3)
 

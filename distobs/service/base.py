@@ -11,18 +11,18 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
-from distobs.agent import tasks
-from distobs.aggregator import federation
+from distobs.aggregator.cluster.links import Link
+from distobs.aggregator.cluster.roster import RefusedError
 from distobs.aggregator.job import Job
-from distobs.aggregator.links import Link
-from distobs.aggregator.roster import RefusedError
-from distobs.aggregator.watch import Watch
+from distobs.aggregator.metrics import federation
+from distobs.aggregator.watch.loop import Watch
 from distobs.config import Settings
 from distobs.export.otlp import exporter
-from distobs.model.addresses import own_url
-from distobs.model.log import hint, log
+from distobs.host import tasks
+from distobs.host.addresses import own_url
+from distobs.host.log import hint, log
 from distobs.model.secrets import mask_text, remember
-from distobs.model.wire import Digest, Notice, Welcome
+from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service import log_file
 from distobs.service.console import Console
 from distobs.web.context import Frontend

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from distobs.agent import tasks
-from distobs.model.log import log, tolerating
-from distobs.model.runtime import is_own_peer, process_key
+from distobs.host import tasks
+from distobs.host.log import log, tolerating
+from distobs.host.runtime import is_own_peer, process_key
 from distobs.model.secrets import mask_text
 from distobs.model.text import printable
 

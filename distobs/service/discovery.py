@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import socket
 
-from distobs.agent import store
+from distobs.agent import tcp_store
 from distobs.config import Settings
-from distobs.model.addresses import url_of
+from distobs.host.addresses import url_of
 
 STORE_KEY = b"distobs/aggregator"
 
 
 async def publish(address: str, bind: str | None, port: int, token: str) -> None:
     """The store is open to anyone, so the token in it allows only registering and reading."""
-    async with store.connect(address) as client:
+    async with tcp_store.connect(address) as client:
         hosts = [bind]
         if bind is None or bind in ("0.0.0.0", "::"):
             # Over loopback the store is on this machine, and the others know best how to reach that.
@@ -27,12 +27,12 @@ async def find(address: str, settings: Settings) -> tuple[list[str], str]:
     """The aggregator's possible URLs, and the token for it."""
     if settings.aggregator:
         return [settings.aggregator], settings.token or ""
-    if not store.is_tcp(address):
-        raise store.StoreError("the job has no TCPStore to find it through; set DISTOBS_AGGREGATOR")
-    async with store.connect(address) as client:
+    if not tcp_store.is_tcp(address):
+        raise tcp_store.StoreError("the job has no TCPStore to find it through; set DISTOBS_AGGREGATOR")
+    async with tcp_store.connect(address) as client:
         published = await client.get(STORE_KEY)
     if published is None:
         return [], ""
     said = json.loads(published)
-    hosts = [host or store.host_of(address) for host in said["hosts"][:4]]
+    hosts = [host or tcp_store.host_of(address) for host in said["hosts"][:4]]
     return [url_of(settings, host, int(said["port"])) for host in hosts], str(said["token"])

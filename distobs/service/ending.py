@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from distobs.aggregator.summary import summary
-from distobs.diagnosis import endings
+from distobs.aggregator.watch.summary import summary
+from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
-from distobs.model import layout, runtime
-from distobs.model.wire import Notice
+from distobs.host import runtime
+from distobs.protocol import layout
+from distobs.protocol.wire import Notice
 from distobs.service.agent import Agent
 from distobs.service.base import FLUSH_SECONDS
 from distobs.service.run_names import new_run_id

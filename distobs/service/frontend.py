@@ -12,10 +12,10 @@ from typing import Any
 
 import aiohttp
 
-from distobs.agent import tasks
 from distobs.agent.node import Node
-from distobs.model import layout, runtime
-from distobs.model.log import log
+from distobs.host import runtime, tasks
+from distobs.host.log import log
+from distobs.protocol import layout
 from distobs.service import periodic_dumps
 from distobs.web.context import Context, Frontend
 from distobs.web.server import Server

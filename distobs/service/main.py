@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from distobs import config
-from distobs.model.log import hint, log
+from distobs.host.log import hint, log
 from distobs.model.secrets import mask_text
 from distobs.service import log_file
 

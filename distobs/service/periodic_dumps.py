@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from distobs.agent import storage
 from distobs.export import request_spans
-from distobs.model.runtime import OWN_DUMP_ROUTE, write_atomically
+from distobs.host import storage
+from distobs.host.runtime import OWN_DUMP_ROUTE, write_atomically
 from distobs.web.context import Context
-from distobs.web.page_routes import ask_host
 from distobs.web.pages import PAGES
 from distobs.web.pages.page import Asking
 from distobs.web.query import Query
+from distobs.web.routes.pages import ask_host
 
 WRITE_SECONDS = 60.0
 BUILT_IN = {

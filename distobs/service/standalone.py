@@ -8,12 +8,12 @@ import os
 import signal
 import time
 
-from distobs.aggregator.links import Link
-from distobs.aggregator.roster import RefusedError
-from distobs.aggregator.summary import summary
+from distobs.aggregator.cluster.links import Link
+from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.watch.summary import summary
 from distobs.config import Settings
 from distobs.export.otlp import exporter
-from distobs.model.wire import Digest, Notice, Welcome
+from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service import log_file
 from distobs.service.base import FLUSH_SECONDS, TICK_SECONDS, Service
 from distobs.service.console import Console

@@ -10,11 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distobs.agent import storage, tasks
 from distobs.agent.node import Node
-from distobs.aggregator import incidents
-from distobs.model import runtime
-from distobs.model.log import tolerating
+from distobs.aggregator.incidents import saving
+from distobs.host import runtime, storage, tasks
+from distobs.host.log import tolerating
 from distobs.service.base import Service
 
 TIDY_SECONDS = 1.0
@@ -49,7 +48,7 @@ class StateFile:
             "process": runtime.process_key(os.getpid()),
             "witness": node.fact("launcher") or next(iter(living), ""),
             "run_id": job.run_id if job.run_id != "unknown" else None,
-            "run_folder": str(incidents.run_folder(settings.state_dir, job.run_id)),
+            "run_folder": str(saving.run_folder(settings.state_dir, job.run_id)),
             "world_size": job.roster.world_size,
             "attempt": job.roster.attempt,
             "epoch": node.epoch,

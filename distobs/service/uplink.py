@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterator
 import aiohttp
 import msgspec
 
-from distobs.agent import storage, store, tasks
+from distobs.agent import tcp_store
 from distobs.agent.node import Node
 from distobs.config import SettingError, Settings
 from distobs.export import request_spans
-from distobs.model import scale, tls
-from distobs.model.log import log, tolerating
-from distobs.model.pulses import Thinner
+from distobs.host import storage, tasks, tls
+from distobs.host.log import log, tolerating
+from distobs.model import scale
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import LostNode
-from distobs.model.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Welcome
+from distobs.protocol.deltas import Thinner
+from distobs.protocol.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Welcome
 from distobs.service import discovery
 
 CONNECT_SECONDS = 3.0
@@ -107,7 +108,7 @@ class Uplink:
         try:
             finding = discovery.find(self._node.fact("store") or "", self._settings)
             urls, token = await asyncio.wait_for(finding, CONNECT_SECONDS)
-        except (store.StoreError, asyncio.TimeoutError, ValueError, KeyError, TypeError) as error:
+        except (tcp_store.StoreError, asyncio.TimeoutError, ValueError, KeyError, TypeError) as error:
             log.info("the aggregator cannot be found", exc_info=error)
             urls, token, self.trouble = [], "", str(error) or "the store does not answer"
         for url in urls:

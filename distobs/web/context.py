@@ -9,11 +9,11 @@ from typing import Protocol
 
 from aiohttp import web
 
+from distobs.aggregator.cluster.links import Link
 from distobs.aggregator.job import Job
-from distobs.aggregator.links import Link
-from distobs.aggregator.watch import Watch
+from distobs.aggregator.watch.loop import Watch
 from distobs.config import Settings
-from distobs.model.wire import Digest, Welcome
+from distobs.protocol.wire import Digest, Welcome
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

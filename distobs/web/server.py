@@ -11,30 +11,19 @@ from pathlib import Path
 
 from aiohttp import web
 
-from distobs.agent import storage
 from distobs.config import SettingError
 from distobs.export import request_spans
 from distobs.export.otlp import exporter
-from distobs.model import tls
-from distobs.model.log import hint, log
+from distobs.host import storage, tls
+from distobs.host.log import hint, log
 from distobs.model.secrets import mask_text
-from distobs.model.wire import LINK_ROUTE
-from distobs.web import (
-    access,
-    api_routes,
-    control_routes,
-    handler_routes,
-    incident_routes,
-    link_route,
-    metric_routes,
-    overview_routes,
-    page_routes,
-    timeline_routes,
-)
+from distobs.protocol.wire import LINK_ROUTE
+from distobs.web import access
 from distobs.web.access import Level
-from distobs.web.clients import Clients
+from distobs.web.client_limits import Clients
 from distobs.web.context import CONTEXT, Context, Handler
 from distobs.web.pages import PAGES
+from distobs.web.routes import api, control, handlers, incidents, link, metrics, overview, pages, timeline
 
 MAX_BODY_BYTES = 1 << 20
 TLS_READ_SECONDS = 10.0
@@ -43,39 +32,39 @@ _QUIET = logging.NullHandler()
 _POLLED = ("/api/v1/overview", "/api/v1/status")
 _KINDS = {Level.METRICS: "scrapes", Level.CONTROL: "commands", Level.LINK: "links"}
 _ACTING_HANDLERS = ("torch_profile", "distobs_profile", "fr_dump_file", "torchcomms_fr_dump_file")
-_BUNDLES = (api_routes.incident, incident_routes.one)
+_BUNDLES = (api.incident, incidents.one)
 
 ROUTES: dict[str, tuple[Level, Handler]] = {
-    "/healthz": (Level.PROBE, api_routes.healthz),
-    "/readyz": (Level.PROBE, api_routes.readyz),
-    "/metrics": (Level.METRICS, metric_routes.metrics),
-    "/node/metrics": (Level.METRICS, metric_routes.node_metrics),
-    "/ranks/{rank}/metrics": (Level.METRICS, metric_routes.metrics),
-    "/sd": (Level.METRICS, metric_routes.service_discovery),
-    "/": (Level.READ, overview_routes.home),
-    "/ranks/{rank}": (Level.READ, overview_routes.rank_page),
-    "/ranks/{rank}/": (Level.READ, overview_routes.rank_page),
-    "/favicon.ico": (Level.READ, page_routes.no_icon),
-    "/incidents": (Level.READ, incident_routes.listing),
-    "/incidents/{name}": (Level.READ, incident_routes.one),
-    "/timeline": (Level.READ, timeline_routes.timeline),
-    "/ranks/{rank}/timeline": (Level.READ, timeline_routes.timeline),
-    "/ranks/{rank}/profile.json": (Level.READ, page_routes.trace_download),
-    "/ranks/{rank}/handler/{name}": (Level.CALL, handler_routes.one_handler),
-    "/handler/{name}": (Level.CALL, handler_routes.one_handler),
-    "/api/v1/handler/{name}": (Level.CALL, handler_routes.all_handlers),
-    "/api/v1/diagnosis": (Level.READ, api_routes.diagnosis),
-    "/api/v1/overview": (Level.READ, api_routes.overview),
-    "/api/v1/status": (Level.READ, api_routes.status),
-    "/api/v1/ranks": (Level.READ, api_routes.ranks),
-    "/api/v1/stacks": (Level.READ, partial(page_routes.page, "stacks", always_json=True)),
-    "/api/v1/incident": (Level.READ, api_routes.incident),
-    LINK_ROUTE: (Level.LINK, link_route.link),
-    **control_routes.GET_ROUTES,
+    "/healthz": (Level.PROBE, api.healthz),
+    "/readyz": (Level.PROBE, api.readyz),
+    "/metrics": (Level.METRICS, metrics.metrics),
+    "/node/metrics": (Level.METRICS, metrics.node_metrics),
+    "/ranks/{rank}/metrics": (Level.METRICS, metrics.metrics),
+    "/sd": (Level.METRICS, metrics.service_discovery),
+    "/": (Level.READ, overview.home),
+    "/ranks/{rank}": (Level.READ, overview.rank_page),
+    "/ranks/{rank}/": (Level.READ, overview.rank_page),
+    "/favicon.ico": (Level.READ, pages.no_icon),
+    "/incidents": (Level.READ, incidents.listing),
+    "/incidents/{name}": (Level.READ, incidents.one),
+    "/timeline": (Level.READ, timeline.timeline),
+    "/ranks/{rank}/timeline": (Level.READ, timeline.timeline),
+    "/ranks/{rank}/profile.json": (Level.READ, pages.trace_download),
+    "/ranks/{rank}/handler/{name}": (Level.CALL, handlers.one_handler),
+    "/handler/{name}": (Level.CALL, handlers.one_handler),
+    "/api/v1/handler/{name}": (Level.CALL, handlers.all_handlers),
+    "/api/v1/diagnosis": (Level.READ, api.diagnosis),
+    "/api/v1/overview": (Level.READ, api.overview),
+    "/api/v1/status": (Level.READ, api.status),
+    "/api/v1/ranks": (Level.READ, api.ranks),
+    "/api/v1/stacks": (Level.READ, partial(pages.page, "stacks", always_json=True)),
+    "/api/v1/incident": (Level.READ, api.incident),
+    LINK_ROUTE: (Level.LINK, link.link),
+    **control.GET_ROUTES,
     **{
         f"{prefix}/{name}": (
             Level.PROFILE if name in ("profile", "flame", "fr_dump_file") else Level.READ,
-            partial(page_routes.page, name),
+            partial(pages.page, name),
         )
         for name in PAGES
         for prefix in ("", "/ranks/{rank}")
@@ -95,7 +84,7 @@ def _level(request: web.Request, declared: Level) -> Level:
 async def _admit(clients: Clients, declared: Level, handler: Handler, request: web.Request) -> web.StreamResponse:
     replaceable = declared in (Level.READ, Level.PROFILE) and not request.path.startswith("/api/v1/")
     if replaceable and request.path in request.app[CONTEXT].frontend.routes:
-        declared, handler = Level.READ, page_routes.own_page
+        declared, handler = Level.READ, pages.own_page
     access.check(request, _level(request, declared))
     if (request.content_length or 0) > MAX_BODY_BYTES:
         text = f"distobs: a request's body may have {MAX_BODY_BYTES >> 20} MiB at most\n"
@@ -165,7 +154,7 @@ class Server:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app[CONTEXT], self._clients = context, Clients()
         app.on_response_prepare.append(_add_headers)
-        for path, (level, handler) in control_routes.POST_ROUTES.items():
+        for path, (level, handler) in control.POST_ROUTES.items():
             app.router.add_post(path, _bound(self._clients, level, handler))
         for path, (level, handler) in {**ROUTES, "/{rest:.*}": (Level.READ, _not_found)}.items():
             app.router.add_get(path, _bound(self._clients, level, handler))

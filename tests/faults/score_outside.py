@@ -19,7 +19,7 @@ from pathlib import Path
 
 import msgspec
 
-from distobs import outside
+from distobs.unwatched import attach
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 import score
@@ -53,8 +53,8 @@ class PlainJob(score.Job):
         while self.process.poll() is None and time.time() < deadline:
             time.sleep(0.25)
             if ready():
-                with contextlib.suppress(outside.OutsideError):  # no rank has started yet, or all have ended
-                    yield outside.examine(self.process.pid)
+                with contextlib.suppress(attach.OutsideError):  # no rank has started yet, or all have ended
+                    yield attach.examine(self.process.pid)
 
 
 def grade(case, finding):

@@ -9,17 +9,19 @@ from unittest import mock
 
 import msgspec
 
-from distobs import config, recordings
-from distobs.aggregator import bundle, federation
+from distobs import config
+from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.incidents import bundle
 from distobs.aggregator.job import Job
+from distobs.aggregator.metrics import federation
 from distobs.aggregator.overview import live_overview
-from distobs.aggregator.roster import RefusedError
 from distobs.diagnosis import diagnose
-from distobs.diagnosis.suspicion import suspicion
-from distobs.model import pulses
-from distobs.model.wire import Digest, Pulse, Upward
-from distobs.recordings import loading, readers
-from distobs.web.incident_page import incident_page
+from distobs.diagnosis.triage.suspicion import suspicion
+from distobs.protocol import deltas
+from distobs.protocol.wire import Digest, Pulse, Upward
+from distobs.unwatched import flight_recorder
+from distobs.unwatched.flight_recorder import loading, readers
+from distobs.web.views.incident_page import incident_page
 from fuzz import trees
 from support.recorders import Recorder, as_json, as_torch_pickle
 
@@ -74,7 +76,7 @@ def message_seeds():
             digests[rank % 2].ranks.append(state)
             if rank in snapshot.details:
                 digests[rank % 2].details[rank] = snapshot.details[rank]
-        positions = [pulses._position_of(state) for state in digests[1].ranks]
+        positions = [deltas._position_of(state) for state in digests[1].ranks]
         yield trees.encode([*digests, {"type": "Pulse", "stillness": 0.0, "positions": positions}][: 2 + number % 2])
 
 
@@ -152,7 +154,7 @@ def flight_recorders(data, folder):
     # Arbitrary pickles need the limits of the real readers.
     with mock.patch.object(loading, "read_all", _read_here if is_job else readers.read_all):
         try:
-            found = recordings.examine(folder)
-        except recordings.RecordingError:
+            found = flight_recorder.examine(folder)
+        except flight_recorder.RecordingError:
             return
     _show(found.diagnosis, found.snapshot)

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import msgspec
 
-from distobs.agent import history, rank_state, timeline
-from distobs.agent.rank import Rank
-from distobs.model import layout
+from distobs.agent.rank import history, state
+from distobs.agent.rank.rank import Rank
+from distobs.agent.traces import timeline
 from distobs.model.spans import StepIds
-from distobs.model.wire import Digest
+from distobs.protocol import layout
+from distobs.protocol.wire import Digest
 from fuzz import trees
 
 SCRIPT = """
 import sys, torch, torch.distributed as dist, distobs
-from distobs.probe.recorder import recorder
+from distobs.probe.shm.recorder import recorder
 distobs.start(bind="127.0.0.1", port=0, linger=0)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -91,7 +92,7 @@ def rank_files(data, folder):
 
 def read_everything(rank):
     rank.observe(0.0)
-    digest = Digest("node", "host", 0, "epoch", 1, [rank_state.state(rank, "host", "node", None)])
+    digest = Digest("node", "host", 0, "epoch", 1, [state.state(rank, "host", "node", None)])
     digest.details = {0: history.detail(rank, 100)}
     msgspec.msgpack.decode(msgspec.msgpack.encode(digest), type=Digest)
     timeline.step_spans(rank, StepIds("fuzz", 0, "optimizer"), range(1, 5), "")

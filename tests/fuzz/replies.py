@@ -11,20 +11,20 @@ from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
 from distobs import config
-from distobs.agent import tasks
 from distobs.agent.node import Node
-from distobs.aggregator import step_traces
-from distobs.aggregator.control import Coordinator
-from distobs.aggregator.control import RefusedError as ControlRefusedError
-from distobs.aggregator.evidence import Evidence
+from distobs.aggregator.cluster.links import RemoteLink
+from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.control.coordinator import Coordinator
+from distobs.aggregator.control.coordinator import RefusedError as ControlRefusedError
 from distobs.aggregator.job import Job
-from distobs.aggregator.links import RemoteLink
-from distobs.aggregator.roster import RefusedError
-from distobs.aggregator.watch import Watch
+from distobs.aggregator.traces import step_traces
+from distobs.aggregator.watch.evidence import Evidence
+from distobs.aggregator.watch.loop import Watch
 from distobs.diagnosis import diagnose
-from distobs.model import pulses
+from distobs.host import tasks
 from distobs.model.findings import Finding
-from distobs.model.wire import Digest, Pulse, Reply, Request
+from distobs.protocol import deltas
+from distobs.protocol.wire import Digest, Pulse, Reply, Request
 from distobs.web import server
 from distobs.web.context import CONTEXT, Frontend
 from fuzz import trees
@@ -179,6 +179,6 @@ async def _record(folder):
             job.roster.accept(digest, _link(answer))
         await ask(job, asker)
         if asker in LOOPS or asker == "/metrics":
-            case.positions = [msgspec.Raw(trees.encode([pulses._position_of(state)])) for state in whole.ranks]
+            case.positions = [msgspec.Raw(trees.encode([deltas._position_of(state)])) for state in whole.ranks]
         cases.append(trees.encode(case))
     return cases

@@ -5,7 +5,7 @@ import warnings
 
 from distobs.config import SettingError
 from distobs.dumper.filters import Filter
-from distobs.model import dumps, ranks
+from distobs.model import dump_format, ranks
 
 
 def _text(data):
@@ -64,10 +64,10 @@ def dump_names(data, folder):
     """As a name to read, and as `key=value` fields between zero bytes, whose name must give them back."""
     text = _text(data)
     fields = dict(part.partition("=")[::2] for part in text.split("\0"))
-    for written in (dumps.parse_file_name(text), fields):
-        name = dumps.file_name(written)
-        assert len(name) <= dumps.MAX_FILE_NAME and name.isascii() and name.isprintable() and "/" not in name
-        if dumps.SHORTENED not in name:
-            read = dumps.parse_file_name(name)
+    for written in (dump_format.parse_file_name(text), fields):
+        name = dump_format.file_name(written)
+        assert len(name) <= dump_format.MAX_FILE_NAME and name.isascii() and name.isprintable() and "/" not in name
+        if dump_format.SHORTENED not in name:
+            read = dump_format.parse_file_name(name)
             assert list(read) == list(written)
             assert all(value in (written[key], str(written[key])) for key, value in read.items() if type(value) is str)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from distobs import config
 from distobs.model.snapshot import RankState, Window
-from distobs.model.wire import Digest
+from distobs.protocol.wire import Digest
 from distobs.service.standalone import Standalone
 
 SECONDS = 90

@@ -17,7 +17,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from distobs.model import runtime
+from distobs.host import runtime
 from support.ports import free_port
 from support.tiers import slow_to_start
 

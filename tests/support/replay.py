@@ -11,10 +11,11 @@ import msgspec
 from msgspec.structs import replace
 
 from distobs import config
-from distobs.aggregator import episodes, evidence, watch
+from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.job import Job
-from distobs.aggregator.roster import Roster
-from distobs.aggregator.webhook import Webhook
+from distobs.aggregator.watch import episodes, evidence
+from distobs.aggregator.watch import loop as watch
+from distobs.aggregator.watch.webhook import Webhook
 from distobs.model.snapshot import Snapshot
 
 HEALTHY_RUNS = Path(__file__).parent.parent / "healthy_runs"

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from distobs import config
-from distobs.model import layout, runtime
-from distobs.probe.recorder import Recorder
+from distobs.host import runtime
+from distobs.probe.shm.recorder import Recorder
+from distobs.protocol import layout
 from distobs.service.agent import Agent
 
 

@@ -6,20 +6,20 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
-from distobs.aggregator.watch import lasting
+from distobs.aggregator.watch.loop import lasting
 from distobs.diagnosis import diagnose, job_state
-from distobs.diagnosis.divergence import first_divergence
-from distobs.diagnosis.suspicion import suspicion
-from distobs.diagnosis.view import Issued, View
-from distobs.diagnosis.waits import WaitGraph
+from distobs.diagnosis.analysis.divergence import first_divergence
+from distobs.diagnosis.analysis.view import Issued, View
+from distobs.diagnosis.analysis.wait_graph import WaitGraph
+from distobs.diagnosis.triage.suspicion import suspicion
 from distobs.diagnosis.wording import step_of
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
-from distobs.model.wire import Answer
-from distobs.web.pages.lanes import Lane, find_lanes, line_up
+from distobs.protocol.wire import Answer
 from distobs.web.pages.page import Asking, Result
+from distobs.web.views.lanes import Lane, find_lanes, line_up
 
 MAX_GROUPS = 8
 MAX_PAIRS = 12

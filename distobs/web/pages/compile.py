@@ -7,14 +7,14 @@ import os
 import time
 from typing import Any
 
-from distobs.aggregator.reports import read_slots
+from distobs.aggregator.cluster.slot_reading import read_slots
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import RankState
 from distobs.model.text import duration, plural, sentence
-from distobs.model.wire import Answer
-from distobs.web.pages import compile_groups
-from distobs.web.pages.compile_groups import Document, site, spread
+from distobs.protocol.wire import Answer
 from distobs.web.pages.page import Asking, Result
+from distobs.web.views import compile_groups
+from distobs.web.views.compile_groups import Document, site, spread
 
 MAX_FUNCTIONS = 100
 MAX_IN_PROGRESS = 8

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from distobs.aggregator import captures
-from distobs.aggregator.control import Coordinator
+from distobs.aggregator.control import captures
+from distobs.aggregator.control.coordinator import Coordinator
 from distobs.web.pages.page import Asking, Result
 
 ARGUMENTS = ("capture", "name")

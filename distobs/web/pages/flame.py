@@ -12,11 +12,11 @@ from distobs.diagnosis.wording import at, subject
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frame
 from distobs.model.text import sentence
-from distobs.model.wire import Answer, Profile
-from distobs.web.pages.flame_graph import Side, boxes, costlier_line, side
+from distobs.protocol.wire import Answer, Profile
 from distobs.web.pages.page import Asking, Result
-from distobs.web.pages.same_frames import SameFrames
 from distobs.web.query import bad
+from distobs.web.views.flame_graph import Side, boxes, costlier_line, side
+from distobs.web.views.same_frames import SameFrames
 
 MAX_RANKS = 16
 MAX_SECONDS = 30

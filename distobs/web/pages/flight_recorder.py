@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from distobs.diagnosis.view import sides
+from distobs.diagnosis.analysis.view import sides
 from distobs.model.ranks import format_ranks, from_runs
 from distobs.web.pages.handlers import documents, parsed
 from distobs.web.pages.page import Asking, Result, by_rank, split

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.pages.page import Asking, Result, by_rank, split
 
 MAX_SHOWN_CHARACTERS = 200_000

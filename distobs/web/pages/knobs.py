@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from distobs.aggregator import knobs as job_knobs
-from distobs.aggregator.control import Coordinator
+from distobs.aggregator.control import knobs as job_knobs
+from distobs.aggregator.control.coordinator import Coordinator
 from distobs.web.pages.page import Asking, Result
 
 

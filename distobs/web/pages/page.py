@@ -9,7 +9,7 @@ from typing import Any
 from distobs.aggregator.job import Job
 from distobs.model.ranks import name_ranks
 from distobs.model.text import sentence
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.query import Query
 
 MAX_RANKS = 256

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from aiohttp import web
 
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.pages.page import Asking, Result, split
 
 MAX_RANKS = 32

@@ -12,10 +12,10 @@ from distobs.model.findings import Finding
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import Stacks
 from distobs.model.text import sentence
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.pages.page import MAX_RANKS, Asking, Result, by_rank
-from distobs.web.pages.same_frames import SameFrames
-from distobs.web.pages.stack_tree import Stack, merge
+from distobs.web.views.same_frames import SameFrames
+from distobs.web.views.stack_tree import Stack, merge
 
 MAX_TRAINING_FRAMES = 1000
 MAX_OTHER_FRAMES = 100

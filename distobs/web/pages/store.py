@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from distobs.model.wire import Answer
+from distobs.protocol.wire import Answer
 from distobs.web.pages.page import Asking, Result
 
 

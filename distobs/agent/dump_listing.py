@@ -1,0 +1,88 @@
+"""Lists what a rank has dumped, from the end of its index. It opens no tensor file."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from pathlib import Path
+from typing import Any, TypedDict
+
+from distobs.agent.rank.rank import Rank
+from distobs.host import storage
+from distobs.host.log import log
+from distobs.model.dump_format import index_name
+
+MAX_READ_BYTES = 4 << 20
+MAX_ROWS = 500
+_MAX_TEXT = 300
+_STATS = ("shape", "dtype", "norm", "min", "max", "non_finite", "hash")
+
+
+class Row(TypedDict):
+    step: int
+    dump_index: int
+    name: str
+    kind: str
+    tags: str
+    bytes: int
+    file: str | None
+    stats: dict[str, Any] | None
+
+
+class Listing(TypedDict):
+    rows: list[Row]
+    more: bool
+    error: str
+
+
+async def listing(rank: Rank, capture: str | None, containing: str, timeout: float) -> Listing:
+    """Of that capture, or with None of the script's own dumper. Only the rank says where the folder is."""
+    slot = rank.file.slot("dumper") or {}
+    chosen = [each for each in slot.get("captures", ()) if each["name"] == capture] if capture else [slot.get("own")]
+    if not (folder := chosen and chosen[0] and chosen[0].get("folder")):
+        return {"rows": [], "more": False, "error": ""}
+    path = Path(folder, index_name(rank.number, rank.process.pid))
+    try:
+        return await storage.call(folder, lambda: _read(path, containing), timeout)
+    except asyncio.TimeoutError:
+        return {"rows": [], "more": False, "error": f"{path} could not be read within {timeout:.1f} s"}
+    except OSError as error:
+        return {"rows": [], "more": False, "error": "" if isinstance(error, FileNotFoundError) else str(error)}
+
+
+def _read(path: Path, containing: str) -> Listing:
+    with path.open("rb") as file:
+        start = file.seek(max(0, os.fstat(file.fileno()).st_size - MAX_READ_BYTES))
+        lines = file.read(MAX_READ_BYTES).split(b"\n")[1:]  # the first is the header, or is cut
+    rows: list[Row] = []
+    for line in reversed(lines):
+        if (row := _row(line)) and containing in row["name"]:
+            rows.append(row)
+            if len(rows) > MAX_ROWS:
+                break
+    return {"rows": rows[:MAX_ROWS][::-1], "more": start > 0 or len(rows) > MAX_ROWS, "error": ""}
+
+
+def _row(line: bytes) -> Row | None:
+    try:
+        record = json.loads(line)
+        stats = record["stats"]
+        return {
+            "step": int(record["step"]),
+            "dump_index": int(record["dump_index"]),
+            "name": _text(record["name"]),
+            "kind": _text(record["kind"]),
+            "tags": _text(" ".join(f"{key}={value}" for key, value in (record["tags"] or {}).items())),
+            "bytes": int(record["bytes"] or 0),
+            "file": _text(record["file"]) if record["file"] else None,
+            "stats": {key: stats.get(key) for key in _STATS} if stats else None,
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        if line:
+            log.info("a line of a dump's index is left out", exc_info=error)
+        return None
+
+
+def _text(value: object) -> str:
+    return str(value)[:_MAX_TEXT].encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""One rank, as its agent reads it."""

@@ -1,0 +1,98 @@
+"""A rank's part of its node's digest."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from distobs.agent.rank.rank import Rank
+from distobs.model.secrets import mask_text
+from distobs.model.snapshot import Channel, Group, Memory, NonFinite, RankState, Recompiles
+from distobs.protocol import layout
+
+RECENT_CREATIONS = 32
+
+
+def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> RankState:
+    cells, identity = rank.cells, rank.identity
+    now = rank.died_at or time.monotonic()
+    channels = _channels(rank)
+    used = {channel.group for channel in channels.values()}
+    call = rank.file.records("call").get(int(cells[layout.WAIT_CALL]))
+    return RankState(
+        rank=rank.number,
+        host=host,
+        node=node,
+        pid=rank.process.pid,
+        uptime=now - identity["started_at"],
+        membership=layout.MEMBERSHIPS[int(cells[layout.MEMBERSHIP])],
+        blind=identity.get("blind", []),
+        source_failures={name: mask_text(why, rank.secrets) for name, why in identity.get("failures", {}).items()},
+        stopped_for=max(now - rank.stopped_at, 0.001) if rank.stopped_at else 0.0,
+        ending=rank.ending(),
+        steps=int(cells[layout.STEPS]),
+        step_mode=layout.STEP_MODES[int(cells[layout.STEP_MODE])],
+        step_seconds=rank.pace.typical,
+        step_age=max(0.0, now - cells[layout.STEP_AT]) if cells[layout.STEPS] else None,
+        batch=int(cells[layout.BATCH]),
+        epochs=int(cells[layout.EPOCHS]),
+        samples=int(cells[layout.SAMPLES]),
+        loss=repr(cells[layout.LOSS]) if cells[layout.LOSS_SEEN] else None,
+        phase=layout.PHASES[int(cells[layout.PHASE])],
+        phase_seconds={name: cells[layout.PHASE_SECONDS + at] for at, name in enumerate(layout.PHASES)},
+        idle=max(0.0, now - cells[layout.PROGRESS_AT]),
+        waiting=(call["channel"], int(cells[layout.WAIT_SEQ])) if call else None,
+        channels=channels,
+        groups={
+            group["name"]: Group([tuple(run) for run in group["members"]], group["label"], group["prior"])
+            for group in rank.file.records("group").values()
+            if group["name"] in used
+        },
+        windows=list(rank.pace.windows),
+        rss=rank.rss,
+        memory=_memory(rank, now, room),
+        model=rank.model,
+        marks=rank.marks,
+        non_finite=_non_finite(rank),
+        recompiles=[_recompiles(rank, function, now) for function in rank.file.slot("compile") or ()],
+        setup=identity.get("setup", {}),
+    )
+
+
+def _channels(rank: Rank) -> dict[str, Channel]:
+    records = list(rank.file.records("channel").values())
+    creations = [record for record in records if record["kind"] == "create"]
+    old = {record["name"] for record in creations[:-RECENT_CREATIONS]}
+    return {
+        record["name"]: Channel(
+            record["group"],
+            record["kind"],
+            int(rank.cells[record["cell"]]),
+            int(rank.cells[record["cell"] + 1]),
+            record["peer"],
+            record["tag"],
+        )
+        for record in records
+        if record["name"] not in old
+    }
+
+
+def _memory(rank: Rank, now: float, room: tuple[float, str] | None) -> list[Memory]:
+    memory = [Memory(samples, *(room or (None, ""))) for samples in rank.growth.rising(now)]
+    for samples in rank.device_growth.rising(now):
+        memory.append(Memory(samples, rank.file.slot("device")["total"] - samples[-1][1], "device"))
+    return memory
+
+
+def _non_finite(rank: Rank) -> NonFinite | None:
+    raw = rank.file.slot("non_finite")
+    if not raw or not ("loss_step" in raw or "weights_step" in raw):
+        return None
+    return NonFinite(**(raw | {"frames": rank.frames(raw.get("frames"))}))
+
+
+def _recompiles(rank: Rank, raw: dict[str, Any], now: float) -> Recompiles:
+    fields = {name: value for name, value in raw.items() if name != "at"}
+    fields |= {"frame": rank.frames([raw["frame"]])[0], "frames": rank.frames(raw["frames"])}
+    fields["reason"] = mask_text(raw.get("reason", ""))  # a guard quotes the values that it compares
+    return Recompiles(**fields, age=now - raw["at"])

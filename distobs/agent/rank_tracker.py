@@ -1,0 +1,163 @@
+"""Which ranks are on this node: finds their files, and notices their deaths and restarts."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from distobs.agent import stacks
+from distobs.agent.rank import ending as rank_ending
+from distobs.agent.rank.rank import Rank
+from distobs.host import tasks
+from distobs.host.log import log
+from distobs.host.process import MemoryLimits
+from distobs.host.py_spy import Spy
+from distobs.protocol import layout
+
+_LAST_STACKS_SECONDS = 2.0
+_POST_MORTEM_SECONDS = 2.0
+
+
+class Census:
+    def __init__(self, folder: Path, on_change: Callable[[], None], warn: Callable[[str], None]) -> None:
+        self.folder = folder
+        self.epoch = ""
+        self.cancelled = False
+        self.ranks: dict[int, Rank] = {}
+        self.room: tuple[float, str] | None = None  # the memory that is left, and what limits it
+        self._known: dict[str, Rank | None] = {}
+        self._on_change, self._warn = on_change, warn
+        self._spy, self._limits = Spy(), MemoryLimits()
+        self._kills = deque([self._limits.kills()], maxlen=3)
+        self._died_at = 0.0
+
+    @property
+    def processes(self) -> list[Rank]:
+        """Also those that are not counted as ranks, such as a parent that trained alone before it spawned them."""
+        return [rank for rank in self._known.values() if rank is not None]
+
+    @property
+    def world_size(self) -> int:
+        return max((rank.identity["world_size"] for rank in self.ranks.values()), default=0)
+
+    def fact(self, name: str) -> Any:
+        """What the ranks' identities say, those that are in a process group first."""
+        ranks = sorted(self.ranks.values(), key=lambda rank: not rank.identity["confirmed"])
+        return next((rank.identity[name] for rank in ranks if rank.identity.get(name)), None)
+
+    def scan(self, patient: bool = True) -> None:
+        for rank in self.processes:
+            if not rank.gone and (rank.process.descriptor is None or rank.file.slot("ending")) and rank.has_left():
+                self._died(rank)
+        fresh = [path for path in self.folder.glob(f"*{layout.RANK_SUFFIX}") if path.name not in self._known]
+        if fresh and patient and self._has_just_failed():
+            return
+        opened = [new for path in fresh if (new := self._open(path))]
+        for rank in sorted(opened, key=lambda rank: rank.identity["started_at"]):
+            self._admit(rank)
+        rank_ending.date_unseen([rank for rank in opened if rank.gone and rank.path.name in self._known])
+        before = {number: rank.path for number, rank in self.ranks.items()}
+        self._choose_ranks()
+        if before != {number: rank.path for number, rank in self.ranks.items()}:
+            self._on_change()
+
+    def _has_just_failed(self) -> bool:
+        """A quick restart must not replace the ranks before the aggregator has seen how they ended."""
+        failed = any(ending.gone and ending.code != 0 for rank in self.ranks.values() if (ending := rank.ending()))
+        ended = not any(rank.process.is_alive() for rank in self.ranks.values())
+        return failed and ended and time.monotonic() - self._died_at < _POST_MORTEM_SECONDS
+
+    def _open(self, path: Path) -> Rank | None:
+        self._known[path.name] = None
+        try:
+            return Rank(path)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            log.info("%s cannot be read", path, exc_info=error)
+            self._warn(f"a rank's file cannot be read: {error}")
+            path.unlink(missing_ok=True)
+            return None
+
+    def _admit(self, new: Rank) -> None:
+        def is_restarted_by_new(old: Rank) -> bool:
+            """A helper that a wrapper script ran before the real rank is simply replaced."""
+            tried = old.identity["confirmed"] or old.identity["lone"]
+            failed = (ending := old.ending()) is not None and ending.code != 0
+            return old.identity["restart"] != new.identity["restart"] or (
+                old.number == new.number and (tried or failed)
+            )
+
+        for rank in self.ranks.values():
+            if not rank.gone and rank.has_left():
+                self._died(rank)
+        old = list(self.ranks.values())
+        ended = bool(old) and all(rank.gone for rank in old)
+        if ended and (all(_is_before(rank, new) for rank in old) or any(map(is_restarted_by_new, old))):
+            for rank in old:
+                self._forget(rank)
+            self.epoch, self.cancelled = "", False
+        self.epoch = self.epoch or new.path.stem
+        self._known[new.path.name] = new
+        log.info("rank %s is process %s", new.identity.get("rank"), new.process.pid)
+        if new.has_left():
+            self._died(new)
+        elif new.process.descriptor is not None:
+            asyncio.get_running_loop().add_reader(new.process.descriptor, self._died, new)
+        new.observe(time.monotonic())
+        self._choose_ranks()
+
+    def _choose_ranks(self) -> None:
+        processes = self.processes
+        parents = {rank.identity["parent"] for rank in processes}
+        candidates = [rank for rank in processes if rank.identity["confirmed"] or rank.process.key not in parents]
+        candidates = [
+            rank for rank in candidates if not rank.identity["lone"] or rank.identity["confirmed"]
+        ] or candidates
+
+        def claim(rank: Rank) -> tuple[bool, bool, float]:
+            started = rank.identity["started_at"]
+            return rank.identity["confirmed"], not rank.gone, started if rank.gone else -started
+
+        self.ranks = dict(sorted({rank.number: rank for rank in sorted(candidates, key=claim)}.items()))
+
+    def _died(self, rank: Rank) -> None:
+        status = None if rank.process.is_alive() else rank.process.wait_status()
+        if rank.process.descriptor is not None:
+            asyncio.get_running_loop().remove_reader(rank.process.descriptor)
+        others = [other for other in self.ranks.values() if other is not rank]
+        alone = bool(others) and all(not other.gone and other.process.is_untouched() for other in others)
+        rank.note_death(status, alone, self._limits.kills() > self._kills[0])
+        log.info("process %s has left, with wait status %s", rank.process.pid, status)
+        rank.process.close()
+        self._died_at = time.monotonic()
+        if alone and status != 0:
+            # The launcher is about to end them, and one of them may be what this one timed out on.
+            for other in others:
+                tasks.spawn(stacks.take(other, self._spy, _LAST_STACKS_SECONDS))
+        self._on_change()
+
+    def _forget(self, rank: Rank) -> None:
+        if rank.process.descriptor is not None:
+            asyncio.get_running_loop().remove_reader(rank.process.descriptor)
+        del self._known[rank.path.name]
+        rank.remove()
+
+    def remove_files(self) -> None:
+        for rank in self.processes:
+            self._forget(rank)
+
+    def observe(self) -> None:
+        now = time.monotonic()
+        self._kills.append(self._limits.kills())
+        self.room = self._limits.room()
+        for rank in self.ranks.values():
+            rank.observe(now)
+
+
+def _is_before(old: Rank, new: Rank) -> bool:
+    """Of an earlier attempt. A rank can die before its sibling has a file, or before there is an agent."""
+    siblings = old.process.key != new.process.key and old.identity["world_size"] == new.identity["world_size"]
+    return old.identity["confirmed"] and not (siblings and new.process.started_at <= old.last_sign_at)

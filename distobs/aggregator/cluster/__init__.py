@@ -1,0 +1,1 @@
+"""The job's nodes, and how they are asked."""

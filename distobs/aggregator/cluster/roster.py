@@ -1,0 +1,188 @@
+"""Which nodes make up the job, and which attempt each belongs to."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from distobs.aggregator.cluster import process_limits
+from distobs.aggregator.cluster.links import Link
+from distobs.host.log import log
+from distobs.model import scale
+from distobs.model.ranks import MAX_WORLD_SIZE, name_ranks
+from distobs.model.snapshot import LostNode, RankDetail, RankState
+from distobs.protocol import deltas, validation
+from distobs.protocol.wire import PROTOCOL, Digest, Pulse
+
+FRESH_SECONDS = 3.0
+
+
+class RefusedError(Exception):
+    pass
+
+
+@dataclass
+class Member:
+    link: Link
+    digest: Digest  # the last whole one; `states` has the ranks as they are now
+    heard_at: float
+    attempt: int
+    evidence: dict[int, RankDetail]
+    stillness: float  # the longest time for which one of its ranks had made no progress
+    pulse: Pulse | None = None  # until it has been read
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        return [state.rank for state in self.digest.ranks]
+
+    @property
+    def states(self) -> list[RankState]:
+        if self.pulse is not None:
+            pulse, self.pulse = self.pulse, None
+            try:
+                self.digest.ranks = deltas.advance(self.digest.ranks, pulse)
+            except ValueError as error:
+                log.warning("a node's pulse cannot be used", exc_info=error)
+                self.link.closed = True
+        return self.digest.ranks
+
+    def refresh(self, states: list[RankState]) -> None:
+        """With whole states, unless its ranks have changed, which its next digest will tell."""
+        if [(state.rank, state.pid) for state in states] == [(state.rank, state.pid) for state in self.digest.ranks]:
+            self.digest.ranks, self.pulse = states, None
+
+    @cached_property
+    def patience(self) -> float:
+        """After this long without a report, nothing is known of its living ranks."""
+        return FRESH_SECONDS + scale.busy_seconds(self.digest.world_size)
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self.link.closed and time.monotonic() - self.heard_at < self.patience
+
+    @cached_property
+    def has_ended(self) -> bool:
+        return not any(state.alive for state in self.digest.ranks)
+
+
+class Roster:
+    def __init__(self, attempt: int = 0) -> None:
+        self.attempt = attempt
+        self._members: dict[str, Member] = {}
+        self._holders: dict[int, str] = {}
+        self._world_size: int | None = None
+        self.is_abandoned = False  # this process has moved on to another job
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for member in self._members.values() if member.attempt == self.attempt]
+
+    @property
+    def world_size(self) -> int:
+        if self._world_size is None:
+            self._world_size = max((member.digest.world_size for member in self.members), default=0)
+        return self._world_size
+
+    @property
+    def is_complete(self) -> bool:
+        """Every rank has a node, and no node's living ranks are out of sight."""
+        return len(self._holders) >= self.world_size and all(
+            member.is_fresh or member.has_ended or not member.link.address for member in self.members
+        )
+
+    @property
+    def own_ranks(self) -> list[int]:
+        """Those on the aggregator's own node, which is the first to report."""
+        first = next((member for member in self._members.values() if member.attempt == self.attempt), None)
+        return first.ranks if first and not first.link.address else []
+
+    def is_at(self, attempt: int) -> bool:
+        return self.attempt == attempt and not self.is_abandoned
+
+    def knows(self, node: str) -> bool:
+        return node in self._members and self._members[node].attempt == self.attempt
+
+    def holder(self, rank: int) -> Member | None:
+        return self._members.get(self._holders.get(rank, ""))
+
+    def falling_silent(self) -> list[Member]:
+        """Also those that have missed two reports which the others made, for that is not this process being busy."""
+        members, gap = self.members, max(FRESH_SECONDS, 2 * scale.pulse_seconds(self.world_size))
+        usual = statistics.median(member.heard_at for member in members) if members else 0.0
+        return [member for member in members if not member.is_fresh or member.heard_at < usual - gap]
+
+    def accept(self, digest: Digest, link: Link) -> None:
+        """torchrun's restart count differs between nodes, so an attempt ends when a rank gets a new holder."""
+        if digest.protocol != PROTOCOL:
+            raise RefusedError("its distobs speaks another protocol than the aggregator's")
+        if not 0 <= digest.world_size <= MAX_WORLD_SIZE or any(
+            not 0 <= s.rank < digest.world_size for s in digest.ranks
+        ):
+            raise RefusedError("it reports ranks outside its world size")
+        try:
+            if link.address:  # this process made the others
+                validation.check_digest(digest)
+        except validation.UnsoundError as error:
+            raise RefusedError(f"its report is not valid: {error}") from None
+        known = self._members.get(digest.node)
+        ranks = [state.rank for state in digest.ranks]
+        if known is not None and known.digest.epoch == digest.epoch:
+            attempt, evidence = known.attempt, digest.details or known.evidence
+        else:
+            rivals = {rank: member for rank in ranks if (member := self.holder(rank)) and member is not known}
+            if taken := [rank for rank, member in rivals.items() if member.is_fresh and not member.has_ended]:
+                raise RefusedError(f"another node has {name_ranks(taken)}; do two jobs share one aggregator?")
+            if rivals or (known is not None and known.attempt == self.attempt and known.digest.ranks):
+                self._next_attempt(digest)
+            attempt, evidence = self.attempt, digest.details
+        if attempt == self.attempt:
+            for rank in known.ranks if known else ():
+                if self._holders.get(rank) == digest.node:
+                    del self._holders[rank]
+            self._holders |= dict.fromkeys(ranks, digest.node)
+        stillness = deltas.stillness(digest.ranks)
+        self._members[digest.node] = Member(link, digest, time.monotonic(), attempt, evidence, stillness)
+        if known is None or (known.attempt, known.digest.world_size) != (attempt, digest.world_size):
+            self._world_size = None
+        if link.address and scale.is_large(digest.world_size):
+            process_limits.collect_seldom()
+
+    def accept_pulse(self, node: str, pulse: Pulse, link: Link) -> bool:
+        """False if the last digest of that node did not come over this link, as after `distobs serve` has moved on."""
+        member = self._members.get(node)
+        if member is None or member.link is not link:
+            return False
+        member.pulse, member.stillness, member.heard_at = pulse, pulse.stillness, time.monotonic()
+        member.digest.slow_steps = pulse.slow_steps
+        return True
+
+    def renumber(self, attempt: int) -> None:
+        """Take the aggregator's number for the current attempt."""
+        for member in self.members:
+            member.attempt = attempt
+        self.attempt, self._world_size = attempt, None
+
+    def _next_attempt(self, first: Digest) -> None:
+        # A node that the job has gained takes no rank from another, and may have reported before this one.
+        early = [m for m in self.members if m.is_fresh and not m.has_ended and m.digest.world_size == first.world_size]
+        self.attempt, self._world_size = self.attempt + 1, None
+        self._holders = {rank: member.digest.node for member in early for rank in member.ranks}
+        for member in early:
+            member.attempt = self.attempt
+        self._members = {name: member for name, member in self._members.items() if not member.link.closed}
+
+    def states(self) -> tuple[dict[int, RankState], list[LostNode]]:
+        """A silent node's living ranks are unknown now. What it said of its dead ones stays true."""
+        states: dict[int, RankState] = {}
+        lost = []
+        for member in self.members:
+            reported = member.states
+            if member.is_fresh or not member.link.address:
+                states.update(zip(member.ranks, reported, strict=True))
+                continue
+            states |= {state.rank: state for state in reported if state.ending is not None}
+            if unknown := [rank for rank in member.ranks if rank not in states]:
+                lost.append(LostNode(member.digest.host, unknown, time.monotonic() - member.heard_at))
+        return {rank: states[rank] for rank in sorted(states)}, lost

@@ -1,0 +1,87 @@
+"""The job's own series, and the joining of all nodes' metrics."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from distobs.aggregator.job import Job
+from distobs.aggregator.metrics.roll_ups import add_roll_ups
+from distobs.diagnosis import job_state
+from distobs.diagnosis.analysis import endings
+from distobs.export.otlp import exporter
+from distobs.export.points import points
+from distobs.export.prometheus import Samples, arrange
+from distobs.host.addresses import own_url
+from distobs.model.catalogue import MAX_LISTED_RANKS, STATUSES
+from distobs.protocol.wire import JOB_STATES
+
+
+def _job_series(job: Job, down: Iterable[int]) -> Samples:
+    samples, snapshot = Samples(job.run_id), job.snapshot()
+    for rank in down:
+        samples.of(rank).add("rank_up", 0)
+    if not job.partial and all(member.link.address for member in job.roster.members):  # `distobs serve` has no node
+        exporter.add_counters(samples, "aggregator")
+    if job.partial or not snapshot.world_size:
+        return samples
+    states, state = snapshot.ranks.values(), "failed" if job.verdict.state == "failed" else job_state(snapshot)
+    failed = sum(endings.failed(each.ending) for each in states) if state != "cancelled" else 0
+    samples.add("world_size", snapshot.world_size)
+    samples.add("ranks_up", sum(each.alive for each in states))
+    samples.add("failed_ranks", failed + sum(len(node.ranks) for node in snapshot.lost))
+    samples.add("restarts_total", snapshot.attempt)
+    if exporter.sends("traces"):
+        samples.add("trace_steps_lost_total", job.trace_steps_lost)
+    for name in JOB_STATES:
+        samples.add("job_state", name == state, state=name)
+    for name in STATUSES:
+        samples.add("job_status", name == job.verdict.status, status=name)
+    if url := _pages_url(job):
+        samples.add("job_info", 1, url=url)
+    culprits = (
+        (f.kind, f.cause or "", f.severity, rank) for f in job.verdict.findings for rank in f.ranks[:MAX_LISTED_RANKS]
+    )
+    for kind, cause, severity, rank in dict.fromkeys(culprits):
+        samples.add("finding", 1, kind=kind, cause=cause, severity=severity, rank=str(rank))
+    for cause, seconds in job.episodes.lost_seconds.items():
+        samples.add("lost_seconds_total", seconds, cause=cause)
+    for endpoint, tally in job.fan_out.durations.items():
+        samples.add_histogram("fetch_duration_seconds", tally.counts, tally.total, tally.exemplars, endpoint=endpoint)
+    for (endpoint, reason), count in job.fan_out.failures.items():
+        samples.add("fetch_failures_total", count, endpoint=endpoint, reason=reason)
+    for kind, tally in job.dump_sizes.items():
+        samples.add_histogram("dump_size_bytes", tally.counts, tally.total, kind=kind)
+    add_roll_ups(samples, job, snapshot)
+    return samples
+
+
+def _pages_url(job: Job) -> str | None:
+    """The address that the aggregator announces."""
+    own = (member.digest.port for member in job.roster.members if not member.link.address)
+    port = next(own, job.settings.port)
+    return own_url(job.settings, port) if port else None
+
+
+async def federate(job: Job, ranks: list[int], timeout: float, openmetrics: bool, whole: bool = True) -> list[bytes]:
+    """The ranks' series; if `whole`, also their nodes' and the job's."""
+    fetched = await job.fan_out.fetch("metrics", ranks, timeout, openmetrics=openmetrics, node=whole)
+    pieces = [piece for result in fetched.results for piece in result]
+    own = _job_series(job, fetched.failures).render(openmetrics)
+    return arrange([piece for piece in own if whole or piece.name == "distobs_rank_up"] + pieces, openmetrics)
+
+
+async def node_metrics(job: Job, node: str, timeout: float, openmetrics: bool) -> list[bytes]:
+    """One node's ranks. The aggregator adds the job's series, and the ranks that no agent speaks for."""
+    own = [rank for member in job.roster.members if member.digest.node == node for rank in member.ranks]
+    return await federate(job, own + _orphans(job), timeout, openmetrics)
+
+
+def _orphans(job: Job) -> list[int]:
+    holders = {rank: job.roster.holder(rank) for rank in job.all_ranks}
+    return [rank for rank, member in holders.items() if not member or (member.link.address and not member.is_fresh)]
+
+
+def export_job_series(job: Job) -> None:
+    """Over OTLP, where each agent sends its own ranks' series."""
+    exporter.points(job.resource, list(points(_job_series(job, _orphans(job)), job.started, time.time_ns())))

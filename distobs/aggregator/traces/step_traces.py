@@ -1,0 +1,56 @@
+"""Fetches the spans of some steps from the nodes, and makes each step's root."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from distobs.aggregator.job import Job
+from distobs.model.snapshot import RankState
+from distobs.model.spans import MAX_TRACE_RANKS, Attributes, RankSpans, Span, StepIds
+from distobs.protocol.layout import STEP_MODES
+from distobs.protocol.wire import Answer
+
+
+def step_ids(job: Job, states: Collection[RankState]) -> StepIds:
+    mode = max((state.step_mode for state in states), key=STEP_MODES.index, default=STEP_MODES[0])
+    return StepIds(job.run_id, job.roster.attempt, mode)
+
+
+async def telling_ranks(job: Job, ranks: list[int], step: int, timeout: float) -> list[int]:
+    """A bounded set: culprits, the ranks that were busiest in that step, and an even spread of the rest."""
+    if len(ranks) <= MAX_TRACE_RANKS:
+        return ranks
+    fetched = await job.fan_out.fetch("busiest", ranks, timeout, step=step)
+    busiest = [rank for _, rank in sorted((pair for result in fetched.results for pair in result), reverse=True)]
+    allowed, share = set(ranks), MAX_TRACE_RANKS // 4
+    culprits = [rank for finding in job.verdict.findings for rank in finding.ranks if rank in allowed]
+    chosen = dict.fromkeys([*culprits[:share], *busiest[:share]])
+    others = [rank for rank in ranks if rank not in chosen]
+    room = MAX_TRACE_RANKS - len(chosen)
+    return sorted([*chosen, *(others[at * len(others) // room] for at in range(room))])
+
+
+async def fetch_spans(
+    job: Job, ids: StepIds, ranks: list[int], steps: Sequence[int], timeout: float, unended: str | None, export: bool
+) -> tuple[list[RankSpans], dict[int, Answer]]:
+    named = [ids.run_id, ids.attempt, ids.mode]
+    fetched = await job.fan_out.fetch(
+        "spans", ranks, timeout, ids=named, steps=list(steps), unended=unended, export=export
+    )
+    return sorted((rank for result in fetched.results for rank in result), key=lambda rank: rank.rank), fetched.failures
+
+
+def roots(job: Job, ids: StepIds, ranks: Sequence[RankSpans]) -> dict[int, Span]:
+    """Each lasts from the first rank's start to the last rank's end, by their nodes' clocks."""
+    by_step: dict[int, list[Span]] = {}
+    for rank in ranks:
+        for step, spans in rank.steps.items():
+            by_step.setdefault(step, []).append(spans[0])
+    made = {}
+    for step, spans in sorted(by_step.items()):
+        attributes: Attributes = {"distobs.step": step, "distobs.attempt": ids.attempt, "distobs.ranks": len(spans)}
+        attributes["distobs.world_size"] = job.roster.world_size
+        start, end = min(span.start for span in spans), max(span.end for span in spans)
+        error = min((span.error for span in spans if span.error), key=len, default=None)
+        made[step] = Span("step", ids.trace(step), ids.root(step), "", start, end, attributes, error)
+    return made

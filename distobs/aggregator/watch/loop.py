@@ -1,0 +1,190 @@
+"""The watch loop: runs the rules, and tells people what has changed."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from distobs.aggregator.incidents import saving as incidents
+from distobs.aggregator.job import Job
+from distobs.aggregator.traces.tracer import Tracer
+from distobs.aggregator.watch.episodes import REPEATS_FOR_ROUTINE, Episode
+from distobs.aggregator.watch.evidence import Evidence
+from distobs.aggregator.watch.schedule import Pacing
+from distobs.aggregator.watch.webhook import Webhook
+from distobs.diagnosis import diagnose
+from distobs.diagnosis.analysis import endings
+from distobs.host import storage
+from distobs.host.log import log
+from distobs.model.findings import CRITICAL, WARNING, Diagnosis, Finding
+from distobs.model.snapshot import Snapshot
+from distobs.model.text import duration, printable
+
+# After a first death, the deaths that it causes and the launcher's signals take about this long.
+SETTLE_SECONDS = 0.4
+SAVE_SECONDS = 10.0  # the folder may be on the very file system that the job hangs on
+
+
+class Watch:
+    def __init__(
+        self, job: Job, say: Callable[[list[str], list[int]], None], warn: Callable[[str], None], node: str
+    ) -> None:
+        """`say` takes lines, and the ranks whose nodes should print them too."""
+        self._job, self._say, self._warn, self._node = job, say, warn, node
+        self.webhook = Webhook(job.settings.webhook, warn) if job.settings.webhook else None
+        self.tracer = Tracer(job)
+        self._episodes, self._pacing = job.episodes, Pacing(job)
+        self.last_incident: Path | None = None
+        # For the overview, which must not touch a file system that may hang.
+        self.saved: deque[incidents.Saved] = deque(maxlen=job.settings.keep_incidents)
+        self._processes: set[tuple[str, int]] = set()
+        self._lock = asyncio.Lock()
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self._attempt, self._evidence = self._job.roster.attempt, Evidence(self._job)
+        self.proven: list[Finding] = []
+        self._concluded = self.aborted = False
+        for episode in self._episodes.clear([]):
+            self._announce(episode)
+
+    async def look(self, final: bool = False) -> None:
+        async with self._lock:
+            if not final and not await self._pacing.is_due():
+                return
+            digests = self._job.snapshot()
+            self._job.progress.note(digests, time.monotonic())
+            states = digests.ranks.values()
+            # What ended may only have been a helper that a wrapper script ran before the real rank.
+            processes = {(state.node, state.pid) for state in states}
+            revived = self._concluded and not processes <= self._processes
+            if self._attempt != self._job.roster.attempt or revived:
+                self._begin_attempt()
+            if self.aborted or self._concluded:
+                self._pacing.note_round(digests)
+                return
+            self._processes, ended = processes, not any(state.alive for state in states)
+            ages = [state.ending.age for state in states if state.ending and endings.failed(state.ending)]
+            over = final or (ended and 0 < len(states) == len(self._job.all_ranks))
+            if ages and not over:
+                await asyncio.sleep(max(0.0, SETTLE_SECONDS - max(ages)))
+                digests = self._job.snapshot()
+            snapshot = await self._evidence.snapshot(digests, force=over)
+            if snapshot is not None and snapshot.attempt == self._attempt:
+                await self._judge(snapshot, over)
+            self._pacing.note_round(digests)
+
+    async def _judge(self, snapshot: Snapshot, over: bool) -> None:
+        snapshot.proven = self.proven
+        verdict = diagnose(snapshot)
+        if await self._evidence.find_slow_lines(snapshot, verdict.findings):
+            verdict = diagnose(snapshot)
+        self.proven = self.proven or lasting(verdict.findings)
+        # What was open when the job ended or was cancelled has not cleared.
+        goes_on = not over and verdict.state != "cancelled"
+        if goes_on and (held := self._episodes.held(verdict.findings)):
+            verdict.findings, verdict.status = held + verdict.findings, WARNING
+        passed = self._episodes.clear(verdict.findings) if goes_on or verdict.findings else []
+        news = self._episodes.note(verdict.findings)
+        self._job.verdict, self._concluded = verdict, over
+        if self._deserves_a_bundle(news, failed=over and verdict.state == "failed"):
+            await self._save(snapshot, verdict)
+        for episode in (*passed, *news) if goes_on else news:
+            self._announce(episode)
+        for episode in self._episodes.open:
+            if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
+                self._print(episode)
+
+    def _deserves_a_bundle(self, news: list[Episode], failed: bool) -> bool:
+        findings = [episode.finding for episode in news]
+        orphaned = self._job.partial and any(finding.kind == "node_unreachable" for finding in findings)
+        # A bundle from before the end has the stacks and flight recorders of living ranks, which a later one lacks.
+        unsaved = failed and not any(episode.incident for episode in self._episodes.open)
+        return orphaned or unsaved or any(finding.severity == CRITICAL for finding in findings)
+
+    async def _save(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
+        job = self._job
+        if not snapshot.details:
+            snapshot = msgspec.structs.replace(await self._evidence.everything(), proven=snapshot.proven)
+        elif not any(detail.stacks for detail in snapshot.details.values()):  # the rules needed none, but people do
+            stacks = {n: each.stacks for n, each in (await self._evidence.everything()).details.items()}
+            details = {n: msgspec.structs.replace(each, stacks=stacks.get(n)) for n, each in snapshot.details.items()}
+            snapshot = msgspec.structs.replace(snapshot, details=details)
+        content = await incidents.gather(job, snapshot, verdict)
+        folder = incidents.run_folder(job.settings.state_dir, job.run_id)
+        suffix = f"-{self._node}" if job.partial else ""
+        saving = partial(incidents.save, content, folder, job.settings.keep_incidents, suffix)
+        try:
+            self.last_incident = await storage.call(job.settings.state_dir, saving, SAVE_SECONDS)
+        except (OSError, asyncio.TimeoutError) as error:
+            log.warning("a bundle cannot be saved", exc_info=error)
+            reason = getattr(error, "strerror", None) or f"no answer within {SAVE_SECONDS:g} s"
+            self._warn(f"the evidence cannot be saved in {job.settings.state_dir}: {reason}")
+            return
+        job.count_dump("incident", len(content))
+        summary = verdict.findings[0].summary if verdict.findings else ""
+        self.saved.append(incidents.Saved(self.last_incident.name, len(content), time.time(), summary))
+        for episode in self._episodes.open:
+            episode.incident = self.last_incident
+
+    def _announce(self, episode: Episode) -> None:
+        """Only the job's own log is spared routine warnings."""
+        worth_printing = episode.printed if episode.cleared else not episode.is_routine
+        if worth_printing:
+            self._print(episode)
+        self.tracer.note(episode)
+        if self.webhook:
+            incident = str(episode.incident) if episode.incident else None
+            self.webhook.post("cleared" if episode.cleared else "found", self._job.run_id, episode.finding, incident)
+
+    def _print(self, episode: Episode) -> None:
+        finding, repeats = episode.finding, len(episode.earlier_seconds)
+        if episode.cleared:
+            lines = [printable(f"cleared after {duration(episode.seconds)}: {finding.summary}")]
+        else:
+            lines = finding.lines()
+            if episode.incident:
+                lines.append(f"  Evidence saved: {doctor_command(episode.incident)}")
+            if finding.severity != CRITICAL and repeats == REPEATS_FOR_ROUTINE - 1:
+                lines.append("  This keeps coming back, and will be printed again only if it lasts longer than usual.")
+            elif finding.severity != CRITICAL and repeats == REPEATS_FOR_ROUTINE:
+                usual = duration(statistics.median(episode.earlier_seconds))
+                lines.append(f"  This has come before, but usually passed within {usual}.")
+        episode.printed = True
+        self._say(lines, finding.ranks if finding.severity == CRITICAL else [])
+
+    def abort_is_due(self) -> Finding | None:
+        """An unreachable node alone may be a healthy one that we cannot see."""
+        after = self._job.settings.abort_after
+        if after is None or self.aborted or self._concluded or self._job.verdict.state == "cancelled":
+            return None
+        began_by = time.monotonic() - after
+        overdue = (each.finding for each in self._episodes.open if each.critical_at and each.critical_at <= began_by)
+        finding = next((finding for finding in overdue if finding.kind != "node_unreachable"), None)
+        if finding is None or self._lock.locked():  # while it is locked, the evidence may not be saved yet
+            return None
+        if not any(member.digest.supervised for member in self._job.roster.members):
+            self._warn("the job cannot be aborted: that takes `distobs run` on its nodes.")
+            return None
+        self.aborted, self._job.verdict.state = True, "failed"
+        return finding
+
+
+def lasting(findings: list[Finding]) -> list[Finding]:
+    """A mismatch that hangs nothing stays a fact after its operations have left the rings."""
+    return [f for f in findings if f.kind == "collective_mismatch" and f.severity == CRITICAL and not f.lost_share]
+
+
+def doctor_command(path: Path) -> str:
+    home = Path.home()
+    if path.is_relative_to(home) and home != Path("/"):
+        return f"distobs doctor ~/{shlex.quote(str(path.relative_to(home)))}"
+    return f"distobs doctor {shlex.quote(str(path))}"

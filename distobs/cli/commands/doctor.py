@@ -1,0 +1,109 @@
+"""`distobs doctor`: the verdict on a live job, a saved incident, or a job that never had distobs."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from distobs.cli.options import CannotTell, pid_option, resolve, setting_flags
+from distobs.config import Settings
+from distobs.model.text import printable, sentence
+
+if TYPE_CHECKING:
+    from distobs.cli.live_jobs import LiveJob
+    from distobs.cli.targets import Subject
+
+
+@click.command()
+@click.argument("target", required=False)
+@pid_option
+@click.option("--json", "as_json", is_flag=True, help="Print the document of /api/v1/diagnosis.")
+@click.option("--html", type=click.Path(path_type=Path), help="Also write the incident to this file, as one page.")
+@click.option("--save", is_flag=True, help="Also save an incident bundle of the live job.")
+@setting_flags(["dir", "token"])
+def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None, save: bool, **flags: object) -> None:
+    """Say what is wrong with a job.
+
+    TARGET is a run id, a host or address, an incident bundle (also unzipped, gzipped or tarred), a folder or archive
+    of bundles (the newest counts) or a folder of torch's flight-recorder dumps. Without it, the job that you are
+    running on this machine. Exits with 0 if all is well, 1 on a finding, 2 if it cannot tell.
+
+    \b
+    Examples:
+      distobs doctor
+      distobs doctor --save node-0:26000
+      distobs doctor ~/.local/state/distobs --html incident.html
+      distobs doctor --pid 4242
+      distobs doctor ~/.cache/torch
+    """
+    from distobs.cli import targets as subjects
+    from distobs.cli import terminal
+
+    settings, variables = resolve(flags)
+    subject = subjects.find_subject(target, pid, settings)
+    if save and subject.job is None:
+        raise CannotTell("--save is for a live job under distobs; --html keeps the evidence of any other")
+    if subject.job is not None and (save or html):
+        content = subject.job.get("/api/v1/incident")
+        if save:
+            _save(content, subject.job, subject.diagnosis.run_id, settings, own_folder="DISTOBS_DIR" in variables)
+        if html:
+            subject = subjects.with_evidence(subject, content)
+    if as_json:
+        terminal.show_json(subject.diagnosis, subject.notes)
+    else:
+        _show(subject)
+    if html:
+        _write_page(subject, html)
+    sys.exit(terminal.exit_status(subject.diagnosis))
+
+
+def _save(content: bytes, job: LiveJob, run_id: str, settings: Settings, own_folder: bool) -> None:
+    from distobs.aggregator.incidents import saving as incidents
+
+    folder = (
+        Path(job.run_folder) if job.run_folder and not own_folder else incidents.run_folder(settings.state_dir, run_id)
+    )
+    try:
+        path = incidents.save(content, folder, settings.keep_incidents)
+    except OSError as error:
+        raise CannotTell(f"the bundle cannot be saved in {folder}: {error.strerror}") from None
+    click.echo(printable(f"distobs: saved {path}"), err=True)
+
+
+def _write_page(subject: Subject, path: Path) -> None:
+    from distobs.web.views.incident_page import incident_page
+
+    page = incident_page(
+        subject.diagnosis, subject.snapshot, " ".join([f"{sentence(subject.source)}.", *subject.notes])
+    )
+    try:
+        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+            raise CannotTell(f"{path} exists and is no .html file; --html takes the name of the page to write")
+        path.write_bytes(page.encode(errors="replace"))
+    except OSError as error:
+        raise CannotTell(f"the page cannot be written to {path}: {error.strerror}") from None
+    click.echo(printable(f"distobs: wrote {path}"), err=True)
+
+
+def _show(subject: Subject) -> None:
+    from distobs.cli import terminal
+    from distobs.cli.terminal import unwrapped
+
+    diagnosis, gap = subject.diagnosis, unwrapped("")
+    lines = unwrapped(terminal.heading(diagnosis, subject.source))
+    for finding in diagnosis.findings:
+        lines += gap + unwrapped(*terminal.headline(finding))
+        for text in finding.lines()[1:]:
+            lines += unwrapped(text)
+        for place in finding.where:
+            lines += unwrapped(f"rank {place.rank}  {place.file}:{place.line}  {place.text}", indent=4)
+    for text, style in terminal.without_findings(diagnosis):
+        lines += gap * bool(diagnosis.findings) + unwrapped(text, style)
+    lines += gap * bool(subject.notes)
+    for note in subject.notes:
+        lines += [line for text in note.splitlines() for line in unwrapped(text)]
+    terminal.show(lines)

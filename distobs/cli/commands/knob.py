@@ -1,0 +1,123 @@
+"""`distobs knob`: shows and changes the knobs of a live job."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from distobs.cli.options import Duration, parsed, resolve, setting_flags
+from distobs.model.ranks import format_ranks, name_ranks
+from distobs.model.text import printable
+
+_ROUTE = "/api/v1/knobs"
+_wait = click.option(
+    "--wait",
+    type=Duration(0.001, 300),
+    default=10.0,
+    show_default=True,
+    help="How long to wait for the ranks to reach the step.",
+)
+
+
+def _common(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = setting_flags(["token"])(command)
+    command = click.option("--json", "as_json", is_flag=True, help=f"Print the document of {_ROUTE}.")(command)
+    return click.argument("job", required=False)(command)
+
+
+@click.group()
+def knob() -> None:
+    """Show the knobs of a live job, or change one on every rank at the same step.
+
+    JOB is a run id or an address. Without it, the job that you are running on this machine.
+
+    \b
+    Examples:
+      distobs knob list
+      distobs knob set log_every 10
+      distobs knob unset log_every
+    """
+
+
+@knob.command("set", context_settings={"ignore_unknown_options": True})  # a value may be negative
+@click.argument("name")
+@click.argument("value")
+@_common
+@_wait
+@click.option("--force", is_flag=True, help="Set it though no rank has read it yet.")
+def set_(name: str, value: str, force: bool, **options: Any) -> None:
+    """Set a knob. Exits with 0 if it is committed, 1 if it is called off or missed, 2 if it is refused.
+
+    \b
+    Examples:
+      distobs knob set log_every 10
+      distobs knob set skip_validation true node-0:26000
+    """
+    for word in (name, value, options["job"] or ""):
+        if word.startswith("--"):
+            raise click.NoSuchOption(word)
+    _change({"name": name, "value": value, "force": force}, **options)
+
+
+@knob.command()
+@click.argument("name")
+@_common
+@_wait
+def unset(name: str, **options: Any) -> None:
+    """Take back a value that was set at run time. Exits as `set` does.
+
+    \b
+    Example:
+      distobs knob unset log_every
+    """
+    _change({"name": name, "value": None}, **options)
+
+
+@knob.command("list")
+@_common
+def list_(job: str | None, as_json: bool, **flags: object) -> None:
+    """List each knob that was read. Exits with 0 if the ranks agree, 1 if they differ, 2 if it cannot tell.
+
+    \b
+    Example:
+      distobs knob list --json node-0:26000
+    """
+    from distobs.cli.live_jobs import find_job
+
+    document = parsed(find_job(job, resolve(flags)[0]).get(_ROUTE), "knobs")
+    click.echo(json.dumps(document, indent=2) if as_json else printable("\n".join(_table(document))))
+    unknown = document["failed"] or not document["asked"]
+    sys.exit(1 if any(each["differs"] for each in document["knobs"]) else 2 if unknown else 0)
+
+
+def _change(wish: dict[str, Any], job: str | None, as_json: bool, wait: float, **flags: object) -> None:
+    from distobs.cli.live_jobs import find_job
+
+    settings, _ = resolve(flags)
+    answer = find_job(job, settings).control(f"{_ROUTE}?timeout={wait:g}", wish, settings.token, wait)
+    change = parsed(answer, "state")
+    ahead = "; the job has not reached that step yet" * (change["state"] == "committed" and not change["ranks"])
+    click.echo(json.dumps(change, indent=2) if as_json else printable(change["message"] + ahead))
+    sys.exit(0 if change["state"] in ("committed", "applied") and not change["ranks"] else 1)
+
+
+def _table(document: dict[str, Any]) -> list[str]:
+    rows, notes = [("KNOB", "VALUE", "SOURCE", "RANKS", "")], []
+    for each in document["knobs"]:
+        for seen in each["values"]:
+            remark = "ranks differ" if each["differs"] else "fixed at start" if each["fixed"] else ""
+            ranks, text = format_ranks(seen["ranks"], most=8), seen["text"][:57] + "..." * (len(seen["text"]) > 57)
+            rows.append((each["name"], text, seen["source"], ranks, remark if seen["read"] else "not read yet"))
+            notes += [f"Ignored on {name_ranks(seen['ranks'])}: {seen['problem']}"] if seen["problem"] else []
+    notes += [f"Pending: {change['message']}" for change in document["changes"] if change["state"] == "committed"]
+    if document["failed"]:
+        notes.append(f"Nothing is known of {name_ranks(each['rank'] for each in document['failed'])}.")
+    if document["knobs_left_out"]:
+        notes.append(f"{document['knobs_left_out']} more knobs do not fit in a rank's file.")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return (lines if document["knobs"] else ["No knob has been read yet."]) + notes

@@ -1,0 +1,189 @@
+"""Finds a live job and talks to it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import ssl
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import requests
+from requests.adapters import HTTPAdapter
+
+from distobs import config
+from distobs.cli.options import CannotTell
+from distobs.host import runtime, tls
+from distobs.model.text import plural
+
+TIMEOUT_SECONDS = 30
+ANNOUNCING_SECONDS = 60  # for the ranks to agree on a change
+Document = TypeVar("Document")
+_IPV6 = re.compile(r"[0-9a-f]*(:[0-9a-f]*){2,7}", re.I)
+# A resolver would take a scheduler's job id, such as 4242 or 4242.0, for an IPv4 address.
+_HOST_NAME = re.compile(r"\d{1,3}(\.\d{1,3}){3}|(?![\d._]+$)\w[\w.-]*", re.ASCII)
+_FILE_NAME = re.compile(r"^incident-\d|\.(zip|gz|tgz|tar|json|jsonl|log|txt|out|err|html?|pkl|pickle|py|pt)$", re.I)
+
+
+class _Trusting(HTTPAdapter):
+    """Trusts that context alone, and none of the public authorities that requests would add to it."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self._context = context
+        super().__init__()
+
+    def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
+        super().init_poolmanager(*args, ssl_context=self._context, assert_hostname=False, **kwargs)
+
+    def build_connection_pool_key_attributes(self, *args: Any, **kwargs: Any) -> Any:
+        return super().build_connection_pool_key_attributes(*args, **kwargs)[0], {}
+
+    def cert_verify(self, *args: Any, **kwargs: Any) -> None:
+        """The context does."""
+
+
+@dataclass
+class LiveJob:
+    url: str
+    token: str | None
+    run_id: str = ""
+    world_size: int = 0
+    run_folder: str | None = None
+    reads_only: bool = False  # the token is the one that went through the job's store
+    trust: tuple[str | None, str | None] = (None, None)  # the certificate, and its authority
+    timeout: float = TIMEOUT_SECONDS
+
+    def get(self, path: str) -> bytes:
+        return self._ask("GET", path, self.token, (200,))
+
+    def read(self, path: str, kind: type[Document]) -> Document:
+        try:
+            return msgspec.json.decode(self.get(path), type=kind)
+        except msgspec.DecodeError:
+            raise CannotTell(f"{self.url} is not a distobs agent") from None
+
+    def control(self, path: str, body: object, own_token: str | None, wait: float = 0) -> bytes:
+        """The answer may also be that of a change that was called off."""
+        if self.reads_only and not own_token:
+            raise CannotTell(
+                "changing a job needs its control token, and this node has only the one for reading.\n"
+                "  Run this on rank 0's node, or set DISTOBS_TOKEN to the job's token."
+            )
+        token = own_token if self.reads_only else self.token
+        return self._ask("POST", path, token, (200, 409), body, wait + ANNOUNCING_SECONDS)
+
+    def _ask(
+        self, method: str, path: str, token: str | None, good: tuple[int, ...], body: Any = None, seconds: float = 0
+    ) -> bytes:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            with requests.Session() as session:
+                session.trust_env = False  # never through a proxy
+                if self.url.startswith("https:") and (context := tls.client_context(*self.trust)):
+                    session.mount("https://", _Trusting(context))
+                reply = session.request(
+                    method, self.url + path, json=body, headers=headers, timeout=self.timeout + seconds
+                )
+        except config.SettingError as error:
+            raise CannotTell(str(error)) from None
+        except requests.exceptions.SSLError:
+            raise CannotTell(
+                f"TLS with {self.url} failed: set DISTOBS_TLS_CA to its certificate or authority"
+            ) from None
+        except requests.RequestException as error:
+            raise CannotTell(f"no answer from {self.url} ({type(error).__name__})") from None
+        if reply.status_code == 401:
+            raise CannotTell(f"{self.url} wants a token: set DISTOBS_TOKEN to the job's")
+        if reply.status_code == 400:
+            raise CannotTell(reply.text[:1000].strip().removeprefix("distobs: "))
+        if reply.status_code not in good:
+            raise CannotTell(f"{self.url} answered {reply.status_code}: {reply.text[:200].strip()}")
+        return reply.content
+
+
+def local_jobs() -> list[LiveJob]:
+    """This user's jobs with an agent on this machine, each by its aggregator."""
+    jobs: dict[tuple[str, str], LiveJob] = {}
+    for folder in runtime.node_folders():
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            state = json.loads((folder / runtime.AGENT_STATE).read_text())
+            if runtime.is_alive(state["process"]):
+                url, token = (
+                    (state["aggregator"], state["read_token"])
+                    if state["aggregator"]
+                    else (state["local_url"], state["control_token"])
+                )
+                run_id = state["run_id"] or "unknown"
+                if state["aggregator"] and (run_id, state["read_token"]) in jobs:
+                    continue  # the aggregator's own entry may be here too, and it has the control token
+                jobs[run_id, state["read_token"]] = LiveJob(
+                    url,
+                    token,
+                    run_id,
+                    state["world_size"],
+                    state["run_folder"],
+                    bool(state["aggregator"]),
+                    tuple(state["trust"]),
+                )
+    return list(jobs.values())
+
+
+def find_job(target: str | None, settings: config.Settings) -> LiveJob:
+    """By its run id or address, or else the only one on this machine."""
+    jobs, trust = local_jobs(), (settings.tls_cert, settings.tls_ca)
+    if target is not None:
+        if named := [job for job in jobs if job.run_id == target]:
+            return named[0]
+        url = _url(target, settings)
+        if jobs and _is_this_machine(target):
+            return _only([job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs)
+        return next((job for job in jobs if job.url == url), LiveJob(url, settings.token, trust=trust))
+    if settings.aggregator:
+        return LiveJob(settings.aggregator, settings.token, trust=trust)
+    if len(jobs) > 1 and os.environ.get("DISTOBS_PORT"):
+        jobs = [job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs
+    if not jobs:
+        raise CannotTell(
+            "no job of yours is being watched on this machine.\n"
+            "  Start one:         distobs run -- torchrun --nproc-per-node 4 train.py\n"
+            "  One without it:    distobs doctor --pid PID\n"
+            f"  One that is over:  distobs doctor {settings.state_dir}"
+        )
+    return _only(jobs)
+
+
+def _only(jobs: list[LiveJob]) -> LiveJob:
+    if len(jobs) > 1:
+        listed = "".join(f"\n  {job.run_id}  {plural(job.world_size, 'rank')}  {job.url}" for job in jobs)
+        raise CannotTell(f"several jobs are running here; name one by its id or address:{listed}")
+    return jobs[0]
+
+
+def _is_this_machine(host: str) -> bool:
+    """Without a port. Its job is known here, with its token and with the port that it took instead of the usual one."""
+    own = socket.gethostname().lower()
+    return host.lower() in ("localhost", "127.0.0.1", "::1", "[::1]", own, own.partition(".")[0])
+
+
+def _url(target: str, settings: config.Settings) -> str:
+    """A mistyped file name or run id must not be taken for a host, which would be sent the token."""
+    unknown = CannotTell(f"{target} is no file, folder, running job or known host")
+    address = f"[{target}]" if _IPV6.fullmatch(target) else target
+    is_bare = ":" not in address.partition("/")[0]
+    if is_bare and (not _HOST_NAME.fullmatch(address) or _FILE_NAME.search(address)):
+        raise unknown
+    is_secure = bool(settings.tls_cert or settings.tls_ca)
+    try:
+        url = config.agent_url(address, is_secure, settings.port or config.DEFAULT_PORT)
+    except ValueError:
+        raise CannotTell(f"{target} is not an address such as node-0:26000") from None
+    if is_bare and not _is_this_machine(address):
+        try:
+            socket.getaddrinfo(address, None)
+        except OSError:
+            raise unknown from None
+    return url

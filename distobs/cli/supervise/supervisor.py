@@ -1,0 +1,220 @@
+"""The parent of a watched command: prints what the agents say, and waits for their last word."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import secrets
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from distobs.cli.supervise.agent_restart import Revival
+from distobs.cli.supervise.signals import CANCELLING, PASSED, Witness
+from distobs.cli.supervise.termination_log import TerminationLog
+from distobs.host import runtime
+from distobs.model.text import duration
+
+POST_MORTEM_SECONDS = 5.0
+ABORT_GRACE_SECONDS = 10.0
+
+
+@dataclass
+class _Agent:
+    connection: socket.socket | None = None
+    process: str = ""
+    done: bool = False
+    stays: bool = False
+    linger: float = 0.0
+
+
+class Supervisor:
+    def __init__(self, termination_log: str | None = None) -> None:
+        self._termination_log = TerminationLog(termination_log) if termination_log else None
+        self.name = f"distobs-run-{secrets.token_hex(8)}"
+        self._selector = selectors.DefaultSelector()
+        self._agents: dict[str, _Agent] = {}
+        self._revival = Revival(lambda message: self._print(f"distobs: warning: {message}\n"))
+        self._summaries: list[list[str]] = []
+        self._news: dict[str, object] = {}  # what an agent is told when it connects
+        self._status: int | None = None
+        self._impatient = False
+        self._kill_at: float | None = None
+        self._aborted: list[psutil.Process] = []
+        with contextlib.suppress(OSError):  # without it, agents write to the stream that they inherit
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(f"\0{self.name}")
+            listener.listen(1024)
+            self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
+
+    def start(self, command: Sequence[str], environ: dict[str, str]) -> None:
+        reading, writing = socket.socketpair()
+        writing.setblocking(False)
+        self._wakeup = writing
+        signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)
+        self._selector.register(reading, selectors.EVENT_READ, lambda: self._signalled(reading.recv(64)))
+        for number in (*PASSED, signal.SIGCHLD):
+            # One that is ignored, as under nohup, stays so for the command.
+            if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGCHLD:
+                signal.signal(number, lambda *_: None)
+        self._child = subprocess.Popen(command, env=environ, close_fds=False)
+        self._witness = Witness()
+
+    def finish(self) -> NoReturn:
+        self._serve_until(lambda: self._status is not None, None)
+        assert self._status is not None
+        with contextlib.suppress(Exception):  # whatever goes wrong from here on, the status must get through
+            self._wait_for_agents()
+        self._witness.stop()
+        if self._status < 0:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            with contextlib.suppress(OSError, ValueError):
+                signal.signal(-self._status, signal.SIG_DFL)
+            os.kill(os.getpid(), -self._status)
+        sys.exit(self._status if self._status >= 0 else 128 - self._status)
+
+    def _wait_for_agents(self) -> None:
+        status, agents = self._status or 0, self._agents.values()
+        self._kill_survivors()
+        for folder in self._agents:
+            runtime.wake_agent(Path(folder))
+        self._tell(status=-status if status < 0 else status << 8, pid=self._child.pid)
+        self._serve_once(0)
+        self._serve_until(lambda: self._impatient or all(agent.done for agent in agents), POST_MORTEM_SECONDS)
+        summary = "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in self._summaries))
+        self._print(summary)
+        self._leave_message(summary)  # before the wait for a scrape, which a SIGKILL may cut short
+        if not self._agents:
+            self._print("distobs: no rank ran on this machine, so there is nothing to sum up.\n")
+        elif not self._summaries and not all(agent.done for agent in agents):
+            self._print("distobs: the agent gave no summary in time.\n")
+        if linger := max((agent.linger for agent in agents if runtime.is_alive(agent.process)), default=0):
+            self._print(f"distobs: waiting up to {duration(linger)} for a last scrape.\n")
+        leaving = [agent for agent in agents if agent.done and not agent.stays]
+        self._serve_until(
+            lambda: self._impatient or not any(runtime.is_alive(agent.process) for agent in leaving), linger + 2
+        )
+        for folder in self._agents:
+            runtime.sweep(Path(folder))
+
+    def _leave_message(self, summary: str) -> None:
+        try:
+            if self._termination_log and summary:
+                self._termination_log.write(summary)
+        except OSError as error:
+            self._print(f"distobs: warning: DISTOBS_TERMINATION_LOG cannot be written: {error.strerror}.\n")
+
+    def _serve_until(self, condition: Callable[[], bool], seconds: float | None) -> None:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while not condition() and (deadline is None or time.monotonic() < deadline):
+            self._serve_once(1.0 if deadline is None else 0.02)
+
+    def _serve_once(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            with contextlib.suppress(Exception):  # no message may come between the command and its parent
+                key.data()
+        if self._status is None:
+            self._status = self._child.poll()
+        if self._kill_at is not None and time.monotonic() >= self._kill_at:
+            self._kill_survivors()
+        for folder, agent in self._agents.items():
+            if self._status is None and agent.connection is None and not agent.done:
+                with contextlib.suppress(Exception):
+                    self._revival.missed(folder)
+
+    def _signalled(self, numbers: bytes) -> None:
+        for number in (number for number in numbers if number != signal.SIGCHLD):
+            if self._status is not None:
+                self._impatient |= number in CANCELLING and ("cancelled" not in self._news or bool(self._summaries))
+                continue
+            if number in CANCELLING:
+                self._tell(cancelled=True)
+            in_our_group = runtime.stat_fields(self._child.pid)[2:3] == [str(os.getpgrp())]
+            if not (self._witness.also_received(number) and in_our_group):
+                os.kill(self._child.pid, number)
+
+    def _accept(self, listener: socket.socket) -> None:
+        connection, _ = listener.accept()
+        if not runtime.is_own_peer(connection):
+            connection.close()
+            return
+        connection.setblocking(False)
+        unread, agent = bytearray(), _Agent()
+
+        def read() -> None:
+            try:
+                chunk = connection.recv(1 << 16)
+            except BlockingIOError:
+                return
+            except OSError:
+                chunk = b""
+            *lines, unread[:] = (unread + chunk).split(b"\n")
+            for line in lines:
+                self._receive(json.loads(line), agent, connection)
+            if not chunk:
+                self._selector.unregister(connection)
+                connection.close()
+                agent.connection, agent.done = None, agent.done or self._status is not None
+
+        self._selector.register(connection, selectors.EVENT_READ, read)
+        read()
+
+    def _receive(self, message: dict[str, Any], agent: _Agent, connection: socket.socket) -> None:
+        if "expect" in message and (message["expect"] not in self._agents or self._agents[message["expect"]].done):
+            self._agents[message["expect"]] = _Agent()
+        if "agent" in message:
+            agent.connection, agent.process = connection, message["agent"]
+            self._agents[message["folder"]] = agent
+            connection.sendall(json.dumps(self._news).encode() + b"\n")
+            self._revival.met(message["folder"], connection)
+        if "say" in message:
+            self._print(message["say"])
+        if message.get("summary"):
+            self._summaries.append(message["summary"])
+        if "done" in message:
+            agent.done, agent.stays, agent.linger = True, message.get("stays", False), message.get("linger", 0.0)
+        if "abort" in message and self._status is None and self._kill_at is None:
+            self._abort()
+
+    def _tell(self, **news: object) -> None:
+        self._news |= news
+        for agent in self._agents.values():
+            if agent.connection is not None:
+                with contextlib.suppress(OSError):
+                    agent.connection.sendall(json.dumps(news).encode() + b"\n")
+
+    def _abort(self) -> None:
+        """SIGTERM first. A stopped rank does not act on it, and torchrun would wait half a minute for that."""
+        command = psutil.Process(self._child.pid)
+        self._aborted, self._kill_at = (
+            [*command.children(recursive=True), command],
+            time.monotonic() + ABORT_GRACE_SECONDS,
+        )
+        for process in self._aborted:
+            with contextlib.suppress(psutil.Error):
+                process.resume()
+        command.terminate()
+
+    def _kill_survivors(self) -> None:
+        for process in self._aborted:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if self._aborted and self._status == 0:
+            self._status = 1  # a script that ends tidily on SIGTERM must still be restarted
+        self._kill_at = None
+
+    @staticmethod
+    def _print(text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode(errors="replace"))

@@ -1,0 +1,97 @@
+"""What a reporting command looks at: a live job, a bundle, flight-recorder dumps, or a job's processes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from distobs.aggregator.incidents import bundle, bundle_search
+from distobs.cli.live_jobs import LiveJob, find_job
+from distobs.cli.options import CannotTell
+from distobs.config import Settings
+from distobs.diagnosis import diagnose
+from distobs.model.findings import Diagnosis
+from distobs.model.snapshot import Snapshot
+from distobs.model.text import plural
+
+
+@dataclass
+class Subject:
+    diagnosis: Diagnosis
+    source: str
+    snapshot: Snapshot | None = None
+    job: LiveJob | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def find_subject(target: str | None, pid: int | None, settings: Settings) -> Subject:
+    if pid is not None:
+        if target is not None:
+            raise CannotTell(f"give either --pid or {target}, not both")
+        return _from_processes(pid)
+    if target is not None and os.path.exists(target):
+        return _from_disk(Path(target))
+    job = find_job(target, settings)
+    return Subject(job.read("/api/v1/diagnosis", Diagnosis), f"at {job.url}", job=job)
+
+
+def with_evidence(subject: Subject, content: bytes) -> Subject:
+    """A live job as of the bundle that it has just given, so that the verdict and the evidence agree."""
+    with tempfile.NamedTemporaryFile(suffix=".zip") as file:
+        file.write(content)
+        file.flush()
+        try:
+            saved = bundle.read(Path(file.name))
+        except bundle.BundleError as error:
+            raise CannotTell(str(error)) from None
+    return Subject(diagnose(saved.snapshot), f"{subject.source}, {saved.manifest.created}", saved.snapshot, subject.job)
+
+
+def _from_processes(pid: int) -> Subject:
+    from distobs.unwatched import attach as outside
+
+    if sys.stderr.isatty():
+        print("distobs: watching the job, for 3 s if it moves and up to 18 s if not", file=sys.stderr)
+    try:
+        found = outside.examine(pid)
+    except outside.OutsideError as error:
+        raise CannotTell(str(error)) from None
+    return Subject(found.diagnosis, f"as seen from outside process {pid}", found.snapshot, notes=found.notes)
+
+
+def _from_disk(path: Path) -> Subject:
+    if path.is_dir() or bundle_search.is_meant_as_bundle(path):
+        if saved := _newest_bundle(path):
+            return _from_bundle(saved)
+        if not path.is_dir():
+            raise CannotTell(f"{path} is not an incident bundle, and holds none. Unpack flight-recorder dumps first.")
+    from distobs.unwatched import flight_recorder as recordings
+
+    try:
+        if recordings.holds_dumps(path):
+            found = recordings.examine(path)
+            return Subject(found.diagnosis, f"from the flight recorders in {path}", found.snapshot, notes=found.notes)
+    except recordings.RecordingError as error:
+        raise CannotTell(str(error)) from None
+    if not path.is_dir() and (saved := _newest_bundle(path)):
+        return _from_bundle(saved)
+    raise CannotTell(f"there is no incident bundle under {path}, and no flight-recorder dump")
+
+
+def _newest_bundle(path: Path) -> bundle.Bundle | None:
+    try:
+        return bundle_search.read_newest(path)
+    except bundle.BundleError as error:
+        raise CannotTell(str(error)) from None
+
+
+def _from_bundle(saved: bundle.Bundle) -> Subject:
+    others = f" and {plural(len(saved.paths) - 1, 'other bundle')}" if len(saved.paths) > 1 else ""
+    try:
+        diagnosis = diagnose(saved.snapshot)
+    except Exception as error:
+        raise CannotTell(f"the rules cannot be run on {saved.paths[0]}, which may be damaged: {error!r}") from None
+    return Subject(diagnosis, f"as saved at {saved.manifest.created} in {saved.paths[0]}{others}", saved.snapshot)

@@ -1,0 +1,1 @@
+"""What several rules work out from a snapshot."""

@@ -1,0 +1,1 @@
+"""Rules that explain why a job has stopped."""

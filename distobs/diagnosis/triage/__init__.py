@@ -1,0 +1,1 @@
+"""Which details are worth fetching."""

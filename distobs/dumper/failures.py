@@ -1,0 +1,33 @@
+"""Failures of the dumper become a counter and one warning each, never an exception in the script."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distobs.probe.hooks import interrupts
+from distobs.probe.log import warn
+from distobs.probe.shm.metrics import tally
+
+
+@dataclass
+class Counts:
+    """Of one dumper."""
+
+    dumps: int = 0
+    bytes: int = 0
+    errors: int = 0
+    dropped: int = 0
+
+    def fail(self, reason: str, message: str, topic: str = "") -> None:
+        self.errors += 1
+        tally("dumper_errors_total", reason=reason)
+        warn(f"dumper {reason} {topic}", f"{message}. Training goes on.")
+
+    def fail_with(self, reason: str, what: str, error: Exception) -> None:
+        interrupts.pass_on(error)
+        kind = type(error).__name__
+        self.fail(reason, f"{what[:300]}: {kind}: {str(error)[:300]}", kind)
+
+    def drop(self) -> None:
+        self.dropped += 1
+        tally("dumper_dropped_total")

@@ -1,0 +1,1 @@
+"""What SGLang's dumper offers beyond `dump`."""

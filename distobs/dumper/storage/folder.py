@@ -1,0 +1,177 @@
+"""One rank's part of a run's folder: whole files or none, the index, the quota. Used by the writer's thread."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import math
+import os
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import IO, Any, cast
+
+import torch
+
+from distobs.dumper import naming
+from distobs.dumper.failures import Counts
+from distobs.dumper.settings import Setup
+from distobs.dumper.storage.writer import writer
+from distobs.model import dump_format
+from distobs.model.text import size
+from distobs.probe.identity import Position
+from distobs.probe.log import warn
+
+# Left free for the job's own files: this much, or a hundredth of a smaller disk.
+KEEP_FREE_BYTES = 1 << 30
+_PIECE_BYTES = 16 << 20
+_OURS = re.compile(
+    r"(?:step|forward_pass_id)=-?\d+___rank=(\d+)___dump_index=\d+___.*\.pt"
+    r"|distobs-index-rank(\d+)-\d+\.jsonl|\.distobs-rank(\d+)-\d+\.partial"
+)
+_used: Counter[Path] = Counter()  # by this process, whichever dumper wrote it
+
+
+class OverQuota(OSError):
+    """`max_disk` would be passed."""
+
+
+class Folder:
+    def __init__(self, setup: Setup, position: Position) -> None:
+        config = setup.config
+        self.position, self.quota = position, config.max_disk
+        self.stopped: str | None = None
+        self._older = setup.older
+        self._root = Path(os.path.abspath(os.path.expanduser(config.dir)))
+        self._name = config.partial_name or config.exp_name
+        self._stamp = None if self._name else naming.process.stamp(config.collective_timeout)
+        self._path: Path | None = None
+
+    def name(self, patience: float = 1e6) -> str | None:
+        if self._name is None and self._stamp:
+            self._name = self._stamp.name(self._older, patience)
+        return self._name
+
+    @property
+    def path(self) -> Path:
+        """Waits for the name."""
+        self._path = self._path or self._root / f"{'sglang_dump_' if self._older else ''}{self.name()}"
+        return self._path
+
+    def save(self, name: str, content: object) -> int:
+        self._prepare()
+        partial = self.path / f".distobs-rank{self.position.rank}-{os.getpid()}.partial"
+        try:
+            with open(partial, "wb") as file:
+                sink = _Sink(file, *self._allowance())
+                torch.save(content, cast(IO[bytes], sink))
+                if sink.error:
+                    raise sink.error
+            os.replace(partial, self.path / name)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            raise
+        _used[self.path] += sink.bytes
+        return sink.bytes
+
+    def note(self, entry: dict[str, Any]) -> int:
+        """Appends to the index. It is opened each time, so a fork or a deleted folder leaves nothing stale."""
+        self._prepare()
+        rank, line = self.position.rank, _line(entry | {"layout": "older"} if self._older else entry)
+        allowed, error = self._allowance()
+        with open(self.path / dump_format.index_name(rank, os.getpid()), "ab+") as index:
+            if not (end := index.tell()):
+                header = {"format": dump_format.FORMAT, "version": dump_format.VERSION, "rank": rank}
+                line = _line(header | {"world_size": self.position.world_size}) + line
+            elif os.pread(index.fileno(), 1, end - 1) != b"\n":
+                line = b"\n" + line
+            if len(line) > allowed and not entry["file"]:  # a file that is in place gets its line
+                if not end:
+                    os.unlink(index.name)
+                raise error
+            index.write(line)
+        _used[self.path] += len(line)
+        return len(line)
+
+    def _prepare(self) -> None:
+        if not self.path.is_dir():
+            self.path.mkdir(parents=True, exist_ok=True)
+            _used[self.path] = 0
+        elif self.path not in _used:
+            _used[self.path] = 0
+            earlier = any(self.path.glob(dump_format.INDEX_PATTERN.replace("*", f"{self.position.rank}-*")))
+            if earlier and not torch.utils.data.get_worker_info():
+                advice = "Set cleanup_previous, or choose another name"
+                warn(f"dumper {self.path}", f"{self.path} holds an earlier run, which this one mixes with. {advice}.")
+
+    def _allowance(self) -> tuple[float, OSError]:
+        disk = os.statvfs(self.path)
+        total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+        on_disk = free - min(KEEP_FREE_BYTES, total // 100) if total else math.inf  # some mounts tell no size
+        if (in_quota := self.quota - _used[self.path]) < on_disk:
+            return in_quota, OverQuota()
+        return on_disk, OSError(errno.ENOSPC, "")
+
+    def stop(self, error: OSError, counts: Counts) -> None:
+        if isinstance(error, OverQuota):
+            reason, self.stopped = "quota", f"the quota of {size(self.quota)} (max_disk) is used up"
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+            reason, self.stopped = "disk_full", "the disk is full"
+        else:
+            reason, self.stopped = "write", f"it cannot be written ({error.strerror or error})"
+        counts.fail(reason, f"dumping to {self.path} has stopped: {self.stopped}", f"{self.path} {self.quota}")
+
+    def clean(self) -> None:
+        """Deletes earlier dumps from this folder alone. There is no barrier, so a peer's new files must be spared."""
+        if not self.path.is_dir():
+            return
+        rank, began = self.position.rank, self._job_began()
+        for entry in list(os.scandir(self.path)):
+            if found := _OURS.fullmatch(entry.name):
+                owner = int(found[found.lastindex or 0])
+                with contextlib.suppress(FileNotFoundError):
+                    if owner == rank or owner >= self.position.world_size or entry.stat().st_mtime < began:
+                        os.unlink(entry.path)
+        _used[self.path] = 0
+
+    def _job_began(self) -> float:
+        """By the file system's clock. No rank of a process group dumps before all of its processes exist."""
+        if not naming.process.has_group or (age := naming.age_seconds()) is None:
+            return -math.inf
+        with tempfile.TemporaryFile(dir=self.path) as probe:
+            return os.fstat(probe.fileno()).st_mtime - age
+
+
+class _Sink:
+    """Keeps a failure for later, because torch's archive writer would turn it into one without a cause."""
+
+    def __init__(self, file: IO[bytes], allowed: float, refusal: OSError) -> None:
+        self.bytes = 0
+        self.error: OSError | None = None
+        self._file, self._allowed, self._refusal = file, allowed, refusal
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        self.bytes += view.nbytes
+        if self.bytes > self._allowed:
+            self.error = self.error or self._refusal
+        try:
+            for start in range(0, 0 if self.error else view.nbytes, _PIECE_BYTES):
+                self._file.write(view[start : start + _PIECE_BYTES])
+                writer.progress += 1
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return view.nbytes
+
+    def flush(self) -> None:
+        """Closing the file does."""
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    try:
+        return json.dumps(entry, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    except ValueError:  # a tag that is NaN or infinite
+        return _line(json.loads(json.dumps(entry), parse_constant=lambda text: str(float(text))))

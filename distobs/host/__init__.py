@@ -1,0 +1,1 @@
+"""This machine: its folders, processes, files and sockets."""

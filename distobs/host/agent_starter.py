@@ -1,0 +1,77 @@
+"""Starts a node's agent unless it has one. Ranks do that, and `distobs run` when they cannot."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from distobs.host import runtime
+
+_LONGEST_PAUSE_SECONDS = 60.0
+_FORK_POLLS, _POLL_SECONDS = 400, 0.005
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+# It forks, so that the agent is no child of a rank, which may wait for or kill its children. The paths that it is
+# given come last: the agent may run under the script's interpreter, and must then find this same copy of distobs.
+_MAIN = (
+    "import os, sys; os.fork() and os._exit(0); "
+    "sys.path[:] = [path for path in sys.path + sys.argv[1].split(os.pathsep) if path]; "
+    "from distobs.service.main import main; main()"
+)
+
+
+class AgentStarter:
+    def __init__(self, folder: Path, environ: dict[str, str], warn: Callable[[str], None]) -> None:
+        self.environ = environ
+        self._folder, self._warn = folder, warn
+        self._child: subprocess.Popen[bytes] | None = None
+        self._pause, self._not_before, self._started_at = 0.25, 0.0, 0.0
+
+    def ensure(self) -> bool:
+        """True if there was one already. It holds a lock on the folder, so whoever gets that knows there is none."""
+        if self._child and self._child.poll() is not None:
+            self._child = None
+        descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            runtime.lock(descriptor)
+        except BlockingIOError:
+            return True
+        else:
+            self._start(descriptor)
+            return False
+        finally:
+            os.close(descriptor)
+
+    def _start(self, lock: int) -> None:
+        now = time.monotonic()
+        if now < self._not_before:
+            return
+        if self._started_at or (self._folder / runtime.AGENT_STATE).exists():
+            self._warn("the agent ended and is being started again. Training goes on.")
+        self._pause = 0.25 if now - self._started_at > 5 else min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._started_at, self._not_before = now, now + self._pause
+        self._child = subprocess.Popen(
+            [*self._command(), "distobs-agent", str(self._folder), str(lock)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=self.environ,
+            cwd="/",
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+        # Reap it, or the script's own `os.wait()` would. `wait` with a timeout calls `time.sleep`, which tests mock.
+        for _ in range(_FORK_POLLS):
+            if self._child.poll() is not None:
+                return
+            select.select([], [], [], _POLL_SECONDS)
+
+    def _command(self) -> list[str]:
+        python = self.environ.get(runtime.PYTHON_VARIABLE)
+        if not python:
+            return [sys.executable, "-c", _MAIN, _PACKAGE_PARENT]
+        # The job's PYTHONHOME and PYTHONPATH are meant for the job's interpreter, and must not win over this one's.
+        return [python, "-E", "-c", _MAIN, os.pathsep.join([_PACKAGE_PARENT, self.environ.get("PYTHONPATH", "")])]

@@ -1,0 +1,1 @@
+"""What a hook needs in order to go unnoticed by the script and by torch.compile."""

@@ -1,0 +1,71 @@
+"""Threads that the script cannot notice."""
+
+from __future__ import annotations
+
+import _thread
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from distobs.probe.hooks import interrupts
+
+Result = TypeVar("Result")
+
+# A blocked fault would end the process without faulthandler's report.
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_BLOCKED = signal.valid_signals() - {getattr(signal, name, None) for name in _FAULTS}
+# `signal` wraps this module in Python, where a handler could raise before the mask is restored.
+_signal = sys.modules["_signal"]
+_NEVER: Any = object()
+
+
+def without_signals(function: Callable[..., Result], *args: Any) -> Result:
+    """For a call that starts threads, which inherit the mask.
+
+    The kernel hands a signal to any thread that takes it. Ours would take one that the script blocks to wait for it.
+    """
+    before = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        _signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+        return function(*args)
+    finally:
+        _signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start_hidden(function: Callable[..., object], *args: Any) -> int:
+    """A daemon thread that `threading.enumerate()` does not list. Returns its identifier.
+
+    One that runs other people's code calls `unlist` afterwards.
+    """
+    return without_signals(_thread.start_new_thread, function, args)
+
+
+def unlist() -> None:
+    """`threading` lists any thread that has asked for its own name, as each call of `logging` does."""
+    vars(threading)["_active"].pop(_thread.get_ident(), None)
+
+
+def repeat_hidden(wait: Callable[[], Result], work: Callable[[Result], bool]) -> int:
+    """A hidden thread that waits, and gives the result to `work`, until that returns False.
+
+    `wait` is a C function. The thread then has no Python frame while it waits, so `sys._current_frames()` leaves it
+    out: scripts look each of its keys up among the threads that `threading` lists.
+    """
+    return start_hidden(all, map(work, iter(wait, _NEVER)))
+
+
+class Bell:
+    """Something for `repeat_hidden` to wait on. Unlike `time.sleep`, no script replaces it with a mock."""
+
+    def __init__(self, longest_wait: float) -> None:
+        self._silent = _thread.allocate_lock()
+        self._silent.acquire()
+        self.wait: Callable[[], bool] = partial(self._silent.acquire, True, longest_wait)  # True if it has rung
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            with interrupts.suppress(RuntimeError):  # another thread was first
+                self._silent.release()

@@ -1,0 +1,59 @@
+"""Reads a few numbers from a tensor without ever waiting for its device."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from distobs.probe.hooks import passive, torch_requirements
+from distobs.probe.hooks.model_reading import PLAIN_TENSORS, unseen
+
+MAX_PENDING = 64
+_dispatch_modes = torch_requirements.find("_C._len_torch_dispatch_stack")
+_is_profiled = torch_requirements.find("_C._autograd._profiler_enabled")
+
+
+def readable(value: Any) -> torch.Tensor | None:
+    """The plain, local tensor behind `value`, if no dispatch mode or profiler would see it being read.
+
+    Call it, and read the tensor, under `models.unseen()`.
+    """
+    if type(value) not in PLAIN_TENSORS:
+        value = passive.stored(value, "_local_tensor")
+        if type(value) not in PLAIN_TENSORS:
+            return None
+    if not value.is_floating_point() or value.layout != torch.strided or _dispatch_modes() or _is_profiled():
+        return None
+    if value.is_cpu or (value.is_cuda and readback.on() and not torch.cuda.is_current_stream_capturing()):
+        return value  # type: ignore[no-any-return]
+    return None
+
+
+class Readback:
+    def __init__(self) -> None:
+        self.on: Callable[[], bool] = lambda: False  # the cuda source polls, so without it nothing is read there
+        self.pending: deque[tuple[Any, Callable[[], None]]] = deque()
+
+    def read(self, tensor: torch.Tensor, then: Callable[[Any], None]) -> None:
+        """Give `tensor.tolist()` to `then`: now for a CPU tensor, else at a later step, or never if the GPU lags."""
+        if tensor.is_cpu:
+            then(tensor.tolist())
+        elif len(self.pending) < MAX_PENDING:
+            copy = tensor.detach().to("cpu", non_blocking=True)  # lands in pinned memory
+            done = torch.cuda.Event()
+            done.record(torch.cuda.current_stream(tensor.device))
+            self.after(done, lambda: then(copy.tolist()))
+
+    def after(self, event: Any, then: Callable[[], None]) -> None:
+        self.pending.append((event, then))
+
+    def poll(self) -> None:
+        while self.pending and not torch.cuda.is_current_stream_capturing() and self.pending[0][0].query():
+            with unseen():
+                self.pending.popleft()[1]()
+
+
+readback = Readback()

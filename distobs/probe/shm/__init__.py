@@ -1,0 +1,1 @@
+"""Writes the rank's file in shared memory."""

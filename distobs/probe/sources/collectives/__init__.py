@@ -1,0 +1,1 @@
+"""Collectives, sends and receives, and the waits for them."""

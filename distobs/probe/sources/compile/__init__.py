@@ -1,0 +1,1 @@
+"""Compilations by torch.compile."""

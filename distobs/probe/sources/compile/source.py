@@ -1,0 +1,108 @@
+"""Compilations by torch.compile, through the hooks that `torch._utils_internal` leaves empty."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from time import monotonic
+from types import FunctionType
+from typing import Any
+
+import torch._utils_internal
+
+from distobs.probe.hooks.patching import opaque, redirect
+from distobs.probe.shm import call_sites
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.compile import usage
+from distobs.probe.sources.compile.compilations import Frames, hit_the_limit, recompile_reason
+from distobs.probe.sources.compile.report import Place
+from distobs.probe.sources.steps.clock import clock
+from distobs.protocol import layout
+
+MAX_FUNCTIONS = 1024
+PUBLISHED_FUNCTIONS = 8
+
+
+class Compiles(Source):
+    def __init__(self) -> None:
+        super().__init__("compile")
+        self._functions: dict[Place, dict[str, Any]] = {}
+        self._frames = Frames()
+        self._undo: dict[str, Callable[[], None]] = {}
+
+    def turn_on(self) -> None:
+        super().turn_on()
+        if self.on:  # the process may just have got its file, which starts with empty slots
+            self._frames.report.publish()
+
+    def resume(self) -> None:
+        self._frames.forget_unfinished()
+        listeners: dict[str, list[Callable[..., None]]] = {"log_compilation_event": [self._record]}
+        for listener in (*self._frames.hooks, *usage.HOOKS):
+            listeners.setdefault(listener.__name__, []).append(listener)
+        for name in listeners.keys() - self._undo.keys():
+            hook = getattr(torch._utils_internal, name, None)
+            # Only a plain function can take another's code. Anything else is somebody's own back end.
+            if isinstance(hook, FunctionType) and not hook.__closure__:
+                self._fill(name, hook, listeners[name])
+
+    def _fill(self, name: str, hook: FunctionType, listeners: list[Callable[..., None]]) -> None:
+        def listening(original: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if self.on:
+                    try:
+                        for listener in listeners:
+                            listener(*args, **kwargs)
+                    except Exception as error:
+                        self.fail(error)
+                return original(*args, **kwargs)
+
+            return call
+
+        code = hook.__code__
+        self._undo[name] = redirect(hook, listening)
+        # Dynamo decides by a function's file whether to trace into it.
+        hook.__code__ = hook.__code__.replace(co_filename=code.co_filename, co_firstlineno=code.co_firstlineno)
+        opaque(hook)
+
+    def suspend(self) -> None:
+        while self._undo:
+            self._undo.popitem()[1]()
+
+    def after_fork(self) -> None:
+        self._frames.report.after_fork()
+
+    def _record(self, metrics: Any, *_: Any, **__: Any) -> None:
+        cells, now, seconds = recorder.cells, monotonic(), (metrics.duration_us or 0) / 1e6
+        cells[layout.COMPILE_SECONDS] += seconds
+        cells[layout.PROGRESS_AT] = now
+        recorder.event(now - seconds, seconds, layout.COMPILE_EVENT, 0, 0, clock.steps, 0, 0, 0)
+        # The record of a compilation that was refused at the recompile limit does not name its function.
+        place = self._frames.place(metrics.compile_id, lambda name: getattr(metrics, name, None))
+        if metrics.is_forward is False or place is None:
+            return
+        gave_up = hit_the_limit(metrics)
+        again = gave_up or bool(metrics.cache_size or getattr(metrics, "recompile_reason", None))
+        if not gave_up and not metrics.co_name:
+            return
+        cells[layout.COMPILES] += not gave_up
+        cells[layout.RECOMPILES] += again and not gave_up
+        if again:
+            self._note_recompile(place, metrics, seconds, gave_up, now)
+
+    def _note_recompile(self, place: Place, metrics: Any, seconds: float, gave_up: bool, now: float) -> None:
+        if place not in self._functions and len(self._functions) >= MAX_FUNCTIONS:
+            return
+        known = self._functions.setdefault(place, {"frame": place, "count": 0, "seconds": 0, "first_step": clock.steps})
+        known["count"] += not gave_up
+        known["seconds"] += seconds
+        known |= {"gave_up": gave_up, "last_step": clock.steps, "at": now}
+        known["frames"] = call_sites.telling(call_sites.stack(sys._getframe()))[:4]
+        if reason := recompile_reason(metrics, place):
+            known["reason"] = reason.partition("\n")[0][:300]
+        latest = sorted(self._functions.values(), key=lambda function: (function["count"] >= 4, function["at"]))
+        recorder.publish("compile", latest[-PUBLISHED_FUNCTIONS:])
+
+
+compiles = Compiles()

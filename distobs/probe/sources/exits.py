@@ -1,0 +1,105 @@
+"""How the process ends: its exception, its call to exit, or its stack at a crash in native code."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from distobs.probe.hooks import passive
+from distobs.probe.hooks.stand_ins import listen
+from distobs.probe.session import session
+from distobs.probe.shm import call_sites
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.protocol import layout
+
+
+def _uncaught_error() -> BaseException | None:
+    """At an interactive prompt, the process goes on after one."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _is_multiprocessing(caller: FrameType | None) -> bool:
+    return caller is not None and "multiprocessing" in caller.f_code.co_filename
+
+
+class Exits(Source):
+    def __init__(self) -> None:
+        super().__init__("exits")
+        self._ending: dict[str, Any] = {}
+        self._crash_file: int | None = None
+
+    def install(self) -> None:
+        listen(self._uncaught, (sys, "excepthook"), (sys, "__excepthook__"))
+        listen(self._exit_called, (sys, "exit"))
+        listen(self._exit_called, (os, "_exit"), (sys.modules["posix"], "_exit"))
+        atexit.register(self._at_exit)
+
+    def _uncaught(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
+        """Scripts also call the hook, to print an error that they have caught."""
+        if (error := _uncaught_error()) is not None and any(argument is error for argument in arguments):
+            self._note(error, fatal=True)
+
+    def _exit_called(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
+        """Launchers such as mp.spawn and Hydra catch the exception, and exit from their handler."""
+        given: Any = arguments[0] if arguments else None
+        code = int.__and__(given, 255) if passive.is_a(given, int) else int(given is not None)
+        self._note(sys.exc_info()[1], fatal=_is_multiprocessing(caller), caller=caller, code=code)
+
+    def resume(self) -> None:
+        self._ending = {}
+        if session.folder and (self._crash_file or not faulthandler.is_enabled()):
+            self._crash_file = os.open(session.folder / f"{session.file_stem}.crash", os.O_WRONLY | os.O_CREAT, 0o600)
+            faulthandler.enable(self._crash_file, all_threads=False)
+        if util := sys.modules.get("multiprocessing.util"):
+            # A forked multiprocessing child runs these finalizers, but no atexit handlers.
+            util.Finalize(None, self._at_exit, exitpriority=100)
+
+    def after_fork(self) -> None:
+        """A forked child's crash is not its parent's."""
+        if self._crash_file and faulthandler.is_enabled():
+            faulthandler.enable(2, all_threads=False)
+
+    def _note(
+        self, error: BaseException | None, fatal: bool, caller: FrameType | None = None, code: int | None = None
+    ) -> None:
+        if not self.on:
+            return
+        try:
+            # multiprocessing ends a child with an exit call of its own, after the one that tells why. So may atexit.
+            kept = self._ending if code is not None and (caller is None or _is_multiprocessing(caller)) else {}
+            ending = self._ending = {"at": time.monotonic(), **kept}
+            if error is not None and not passive.is_a(error, SystemExit):
+                ending["error"] = call_sites.describe_error(error, int(recorder.cells[layout.STEPS]), fatal=fatal)
+            if code is not None:
+                frames = call_sites.telling(call_sites.stack(caller)[:1]) and call_sites.telling(
+                    call_sites.stack(caller)
+                )
+                ending |= {"exit_frames": frames, "called_exit": bool(frames), "code": code}
+            recorder.publish("ending", ending)
+        except Exception as failure:
+            self.fail(failure)
+
+    def _at_exit(self) -> None:
+        if not self.on:
+            return
+        try:
+            recorder.cells[layout.EXITING] = 1
+            if self._ending.get("at", 0) < recorder.cells[layout.PROGRESS_AT] and "error" not in self._ending:
+                self._ending = {}  # that exit was caught
+            # A script's own excepthook may have replaced ours.
+            error = _uncaught_error() if sys.exc_info()[1] is None else sys.exc_info()[1]
+            if "error" not in self._ending and error is not None and not passive.is_a(error, SystemExit):
+                self._note(error, fatal=True)
+            self._ending = {"at": time.monotonic(), **self._ending, "orderly": True}
+            recorder.publish("ending", self._ending)
+        except Exception as failure:
+            self.fail(failure)
+
+
+exits = Exits()

@@ -1,0 +1,72 @@
+"""Pauses of Python's garbage collector."""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
+from operator import itemgetter
+from time import monotonic
+from typing import Any
+
+from distobs.probe.session import session
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.protocol.layout import GC_COUNTS, GC_EVENT, GC_SECONDS, STEPS
+
+MAX_UNRECORDED = 16384
+_SHORTEST_EVENT_SECONDS = 0.001
+
+Pause = tuple[float, float, int]  # start, end, generation
+
+
+def _callbacks(pauses: deque[Pause]) -> list[Callable[..., Any]]:
+    """Callbacks that note each pause, and are made of C functions alone.
+
+    In one written in Python, the script's signal handlers would run, and the collector discards what they raise.
+    """
+    details: dict[str, Any] = {}
+    began = [0.0]
+    now = iter(monotonic, None)
+    starts = map(began.__setitem__, repeat(0), now)
+    generations = map(itemgetter("generation"), map(details.__getitem__, repeat("stop")))
+    stops = map(pauses.append, zip(map(began.__getitem__, repeat(0)), now, generations, strict=False))
+
+    class Phases:
+        start = property(partial(next, starts))
+        stop = property(partial(next, stops))
+
+    # Each is called with the phase's name and its details, so the second reads the property of that name.
+    return [details.__setitem__, partial(getattr, Phases())]
+
+
+class GcPauses(Source):
+    def __init__(self) -> None:
+        super().__init__("gc")
+        self.unrecorded: deque[Pause] = deque(maxlen=MAX_UNRECORDED)
+
+    def install(self) -> None:
+        gc.callbacks.extend(_callbacks(self.unrecorded))
+        session.chores.append(self.record)
+
+    def resume(self) -> None:
+        self.unrecorded.clear()
+
+    def record(self) -> None:
+        """At the end of each step, and on the heartbeat thread for a step that takes long."""
+        while True:
+            try:
+                began, ended, generation = self.unrecorded.popleft()
+            except IndexError:
+                return
+            if self.on and began:
+                seconds, generation, cells = ended - began, min(generation, 2), recorder.cells
+                cells[GC_COUNTS + generation] += 1
+                cells[GC_SECONDS + generation] += seconds
+                if seconds >= _SHORTEST_EVENT_SECONDS:
+                    recorder.event(began, seconds, GC_EVENT, generation, 0, int(cells[STEPS]), 0, 0, 0)
+
+
+gc_pauses = GcPauses()

@@ -1,0 +1,1 @@
+"""The handlers that a rank serves to its agent."""

@@ -1,0 +1,287 @@
+"""The loss, and sampled fingerprints of the weights. Neither needs a collective or a device sync."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+import weakref
+import zlib
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer
+
+from distobs.probe.hooks import interrupts, model_reading, passive
+from distobs.probe.hooks.patching import opaque, wrap
+from distobs.probe.hooks.readback import readable, readback
+from distobs.probe.session import session
+from distobs.probe.shm import call_sites
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources import versions
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.collectives.channels import channels
+from distobs.probe.sources.steps.backward import backwards
+from distobs.probe.sources.steps.clock import clock
+from distobs.probe.sources.steps.forward import forwards
+from distobs.probe.sources.steps.optimizers import optimizers
+from distobs.protocol.layout import COLLECTIVES, LOSS, LOSS_SEEN, OP_BYTES
+
+SAMPLED_PARAMETERS = 12
+SAMPLED_VALUES = 32
+MAX_HYPERPARAMETERS = 24
+LOCAL_STEPS = 2  # in a row under no_sync(); a single one is more likely a slip at the end of an epoch
+_Tensor, _FLOAT, _float_at = torch.Tensor, torch.float32, ctypes.c_float.from_address
+_REDUCED_BYTES = OP_BYTES + COLLECTIVES.index("all_reduce")
+_SIGNS = [
+    1.0 if zlib.crc32(bytes([i % 256, i // 256])) & 4 else -1.0 for i in range(SAMPLED_PARAMETERS * SAMPLED_VALUES)
+]
+
+
+def _spread(items: Sequence[Any], most: int) -> list[Any]:
+    return list(items) if len(items) <= most else [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
+
+
+def _sample(tensors: list[Any]) -> tuple[torch.Tensor, list[int]] | None:
+    """A few evenly spaced values of each tensor, and how many of each."""
+    pieces: list[torch.Tensor | None] = []
+    for value in tensors:
+        tensor = readable(value)
+        # FSDP frees the storage of a parameter that it has resharded.
+        if tensor is None or not tensor.untyped_storage().nbytes() or tensor.element_size() < 2:
+            pieces.append(None)
+            continue
+        if tensor.is_contiguous():
+            length, stride = tensor.numel(), 1
+        else:
+            length, stride = tensor.size(-1), tensor.stride(-1)
+        spacing = max(1, length // SAMPLED_VALUES) | 1
+        count = min(SAMPLED_VALUES, -(-length // spacing))
+        pieces.append(tensor.detach().as_strided((count,), (spacing * stride,)))
+    present = [piece for piece in pieces if piece is not None]
+    if not present or any(piece.device != present[0].device for piece in present):
+        return None
+    with torch._C._DisableAutocast():
+        return torch.cat(present), [0 if piece is None else piece.numel() for piece in pieces]
+
+
+def _fingerprint(values: list[float]) -> tuple[float, float] | None:
+    projection, size = sum(map(float.__mul__, values, _SIGNS)), math.hypot(*values)
+    return (projection, size) if math.isfinite(projection) and math.isfinite(size) else None
+
+
+def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for number, group in enumerate(model_reading.parameter_groups(optimizer)[:8]):
+        for name, value in group.items():
+            if type(name) is not str:
+                continue
+            values = passive.contents(value) if name == "betas" else [value]
+            for place, item in enumerate(values):
+                if type(item) in (float, int) and math.isfinite(item) and len(found) < MAX_HYPERPARAMETERS:
+                    label = f"{name}[{place}]" if name == "betas" else name[:40]
+                    found[f"{label} of group {number}" if number else label] = float(item)
+    return found
+
+
+class Numerics(Source):
+    def __init__(self) -> None:
+        super().__init__("numerics")
+        self._wrappers: list[weakref.ref[torch.nn.Module]] = []
+        self._models: list[weakref.ref[torch.nn.Module]] = []
+        self._scaled: tuple[int, Any] | None = None
+        self._trouble: dict[str, Any] = {}
+        self._bad_step = 0
+        self._model: dict[str, Any] = {}
+        self._reduced = (0, 0.0)
+        self._trained_wrapper: weakref.ref[torch.nn.Module] | None = None
+        self._synced_step = 0  # the last step with a backward pass outside no_sync()
+        self._steps_locally = False
+
+    def install(self) -> None:
+        def creating(original: Any) -> Any:
+            def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                original(module, *args, **kwargs)
+                try:
+                    self._meet(module)
+                except Exception as error:
+                    self.fail(error)
+
+            return call
+
+        wrap(DistributedDataParallel, "__init__", creating)
+        forwards.on_model.append(self._meet)
+        backwards.on_loss, optimizers.before_step, optimizers.on_scale = self._loss, self._before_step, self._scale
+
+    @opaque
+    def _meet(self, module: torch.nn.Module) -> None:
+        self._models = [*self._models[-15:], weakref.ref(module)]
+        for layer in (module, *model_reading.children(module).values()):
+            if passive.is_a(layer, DistributedDataParallel) and all(known() is not layer for known in self._wrappers):
+                self._wrappers = [*self._wrappers[-15:], weakref.ref(layer)]
+
+    @opaque
+    def _scale(self, loss: Any, scaled: Any) -> None:
+        try:
+            with model_reading.unseen():
+                if self.on and passive.is_a(loss, _Tensor) and model_reading.numel(loss) == 1:
+                    value = readable(loss)
+                    self._scaled = id(scaled), None if value is None else value.detach()
+                    self._trouble["scaler"] = True
+        except Exception as error:
+            self.fail(error)
+
+    def _loss(self, root: Any) -> None:
+        if not self.on:
+            return
+        try:
+            wrapper = None if self._trained_wrapper is None else self._trained_wrapper()
+            if wrapper is None or model_reading.module_fields(wrapper).get("require_backward_grad_sync") is not False:
+                self._synced_step = clock.steps
+            elif clock.steps - self._synced_step > LOCAL_STEPS:
+                self._steps_locally = True
+            if self._scaled is not None:
+                (scaled, unscaled), self._scaled = self._scaled, None
+                root = unscaled if scaled == id(root) else None
+            if type(root) is _Tensor and not model_reading.in_function_mode():
+                return self._read_loss(root)
+            with model_reading.unseen():
+                self._read_loss(root)
+        except Exception as error:
+            self.fail(error)
+
+    def _read_loss(self, root: Any) -> None:
+        # The common case is read from memory: `item` goes through the dispatcher, at several times the cost.
+        if type(root) is _Tensor and root.dtype is _FLOAT and root.is_cpu and root.numel() == 1:
+            try:
+                address = root.data_ptr()
+            except RuntimeError as error:  # it has no storage, as under torch.func
+                return interrupts.pass_on(error)
+            if not address:
+                return
+            value = _float_at(address).value
+        elif (loss := readable(root)) is None or loss.numel() != 1:
+            return
+        elif loss.is_cpu:
+            value = float(loss.item())
+        else:
+            step, batch, frames = clock.steps + 1, clock.batch, call_sites.stack(sys._getframe())
+            readback.read(loss.detach().reshape(()), lambda value: self._judge_loss(value, step, batch, frames))
+            return
+        if value - value == 0 and not self._bad_step:  # finite, as it has been
+            recorder.cells[LOSS], recorder.cells[LOSS_SEEN] = value, 1.0
+        else:
+            self._judge_loss(value, clock.steps + 1, clock.batch, call_sites.stack(sys._getframe()))
+
+    def _judge_loss(self, value: float, step: int, batch: int, stack: list[call_sites.RawFrame]) -> None:
+        cells, trouble = recorder.cells, self._trouble
+        cells[LOSS], cells[LOSS_SEEN] = value, 1
+        if not math.isfinite(value):
+            if "loss_step" not in trouble:
+                frames = call_sites.telling(stack)
+                trouble |= {"loss_step": step, "loss_batch": batch, "loss": str(value), "frames": frames}
+            if step != self._bad_step:
+                optimizers.wants_each_step = step - trouble["loss_step"] <= 2
+                self._bad_step, trouble["streak"] = step, step - trouble["loss_step"] + 1
+                recorder.publish("non_finite", trouble)
+        elif self._bad_step and step > self._bad_step + 1 and "weights_step" not in trouble:
+            optimizers.wants_each_step = False
+            self._bad_step, self._trouble = 0, {"scaler": trouble.get("scaler", False)}
+            recorder.publish("non_finite", None)
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        mark = clock.mark
+        if not self.on:
+            return
+        try:
+            with model_reading.unseen():
+                self._take_fingerprints(optimizer, mark if mark is not None and "hyperparameters" not in mark else {})
+        except Exception as error:
+            self.fail(error)
+
+    def _take_fingerprints(self, optimizer: Optimizer, mark: dict[str, Any]) -> None:
+        trained = model_reading.trained_parameters(optimizer)
+        wrapper, replicated = self._replicated(trained)
+        chosen, step = _spread(replicated or trained, SAMPLED_PARAMETERS), clock.steps + 1
+
+        channels.weights = {tensor.data_ptr() for parameter in chosen if (tensor := readable(parameter)) is not None}
+
+        def keep(name: str, values: list[float]) -> None:
+            mark[name] = _fingerprint(values)
+            if mark.get("step", step + 1) <= clock.steps:  # read from the GPU after that step's end
+                clock.publish_marks()
+
+        def keep_weights(values: list[float], counts: list[int]) -> None:
+            keep("weights", values)
+            self._judge_weights(values, counts, chosen, step)
+
+        if weights := _sample(chosen):
+            readback.read(weights[0], lambda values: keep_weights(values, weights[1]))
+        if mark:
+            if gradients := _sample(list(map(model_reading.gradient, chosen))):
+                readback.read(gradients[0], lambda values: keep("gradients", values))
+            mark["hyperparameters"] = _hyperparameters(optimizer)
+            self._describe_model(optimizer, trained, wrapper)
+
+    def _replicated(self, trained: list[Any]) -> tuple[torch.nn.Module | None, list[Any]]:
+        for reference in reversed(self._wrappers):
+            if (wrapper := reference()) is not None:
+                managed = set(map(id, passive.contents(passive.stored(wrapper, "_module_parameters"))))
+                if replicated := [parameter for parameter in trained if id(parameter) in managed]:
+                    return wrapper, replicated
+        return None, []
+
+    def _judge_weights(self, values: list[float], counts: list[int], chosen: list[Any], step: int) -> None:
+        # A NaN is never meant. An infinite weight that is there from the start is: it masks something.
+        bad = [math.isnan(value) or (math.isinf(value) and self._model.get("finite", False)) for value in values]
+        if step == 1:
+            self._model["finite"] = all(map(math.isfinite, values))
+        if any(bad) and "weights_step" not in self._trouble:
+            owners = [parameter for parameter, count in zip(chosen, counts, strict=True) for _ in range(count)]
+            self._trouble |= {"weights_step": step, "parameter": self._name(owners[bad.index(True)])}
+            recorder.publish("non_finite", self._trouble)
+        elif not any(bad) and self._trouble.pop("weights_step", None):
+            recorder.publish("non_finite", self._trouble)
+
+    def _name(self, parameter: Any) -> str:
+        modules = [module for reference in self._models if (module := reference()) is not None]
+        named = (pair for module in modules for pair in model_reading.named_parameters(module).items())
+        return next((name for name, found in named if found is parameter), "")
+
+    def _describe_model(self, optimizer: Optimizer, trained: list[Any], wrapper: torch.nn.Module | None) -> None:
+        if self._model.get("count") != len(trained):
+            shapes = repr([tuple(model_reading.shape(parameter)) for parameter in trained])
+            size = sum(
+                model_reading.numel(each) * model_reading.element_size(each)
+                for each in trained
+                if model_reading.requires_grad(each)
+            )
+            self._model["frames"] = call_sites.telling(call_sites.stack(sys._getframe()))[:4]
+            channels.weight_count = sum(map(model_reading.numel, trained))
+            self._model |= {"count": len(trained), "signature": f"{zlib.crc32(shapes.encode()):08x}", "size": size}
+        (last_step, last_bytes), reduced = self._reduced, recorder.cells[_REDUCED_BYTES]
+        self._reduced = (clock.steps + 1, reduced)
+        steps = max(1, clock.steps + 1 - last_step)
+        self._trained_wrapper = weakref.ref(wrapper) if wrapper is not None else None
+        sharded = any(passive.stored(parameter, "_local_tensor") is not None for parameter in trained[:1])
+        registered = passive.contents(passive.stored(wrapper, "_comm_hooks"))
+        hooks = repr([hook.__name__ for hook, _ in registered if type(hook) is FunctionType])
+        group = passive.fields(wrapper).get("process_group")
+        model = {
+            "signature": self._model["signature"],
+            "replica_group": channels.group_key(group.group_name) if group is not None else None,
+            "reduces_gradients": not sharded and reduced - last_bytes >= steps * self._model["size"] / 2 > 0,
+            "drifts_by_design": channels.joins or "localsgd" in (hooks + type(optimizer).__name__).lower(),
+            "reduces_weights": channels.reduces_weights,
+            "steps_locally": self._steps_locally or "noop" in hooks,
+            "frames": self._model["frames"],
+        }
+        if model != session.identity.get("model"):
+            session.publish_identity(model=model)
+            versions.publish()
+
+
+numerics = Numerics()

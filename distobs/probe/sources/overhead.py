@@ -1,0 +1,91 @@
+"""What the probe costs, and recording less where a job's operations are too many and too small."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic, thread_time
+from typing import Any
+
+from distobs.probe.hooks.patching import opaque
+from distobs.probe.session import session
+from distobs.probe.shm.metrics import tally
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.collectives.source import collectives
+from distobs.probe.sources.steps.backward import Backwards
+from distobs.probe.sources.steps.forward import Forwards
+from distobs.probe.sources.steps.loaders import Loaders
+from distobs.probe.sources.steps.optimizers import Optimizers
+
+BEATS_PER_WINDOW = 8  # hooks are timed during one heartbeat in this many
+WINDOWS = 8
+LEAST_OPERATIONS_PER_SECOND = 100
+LIGHT_SHARE, OFF_SHARE = 0.01, 0.05
+_HOOKS = [(kind, name) for kind in (Loaders, Forwards, Backwards, Optimizers) for name in ("begin", "end")]
+_KEEP = "DISTOBS_DISABLE=overhead keeps everything on"
+
+
+class Overhead(Source):
+    """Runs on the heartbeat thread. Between windows the step hooks are the plain ones, and cost nothing more."""
+
+    def install(self) -> None:
+        self._plain = {hook: getattr(*hook) for hook in _HOOKS}
+        self._timed = {hook: self._time(function) for hook, function in self._plain.items()}
+        self._windows: deque[tuple[float, float, float]] = deque(maxlen=WINDOWS)  # all, collectives, their rate
+        self._beats, self._began, self._seconds = 0, 0.0, 0.0
+        session.chores.append(self._beat)
+
+    def suspend(self) -> None:
+        if self.installed and not self.failed:
+            self._use(self._plain)
+
+    after_fork = suspend
+
+    def _time(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        @opaque
+        def timed(*args: Any) -> Any:
+            began = thread_time()
+            result = hook(*args)
+            self._seconds += thread_time() - began
+            return result
+
+        return timed
+
+    def _use(self, hooks: dict[tuple[Any, str], Any]) -> None:
+        for (kind, name), function in hooks.items():
+            setattr(kind, name, function)
+        collectives.metering = hooks is self._timed
+
+    def _beat(self) -> None:
+        if not self.on:
+            return
+        self._beats += 1
+        if collectives.metering:
+            self._use(self._plain)
+            passed = monotonic() - self._began
+            theirs = collectives.metered_seconds / passed
+            self._windows.append((self._seconds / passed + theirs, theirs, collectives.metered_calls / passed))
+            tally("probe_overhead_ratio", sum(share for share, _, _ in self._windows) / len(self._windows))
+            self._lighten()
+            tally("probe_light", collectives.light)
+        elif self._beats % BEATS_PER_WINDOW == 0:
+            self._began, self._seconds = monotonic(), 0.0
+            collectives.metered_seconds, collectives.metered_calls = 0.0, 0
+            self._use(self._timed)
+
+    def _lighten(self) -> None:
+        """Only if every recent window was over the limit: a burst of operations at a checkpoint is no reason."""
+        share, theirs, rate = map(min, zip(*self._windows, strict=True))
+        if len(self._windows) < WINDOWS or rate < LEAST_OPERATIONS_PER_SECOND or not collectives.on:
+            return
+        cause = f"this job issues over {rate:,.0f} collectives a second, and watching it costs {share:.1%} of its time"
+        if not collectives.light and share > LIGHT_SHARE:
+            collectives.lighten(f"{cause}. Their lines are no longer recorded; stacks still show them. {_KEEP}.")
+        elif theirs > OFF_SHARE:
+            collectives.leave(f"{cause}. They are no longer recorded; in a hang, use doctor --pid. {_KEEP}.")
+        else:
+            return
+        self._windows.clear()
+
+
+overhead = Overhead("overhead")

@@ -1,0 +1,233 @@
+"""Forward passes.
+
+A global module hook makes torch.compile warn and recompile, and a hook on the user's module is saved
+with it. So `Module.__call__` gets new code instead. It stays the same function object, which Dynamo
+and FX recognise and bypass, and it adds no frame to a stack.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from distobs.probe.hooks import model_reading, passive, torch_requirements
+from distobs.probe.hooks.patching import opaque, transparent
+from distobs.probe.session import session
+from distobs.probe.shm import call_sites
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.steps import loaders
+from distobs.probe.sources.steps.clock import clock
+from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, SAMPLES, STEPS
+
+_NOT_TIMED = -1
+_in_autograd = torch_requirements.find("_C._current_graph_task_id")
+_get_ident = threading.get_ident
+is_compiling: Callable[[], object] = torch.compiler.is_compiling
+if "_is_compiling_flag" in vars(torch.compiler):  # the same, without its two calls
+    is_compiling = partial(vars(torch.compiler).get, "_is_compiling_flag")
+
+
+class _Nesting(threading.local):
+    inside = False
+
+
+@dataclass
+class _Called:
+    """A module that the script has called directly."""
+
+    module: weakref.ref[nn.Module]
+    is_model: bool = False
+    batch_first: bool = True
+    calls: int = 0
+    samples: int = 0  # in its first call
+
+
+class Forwards:
+    """The model is whichever directly called module holds the anchor: the first layer that is trained."""
+
+    source: Source
+
+    def __init__(self) -> None:
+        self.nesting = _Nesting()
+        self.on_model: list[Any] = []
+        self._called: dict[int, _Called] = {}
+        self._anchor: weakref.ref[nn.Module] | None = None
+        self._anchor_trains = False
+
+    @opaque
+    def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, _Called] | None:
+        own_thread = _get_ident() == clock.thread
+        # Activation checkpointing calls modules again during backward; export calls them with stand-ins.
+        in_backward = clock.in_backward and (own_thread or _in_autograd() != -1)
+        if in_backward or not self.source.on or is_compiling():
+            return None
+        try:
+            called = self._called.get(id(module)) or self._meet(module, args or kwargs)
+            called.calls += 1
+            if called.is_model:
+                recorder.cells[FORWARDS] += 1
+                if not loaders.loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
+                    recorder.cells[SAMPLES] += loaders.leading_size(args or kwargs, least_dimensions=2)
+                if not loaders.loaders.training and torch.is_grad_enabled():
+                    clock.batch = recorder.cells[BATCH] = clock.batch + 1
+            self.nesting.inside = True
+            return clock.switch(FORWARD) if own_thread else _NOT_TIMED, called
+        except Exception as error:
+            self.nesting.inside = False
+            self.source.fail(error)
+            return None
+
+    @opaque
+    def end(self, began: tuple[int, _Called], result: Any = None) -> None:
+        self.nesting.inside = False
+        left, called = began
+        try:
+            if left != _NOT_TIMED:
+                clock.switch(left)
+            if called.is_model and clock.mode == BY_FORWARD:
+                if left == _NOT_TIMED and not clock.steps:
+                    clock.adopt_thread()
+                if _get_ident() == clock.thread:
+                    if left == _NOT_TIMED:
+                        clock.switch(clock.phase)
+                    clock.end_step()
+        except Exception as failure:
+            self.source.fail(failure)
+
+    @opaque
+    def abandon(self, phase: int, error: BaseException | None) -> None:
+        """The call, or a signal handler inside one of the two methods above, has raised."""
+        try:
+            clock.return_to(phase)
+            if error is not None:
+                note_failure(error)
+        except Exception as failure:
+            self.source.fail(failure)
+
+    @property
+    def knows_a_model(self) -> bool:
+        return self._anchor is not None
+
+    def called_modules(self) -> list[tuple[nn.Module, bool]]:
+        """Those that the script has called directly, in order, and whether each is the model."""
+        pairs = [(called.module(), called.is_model) for called in list(self._called.values())]
+        return [(module, is_model) for module, is_model in pairs if module is not None]
+
+    def _meet(self, module: nn.Module, inputs: Any) -> _Called:
+        key = id(module)
+        # A callback written in Python could run a signal handler, and lose its exception.
+        called = _Called(weakref.ref(module, partial(self._called.pop, key)))
+        owners = layers_with_parameters(module)
+        if not owners:
+            self._called[key] = called
+            return called
+        session.claim()
+        layers = model_reading.layers(module).values()
+        called.batch_first = all(passive.fields(layer).get("batch_first") is not False for layer in layers)
+        if called.batch_first and not torch._C._is_tracing():
+            called.samples = loaders.leading_size(inputs, least_dimensions=2)
+        with model_reading.unseen():
+            trained = [
+                each
+                for each in owners
+                if any(map(model_reading.requires_grad, model_reading.own_parameters(each).values()))
+            ]
+        if self._anchor is None or self._anchor() is None or (trained and not self._anchor_trains):
+            self._set_anchor((trained or owners)[0], bool(trained))
+        called.is_model = self._holds_anchor(module)
+        for call in self.on_model:
+            call(module)
+        self._called[key] = called  # last, so that all of this is done again if it is interrupted
+        return called
+
+    def _holds_anchor(self, module: nn.Module | None) -> bool:
+        anchor = self._anchor() if self._anchor else None
+        return module is not None and any(layer is anchor for layer in model_reading.layers(module).values())
+
+    def _set_anchor(self, anchor: nn.Module, trains: bool) -> None:
+        self._anchor, self._anchor_trains = weakref.ref(anchor), trains
+        for called in list(self._called.values()):
+            was_model, called.is_model = called.is_model, self._holds_anchor(called.module())
+            calls = called.calls * (called.is_model - was_model)
+            recorder.cells[FORWARDS] += calls
+            if not loaders.loaders.counts_samples:
+                recorder.cells[SAMPLES] = max(0.0, recorder.cells[SAMPLES] + calls * called.samples)
+
+    def trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the optimizer trains a module that was called. If so, that module is the model."""
+        trained = set(map(id, model_reading.trained_parameters(optimizer)))
+        for called in list(self._called.values()):
+            module = called.module()
+            for layer in layers_with_parameters(module) if module is not None else ():
+                if any(id(parameter) in trained for parameter in model_reading.own_parameters(layer).values()):
+                    if not called.is_model:
+                        self._set_anchor(layer, trains=True)
+                    return True
+        return False
+
+
+def layers_with_parameters(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model_reading.layers(module).values() if model_reading.own_parameters(layer)]
+
+
+def note_failure(error: BaseException) -> None:
+    """The script may swallow this exception, and skip a step that its peers take."""
+    if passive.is_a(error, Exception):
+        recorder.publish("failure", call_sites.describe_error(error, int(recorder.cells[STEPS]), sys._getframe(1)))
+
+
+forwards = Forwards()
+# These names are copied into the globals of `Module.__call__`.
+_distobs_forwards = _distobs_watcher = forwards
+_distobs_nesting = forwards.nesting
+_distobs_clock = clock
+_distobs_tracing = torch.compiler.is_dynamo_compiling
+
+
+def _wrapped_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
+    call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
+    if _distobs_tracing() or _distobs_nesting.inside:
+        return call(*args, **kwargs)
+    watcher, nesting, phase = _distobs_watcher, _distobs_forwards.nesting, _distobs_clock.phase
+    nested = nesting.inside  # only while diverted
+    try:
+        began = watcher.begin(self, args, kwargs)
+        result = call(*args, **kwargs)
+        if began:
+            watcher.end(began, result)
+    except BaseException as error:
+        if not nested:
+            was_watched, nesting.inside = nesting.inside, False
+            _distobs_forwards.abandon(phase, error if was_watched else None)
+        raise
+    return result
+
+
+def divert(watcher: Any | None) -> None:
+    """Show every call, nested ones too, to a watcher that passes the outermost on to `forwards`. None undoes it.
+
+    Dynamo never reads these two names, so nothing is compiled again.
+    """
+    names = nn.Module._wrapped_call_impl.__globals__
+    if watcher is None:
+        names.update(_distobs_nesting=forwards.nesting, _distobs_watcher=forwards)
+    else:
+        names.update(_distobs_watcher=watcher, _distobs_nesting=_Nesting())
+
+
+def install(source: Source) -> None:
+    forwards.source = source
+    original = nn.Module._wrapped_call_impl
+    if set(original.__code__.co_names) != {"_compiled_call_impl", "_call_impl"}:
+        raise RuntimeError("this torch calls modules in a way that distobs does not know")
+    original.__globals__.update({name: value for name, value in globals().items() if name.startswith("_distobs_")})
+    original.__code__ = transparent(_wrapped_call_impl).__code__

@@ -1,0 +1,143 @@
+"""Time spent waiting for a DataLoader, and the batches and samples drawn from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler
+
+from distobs.probe.hooks import model_reading, passive
+from distobs.probe.hooks.patching import opaque, wrap
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.base import Source
+from distobs.probe.sources.steps.clock import clock
+from distobs.protocol.layout import BATCH, EPOCH_SHIFT, EPOCHS, FORWARDS, INPUT, SAMPLES
+
+_NOTHING = object()
+# Prefetching draws a batch or two ahead. A loader that gave more before a backward pass was evaluating, unless the
+# model has yet to see them: Hugging Face's Trainer draws all of a step's batches first.
+_MOST_BATCHES_BEFORE_BACKWARD = 3
+_MOST_TRAINING_SETS = 64
+
+
+def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
+    """The first dimension of the first tensor in a batch, or 0."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        if model_reading.in_function_mode():
+            with model_reading.unseen():
+                return leading_size(value, least_dimensions)
+        shape: tuple[int, ...] = () if value.is_nested else value.shape
+        return shape[0] if len(shape) >= least_dimensions else 0
+    if not depth:
+        return 0
+    for count, item in enumerate(value if kind is tuple or kind is list else passive.contents(value)):
+        if count == 8:
+            break
+        if size := leading_size(item, least_dimensions, depth - 1):
+            return size
+    return 0
+
+
+class Loaders:
+    """Batches count as training batches once a backward pass has followed a batch of their data set."""
+
+    source: Source
+    iterator_fields: Callable[[Any], dict[str, Any]]
+
+    def __init__(self) -> None:
+        self.counts_samples = False
+        self.training: set[int] = set()
+        self.unsettled: dict[int, int] = {}
+        self._forwards_before: dict[int, float] = {}  # an unsettled set's first batch
+        self.fetching = False
+
+    @opaque
+    def begin(self) -> None:
+        try:
+            self.fetching = True
+            clock.switch(INPUT)
+        except Exception as error:
+            self.source.fail(error)
+
+    @opaque
+    def end(self, left: int, iterator: Any, batch: Any, exhausted: bool) -> None:
+        self.fetching = False
+        try:
+            clock.switch(left)
+            own = self.iterator_fields(iterator)
+            dataset = id(own.get("_dataset"))
+            if dataset in self.training:
+                clock.batch = recorder.cells[BATCH] = clock.batch + (batch is not _NOTHING)
+                if exhausted:
+                    recorder.cells[EPOCHS] += 1
+                    clock.flags = int(recorder.cells[EPOCHS]) << EPOCH_SHIFT
+            elif batch is not _NOTHING and len(self.unsettled) < _MOST_TRAINING_SETS:
+                if dataset not in self.unsettled:
+                    self._forwards_before[dataset] = recorder.cells[FORWARDS]
+                self.unsettled[dataset] = self.unsettled.get(dataset, 0) + 1
+            elif exhausted:  # a pass of its own, as for statistics
+                self._forwards_before.pop(dataset, None)
+            if batch is _NOTHING:
+                return
+            sampler = own.get("_index_sampler")
+            full = sampler.batch_size if type(sampler) is BatchSampler else passive.stored(sampler, "batch_size")
+            if type(full) is int and own.get("_auto_collation"):
+                self.counts_samples, size = True, leading_size(batch)
+                recorder.cells[SAMPLES] += size if 0 < size < full else full
+        except Exception as error:
+            self.source.fail(error)
+
+    @opaque
+    def abandon(self, phase: int) -> None:
+        clock.return_to(phase)
+
+    def settle(self) -> None:
+        """Called when a backward pass begins."""
+        for dataset, count in self.unsettled.items():
+            drawn_ahead = recorder.cells[FORWARDS] - 1 == self._forwards_before.get(dataset)
+            if count <= _MOST_BATCHES_BEFORE_BACKWARD or drawn_ahead:
+                if len(self.training) >= _MOST_TRAINING_SETS:
+                    self.training.pop()
+                # Until the first one is known, forward passes stand in for batches.
+                clock.batch = clock.batch + count if self.training else max(clock.batch, count)
+                recorder.cells[BATCH] = clock.batch
+                self.training.add(dataset)
+        self.unsettled.clear()
+        self._forwards_before.clear()
+
+
+loaders = Loaders()
+
+
+def install(source: Source) -> None:
+    loaders.source = source
+    tracing = torch.compiler.is_dynamo_compiling
+
+    def timed(original: Any) -> Any:
+        def call(self: Any) -> Any:
+            if tracing() or not source.on or loaders.fetching or get_ident() != clock.thread:
+                return original(self)
+            left = clock.phase
+            try:
+                try:
+                    loaders.begin()
+                    batch = original(self)
+                except StopIteration:
+                    loaders.end(left, self, _NOTHING, True)
+                    raise
+                loaders.end(left, self, batch, False)
+            except BaseException:
+                loaders.fetching = False
+                loaders.abandon(left)
+                raise
+            return batch
+
+        return call
+
+    iterators = torch.utils.data.dataloader._BaseDataLoaderIter
+    loaders.iterator_fields = vars(iterators)["__dict__"].__get__
+    wrap(iterators, "__next__", timed)

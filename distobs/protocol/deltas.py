@@ -1,0 +1,77 @@
+"""Turns a large job's digests into pulses, and back. A pulse has only what changes from one second to the next."""
+
+from __future__ import annotations
+
+import math
+from operator import attrgetter
+
+import msgspec
+from msgspec.structs import replace
+
+from distobs.model import scale
+from distobs.model.snapshot import RankState
+from distobs.protocol import validation
+from distobs.protocol.wire import Digest, Position, Pulse
+
+_position_of = attrgetter(*Position.__struct_fields__)
+_identity_of = attrgetter("rank", "pid", "membership", "blind", "step_mode", "model", "setup")
+_POSITIONS = msgspec.msgpack.Decoder(list[Position])
+
+
+class Thinner:
+    """Decides what one connection carries."""
+
+    def __init__(self) -> None:
+        self._shape: object = None
+        self._skipped = 0
+
+    def is_due(self, world_size: int) -> bool:
+        return self._skipped + 1 >= scale.pulse_seconds(world_size)
+
+    def thin(self, digest: Digest) -> Digest | Pulse | None:
+        """The digest itself if it has news that a pulse cannot carry; None if it is too soon for a pulse."""
+        if not scale.is_large(digest.world_size):
+            return digest
+        ranks = [(_identity_of(s), s.ending and s.ending.gone, list(s.groups)) for s in digest.ranks]
+        shape = (replace(digest, ranks=[], details={}, slow_steps=[]), list(digest.details), ranks)
+        if shape != self._shape:
+            self._shape = shape
+            return digest
+        self._skipped = 0 if self.is_due(digest.world_size) else self._skipped + 1
+        if self._skipped:
+            return None
+        positions = msgspec.msgpack.encode([_position_of(state) for state in digest.ranks])
+        return Pulse(stillness(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
+
+
+def stillness(states: list[RankState]) -> float:
+    """The longest time for which one of these ranks has made no progress. Infinite if one is stopped or has ended."""
+    return max((math.inf if s.stopped_for or s.ending else s.idle for s in states), default=0.0)
+
+
+def advance(states: list[RankState], pulse: Pulse) -> list[RankState]:
+    """The states as of that pulse. Raises ValueError if it does not fit them."""
+    advanced = [
+        replace(
+            state,
+            uptime=at.uptime,
+            stopped_for=at.stopped_for,
+            ending=at.ending,
+            steps=at.steps,
+            step_seconds=at.step_seconds,
+            step_age=at.step_age,
+            batch=at.batch,
+            epochs=at.epochs,
+            samples=at.samples,
+            loss=at.loss,
+            phase=at.phase,
+            idle=at.idle,
+            waiting=at.waiting,
+            channels=at.channels,
+            non_finite=at.non_finite,
+        )
+        for state, at in zip(states, _POSITIONS.decode(pulse.positions), strict=True)
+    ]
+    for state in advanced:
+        validation.check_position(state)
+    return advanced

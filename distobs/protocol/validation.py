@@ -1,0 +1,114 @@
+"""What the rules take for granted beyond the types, checked where evidence comes from a file or another process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from distobs.model.findings import CAUSES, CRITICAL, WARNING
+from distobs.model.ranks import MAX_WORLD_SIZE, Runs
+from distobs.model.snapshot import RankDetail, RankState, Snapshot
+from distobs.protocol.layout import STEP_MODES
+from distobs.protocol.wire import Digest, Profile
+
+# Far above any real time, size or count, and far enough below the largest float for sums and products.
+LARGEST = 1e24
+
+
+class UnsoundError(ValueError):
+    pass
+
+
+def check_state(state: RankState) -> None:
+    check_position(state)
+    if state.step_mode not in STEP_MODES:
+        raise UnsoundError("steps are counted in no known way")
+    for window in state.windows:
+        spent = (window.seconds, window.wait, window.input, window.gc, window.compile)
+        _check_figures((*spent, window.forward, window.backward, window.optimizer, window.steps))
+    for memory in state.memory:
+        _check_figures((memory.room, *(figure for sample in memory.samples for figure in sample)))
+    for each in state.recompiles:
+        _check_figures((each.count, each.seconds, each.age, each.first_step, each.last_step))
+    _check_figures((state.rss, *state.phase_seconds.values()))
+    for group in state.groups.values():
+        _check_runs(group.members)
+
+
+def check_position(state: RankState) -> None:
+    """The part that changes with a pulse."""
+    times = (state.uptime, state.stopped_for, state.step_seconds, state.step_age, state.idle)
+    _check_figures((*times, state.steps, state.batch, state.samples, state.ending.age if state.ending else None))
+    try:
+        float(0 if state.loss is None else state.loss)
+    except ValueError:
+        raise UnsoundError("a loss is no number") from None
+    if state.non_finite and state.non_finite.loss_step is None and state.non_finite.weights_step is None:
+        raise UnsoundError("values are said not to be finite, but not since which step")
+
+
+def check_detail(detail: RankDetail) -> None:
+    if not {op.call for op in detail.ops} <= detail.calls.keys():
+        raise UnsoundError("an operation has no call")
+    for group in detail.creations.values():
+        _check_runs(group.members)
+
+
+def check_digest(digest: Digest) -> None:
+    for state in digest.ranks:
+        check_state(state)
+    for detail in digest.details.values():
+        check_detail(detail)
+
+
+def check_reply(method: str, asked: list[int], result: Any) -> None:
+    if isinstance(result, dict) and not result.keys() <= set(asked):
+        raise UnsoundError("it speaks for a rank that was not asked")
+    if method == "states":
+        for state in result:
+            check_state(state)
+    elif method == "details":
+        for state, detail in result:
+            check_state(state)
+            check_detail(detail)
+    elif method == "flame":
+        for profile in result.values():
+            _check_profile(profile)
+    elif method == "spans" and not all(spans for rank in result for spans in rank.steps.values()):
+        raise UnsoundError("a step has no span of its own")
+
+
+def _check_profile(profile: Profile) -> None:
+    known = range(len(profile.frames))
+    whole = all(count > 0 and places and all(place in known for place in places) for places, count in profile.stacks)
+    if not (profile.failure or (profile.stacks and whole)):
+        raise UnsoundError("a profile has no samples, or some without frames")
+
+
+def check_snapshot(snapshot: Snapshot) -> None:
+    size = snapshot.world_size
+    if not 0 <= size <= MAX_WORLD_SIZE or not all(0 <= rank < size for rank in snapshot.ranks):
+        raise UnsoundError("it has ranks outside its world size")
+    if any(rank != state.rank for rank, state in snapshot.ranks.items()) or snapshot.details.keys() - snapshot.ranks:
+        raise UnsoundError("evidence is filed under the wrong rank")
+    if any(f.kind not in CAUSES or f.severity not in (WARNING, CRITICAL) for f in snapshot.proven):
+        raise UnsoundError("a finding is of no known kind")
+    for state in snapshot.ranks.values():
+        check_state(state)
+    for detail in snapshot.details.values():
+        check_detail(detail)
+    for each in snapshot.singled_out:
+        _check_runs(each.ranks)
+        _check_runs(each.waiting)
+
+
+def _check_figures(figures: Iterable[float | None]) -> None:
+    for figure in figures:
+        if figure and not -LARGEST < figure < LARGEST:
+            raise UnsoundError("a time, size or count is out of range")
+
+
+def _check_runs(runs: Runs) -> None:
+    """Only their length: a script may ask for a group of ranks that do not exist, and that is evidence."""
+    if sum(len(range(start, stop, stride or 1)[: MAX_WORLD_SIZE + 1]) for start, stop, stride in runs) > MAX_WORLD_SIZE:
+        raise UnsoundError(f"a group has more than {MAX_WORLD_SIZE:,} members")

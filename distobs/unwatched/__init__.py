@@ -1,0 +1,1 @@
+"""Verdicts on jobs that were started without distobs."""

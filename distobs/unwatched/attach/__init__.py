@@ -1,0 +1,93 @@
+"""Examines a job that did not start under distobs, from /proc and its stacks. It changes nothing in the job."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import socket
+import time
+from dataclasses import dataclass
+
+from distobs.host.py_spy import Spy
+from distobs.model.findings import Diagnosis
+from distobs.model.snapshot import RankDetail, RankState, Snapshot, Stacks
+from distobs.unwatched.attach import loops, notes, rules
+from distobs.unwatched.attach.discovery import Job, find_job
+from distobs.unwatched.attach.evidence import Observation, OutsideError
+from distobs.unwatched.attach.rank_comparison import Scene
+from distobs.unwatched.attach.sampling import Sampler, main_stack
+
+__all__ = ["Examination", "OutsideError", "examine"]
+
+MAX_SECONDS = 600.0
+_LEAST_READINGS = 4
+_READINGS_PER_WATCH = 10
+# In multiples of `seconds`: how long a wait must last to count, and the longest watch.
+_PATIENCE, _LONGEST = 2.0, 6.0
+
+
+@dataclass
+class Examination:
+    diagnosis: Diagnosis
+    snapshot: Snapshot
+    notes: list[str]  # what it cannot know, and how to get permission
+    observation: Observation
+
+
+def examine(pid: int, seconds: float = 3.0) -> Examination:
+    """Blocks for `seconds` if the job moves. One that does not is watched for up to six times as long."""
+    if not 0 < seconds <= MAX_SECONDS:
+        raise OutsideError(f"the time to watch must be above 0 and at most {MAX_SECONDS:.0f} seconds, not {seconds}")
+    job = find_job(pid, main_stack)
+    samplers = {rank: Sampler(entry.key) for rank, entry in job.ranks.items()}
+    observation = asyncio.run(_watch(job, samplers, seconds))
+    observation.jumps = loops.jumps(f for each in observation.ranks.values() for f in each.readings[-1].frames)
+    scene = Scene(observation, _PATIENCE * seconds)
+    finding = rules.find(scene)
+    healthy = rules.is_moving(scene) and not scene.unknown
+    diagnosis = Diagnosis(
+        run_id=job.name,
+        world_size=job.world_size,
+        status=finding.severity if finding else "healthy" if healthy else "unknown",
+        findings=[finding] if finding else [],
+        unseen_ranks=[rank for rank in scene.unknown if rank not in observation.ranks],
+    )
+    advice = [notes.permission(pid, job.ranks[rank].user) for rank in observation.ranks if samplers[rank].refused][:1]
+    *missing, limits = notes.about(scene, found=finding is not None)
+    return Examination(diagnosis, _snapshot(job, scene), [*missing, *advice, *job.notes, limits], observation)
+
+
+async def _watch(job: Job, samplers: dict[int, Sampler], seconds: float) -> Observation:
+    spy, start, count = Spy(), time.monotonic(), 0
+    while True:
+        await asyncio.gather(*(sampler.read(spy) for sampler in samplers.values()))
+        observation, elapsed, count = _observation(job, samplers), time.monotonic() - start, count + 1
+        if elapsed >= seconds and count >= _LEAST_READINGS:
+            scene = Scene(observation, _PATIENCE * seconds)
+            settled = not scene.read or rules.is_suspended(scene) or rules.is_moving(scene) or rules.find(scene)
+            if settled or elapsed >= _LONGEST * seconds:
+                break
+        # An even pause could keep time with the step.
+        await asyncio.sleep(random.uniform(0.5, 1.5) * seconds / _READINGS_PER_WATCH)
+    await asyncio.gather(*(sampler.read_loaders(spy) for sampler in samplers.values()))
+    return observation
+
+
+def _observation(job: Job, samplers: dict[int, Sampler]) -> Observation:
+    alive = {rank: sampler.watched for rank, sampler in samplers.items() if sampler.process.is_alive()}
+    if not alive:
+        raise OutsideError("the job's ranks on this machine ended while they were examined")
+    return Observation(job.world_size, alive, gone=sorted((job.expected | set(samplers)) - set(alive)))
+
+
+def _snapshot(job: Job, scene: Scene) -> Snapshot:
+    observation = scene.observation
+    snapshot = Snapshot(job.name, job.world_size, partial=len(observation.ranks) < job.world_size)
+    for rank, watched in observation.ranks.items():
+        last = next((reading for reading in reversed(watched.readings) if reading.threads), watched.readings[-1])
+        # One reading shows that it is stopped, but not for how long.
+        stopped_for = max(scene.ranks[rank].stopped_for, 0.001) if watched.readings[-1].stopped else 0.0
+        snapshot.ranks[rank] = RankState(rank, socket.gethostname(), pid=watched.pid, stopped_for=stopped_for)
+        stacks = Stacks([*last.threads, *watched.loaders], "py-spy", last.error, in_io=last.in_io)
+        snapshot.details[rank] = RankDetail(stacks=stacks)
+    return snapshot

@@ -1,0 +1,177 @@
+"""What one rank did while it was watched. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+
+from distobs.diagnosis.analysis.activity import BUSY_CPU_SHARE, activity
+from distobs.diagnosis.analysis.view import View
+from distobs.model.origin import MACHINERY, origin
+from distobs.model.snapshot import Frames, RankDetail, RankState, Snapshot, Stacks, Thread
+from distobs.unwatched.attach.evidence import Arguments, Reading, Watched
+
+_DISTRIBUTED = re.compile(
+    r"/torch/(distributed/(?!checkpoint/|elastic/)|nn/parallel/distributed|nn/modules/_functions)"
+)
+_DISPATCH = re.compile(r"/torch/(_ops\.py|_library/|_compile\.py|_dynamo/eval_frame\.py)")
+_SET_UP = ("init_process_group", "new_group", "new_subgroups", "new_subgroups_by_enumeration", "split_group")
+_TRANSFERS = {"send": "send", "send_object_list": "send", "recv": "recv", "recv_object_list": "recv"}
+_NATIVE_WAIT = re.compile(r"\.wait\(|\bwait_all\(|store\w*\.get\(")
+_READS_DEVICE = re.compile(r"\.(item|cpu|tolist|synchronize)\(")
+_NAMES_A_GROUP = re.compile(r"group\s*=(?!\s*(None|[\w.]*WORLD))")
+_WAKES_OF_A_POLL = 2
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A call that other ranks may be holding up."""
+
+    kind: str  # setup, transfer, collective, backward, work (an operation issued earlier) or device
+    name: str
+
+
+@dataclass(frozen=True)
+class Conduct:
+    rank: int
+    pid: int
+    frames: Frames
+    still_for: float  # since it was last seen to move
+    advanced: bool  # it was seen at another line or step, or it ran a collective
+    stopped_for: float
+    wait: Wait | None = None
+    cause: str | None = None  # of `rank_stuck`, were others to wait for it
+    arguments: Arguments = Arguments()  # noqa: RUF009
+    holders: tuple[Thread, ...] = ()  # threads that hold it up
+    on_device: bool = False
+    uses_cpu: bool = False  # any of its threads does
+
+    @property
+    def place(self) -> Hashable:
+        return self.wait, _outer_lines(self.frames), self.arguments.members
+
+    @property
+    def may_be_in_subgroup(self) -> bool:
+        """Whether its operation may be one that not every rank has a part in."""
+        if self.wait is None or self.wait.kind in ("setup", "backward", "device"):
+            return False
+        caller = next((frame.text for frame in self.frames if frame.text), "")
+        return self.wait.kind != "collective" or self.arguments.names_a_group or bool(_NAMES_A_GROUP.search(caller))
+
+
+def _inner(frames: Frames) -> Frames:
+    """What the script's innermost line has called."""
+    return tuple(takewhile(lambda frame: origin(frame.file) == MACHINERY, frames))
+
+
+def _outer_lines(frames: Frames) -> Hashable:
+    return tuple((frame.file, frame.line) for frame in frames if origin(frame.file) != MACHINERY)
+
+
+def _visible_wait(frames: Frames) -> Wait | None:
+    inner = _inner(frames)
+    calls = [frame.function for frame in inner if frame.file.endswith("/distributed_c10d.py")]
+    if setting_up := next((call for call in reversed(calls) if call in _SET_UP), None):
+        return Wait("setup", setting_up)
+    if calls:
+        return Wait("transfer", _TRANSFERS[calls[-1]]) if calls[-1] in _TRANSFERS else Wait("collective", calls[-1])
+    if not inner:
+        return Wait("work", "wait()") if frames and _NATIVE_WAIT.search(frames[0].text) else None
+    if inner[0].function == "_engine_run_backward" or inner[0].file.endswith("/torch/autograd/__init__.py"):
+        return Wait("backward", "backward")
+    if inner[0].function == "synchronize" and "/torch/" in inner[0].file:
+        return Wait("device", "a wait for the GPU")
+    if inner[0].file.endswith("/nn/parallel/distributed.py"):
+        return Wait("collective", "a collective of DDP")
+    caller = next((frame for frame in inner if not _DISPATCH.search(frame.file)), inner[0])
+    return Wait("work", caller.function) if _DISTRIBUTED.search(caller.file) else None
+
+
+def _is_loading(frames: Frames) -> bool:
+    return any("/torch/utils/data/" in frame.file for frame in frames)
+
+
+def _advanced(before: Reading, after: Reading) -> bool:
+    # A reading without variables has the checksum 0.
+    recounted = bool(before.variables and after.variables) and before.variables != after.variables
+    wait = _visible_wait(after.frames)
+    if wait and wait.kind == "setup":  # it polls, and so is seen at many lines of torch
+        return _outer_lines(before.frames) != _outer_lines(after.frames)
+    return before.frames != after.frames or recounted or before.backward_wakes != after.backward_wakes
+
+
+def _moved(before: Reading, after: Reading, on_device: bool) -> bool:
+    """A thread that is blocked never wakes, so one that did may have come round to the same line."""
+    wait, wakes = _visible_wait(after.frames), after.wakes - before.wakes
+    polls = wait.kind in ("setup", "device") or on_device if wait else on_device and _reads_device(after.frames)
+    return _advanced(before, after) or (not polls and wakes > (_WAKES_OF_A_POLL if _is_loading(after.frames) else 0))
+
+
+def _reads_device(frames: Frames) -> bool:
+    return bool(frames and _READS_DEVICE.search(frames[0].text))
+
+
+def _share(readings: list[Reading], counter: str) -> float:
+    seconds = readings[-1].at - readings[0].at
+    return float(getattr(readings[-1], counter) - getattr(readings[0], counter)) / seconds if seconds > 0 else 0.0
+
+
+def _gil_keeper(readings: list[Reading]) -> Thread | None:
+    """The thread that had the GIL, at one line, whenever it was looked at."""
+    keepers = [next((thread for thread in reading.threads if thread.holds_gil), None) for reading in readings]
+    first = keepers[0]
+    if first is None or len(readings) < 2 or any(not each or each.frames != first.frames for each in keepers):
+        return None
+    # A training thread that wants the GIL asks for it every few milliseconds.
+    starved = readings[-1].wakes - readings[0].wakes > len(readings) and readings[0].frames == readings[-1].frames
+    return first if first.role == "training" or starved else None
+
+
+def conduct(rank: int, watched: Watched) -> Conduct:
+    latest = watched.readings[-1]
+    stops = list(takewhile(lambda reading: reading.stopped, reversed(watched.readings)))
+    stopped_for = latest.at - stops[-1].at if stops else 0.0
+    readings = [reading for reading in watched.readings if reading.frames]
+    if not readings:
+        return Conduct(rank, watched.pid, (), 0.0, False, stopped_for)
+    pairs, last = list(pairwise(readings)), readings[-1]
+    since = max((n + 1 for n, pair in enumerate(pairs) if _moved(*pair, watched.on_device)), default=0)
+    recent = readings[min(since, len(readings) // 2) :]
+    keeper, busy = _gil_keeper(recent), _share(recent, "cpu_seconds") >= BUSY_CPU_SHARE
+    wait = None if keeper else _visible_wait(last.frames)
+    if wait and busy and not watched.on_device and wait.kind == "backward":
+        wait = None  # gloo waits asleep, so it computes
+    elif not wait and not keeper and since <= len(readings) // 2 and not _is_loading(last.frames):
+        # Whatever needs a result from the GPU, or room in its queue, spins without the GIL.
+        spins = watched.on_device and busy and _cause(recent) == "busy"
+        wait = Wait("device", "a wait for the GPU") if spins or _reads_device(last.frames) else None
+    cause = "gil_held" if keeper and not (busy and keeper.role == "training") else _cause(recent)
+    holders = watched.loaders if cause == "input" else [keeper] if keeper and keeper.role != "training" else []
+    if not _outer_lines(last.frames):  # the script has ended, and waits for its threads
+        holders = last.threads[1:]
+    return Conduct(
+        rank=rank,
+        pid=watched.pid,
+        frames=last.frames,
+        still_for=last.at - readings[since].at,
+        advanced=any(_advanced(*pair) for pair in pairs) or last.collective_wakes != readings[0].collective_wakes,
+        stopped_for=stopped_for,
+        wait=wait,
+        cause=cause,
+        arguments=next((r.arguments for r in readings[since:] if r.arguments != Arguments()), Arguments()),
+        holders=tuple(holders),
+        on_device=watched.on_device,
+        uses_cpu=_share(recent, "process_cpu_seconds") >= BUSY_CPU_SHARE,
+    )
+
+
+def _cause(readings: list[Reading]) -> str | None:
+    """What it did most often, by the rule that jobs under distobs are judged by."""
+    cpu, causes = _share(readings, "cpu_seconds"), []
+    for reading in readings:
+        state = RankState(0, phase="input" if _is_loading(reading.frames) else "other", idle=1.0)
+        detail = RankDetail(stacks=Stacks(reading.threads, cpu=cpu, in_io=reading.in_io))
+        causes.append(activity(View(Snapshot("", 1, ranks={0: state}, details={0: detail})), 0))
+    return max(reversed(causes), key=causes.count)

@@ -1,0 +1,79 @@
+"""The ranks side by side, and how a finding shows them. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from distobs.diagnosis.analysis.view import sides
+from distobs.diagnosis.wording import Site, at, own_frames, table, where
+from distobs.model.findings import CRITICAL, WARNING, Finding
+from distobs.model.ranks import name_ranks
+from distobs.model.text import duration
+from distobs.unwatched.attach.evidence import Observation
+from distobs.unwatched.attach.rank_behaviour import conduct
+
+
+class Scene:
+    def __init__(self, observation: Observation, patience: float) -> None:
+        self.observation, self.patience = observation, patience
+        self.ranks = {rank: conduct(rank, watched) for rank, watched in observation.ranks.items()}
+        self.read = [rank for rank, each in self.ranks.items() if each.frames]
+        self.unknown = sorted(set(range(observation.world_size)) - set(self.read))
+        self.waiting = [rank for rank in self.read if self.ranks[rank].wait and self.ranks[rank].still_for >= patience]
+
+    def sides(self, ranks: Iterable[int]) -> list[list[int]]:
+        """Grouped by place, the largest group first."""
+        return sides(ranks, lambda rank: self.ranks[rank].place)
+
+    def call(self, rank: int) -> str:
+        wait, arguments = self.ranks[rank].wait, self.ranks[rank].arguments
+        if wait is None:
+            return "stopped" if self.ranks[rank].stopped_for else self.ranks[rank].cause or "unknown"
+        if wait.kind == "transfer" and arguments.peer is not None:
+            return f"{wait.name} {'to' if wait.name == 'send' else 'from'} rank {arguments.peer}"
+        return f"{wait.name}({arguments.members})" if arguments.members else wait.name
+
+    def line(self, rank: int) -> str:
+        return at(self.ranks[rank].frames)
+
+    def finding(
+        self,
+        kind: str,
+        cause: str | None,
+        ranks: list[int],
+        summary: str,
+        advice: str,
+        *remarks: str,
+        proven: bool = False,
+    ) -> Finding:
+        groups = sides(self.ranks, lambda rank: (self.ranks[rank].place, self.call(rank)))
+        groups.sort(key=lambda group: (group[0] not in ranks, len(group)))
+        sites: list[Site] = []
+        held_by: dict[str, None] = {}
+        for each in (self.ranks[group[0]] for group in groups):
+            holders = [thread for thread in each.holders if each.rank in ranks and own_frames(thread.frames)][:2]
+            sites += [*((each.rank, thread.frames) for thread in holders), (each.rank, each.frames)]
+            held_by |= {f"Rank {each.rank}'s {thread.name} is at {at(thread.frames)}.": None for thread in holders}
+        still = [self.ranks[rank].still_for for rank in self.waiting or self.read]
+        return Finding(
+            kind=kind,
+            cause=cause,
+            severity=CRITICAL if proven else WARNING,
+            ranks=sorted(ranks),
+            waiting_ranks=[rank for rank in self.waiting if rank not in ranks],
+            summary=summary,
+            evidence=[*table(map(self._row, groups)), *held_by, *filter(None, remarks)],
+            advice=advice,
+            where=where(*sites[:4]),
+            lost_share=1.0,
+            seconds=round(max([*still, *(each.stopped_for for each in self.ranks.values())]), 1),
+        )
+
+    def _row(self, group: list[int]) -> tuple[str, str, str]:
+        still = min(self.ranks[rank].still_for for rank in group)
+        name = name_ranks(group) + (f" (pid {self.ranks[group[0]].pid})" if len(group) == 1 else "")
+        return (
+            name,
+            self.call(group[0]),
+            self.line(group[0]) + (f", for {duration(still)} or more" if still >= 1 else ""),
+        )

@@ -1,0 +1,123 @@
+"""The dumps of one job, with their groups and pairs matched across ranks."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from distobs.model.ranks import Runs, from_runs, to_runs
+from distobs.unwatched.flight_recorder.dump import Dump, Focus, Record, Stream
+
+
+@dataclass
+class Link:
+    """The streams whose operations belong together: a group's collectives, or a send and its receive."""
+
+    group: str
+    members: Runs
+    streams: dict[int, Stream] = field(default_factory=dict)
+    pair: tuple[int, int] | None = None  # sender and receiver
+    exact: bool = True  # whether equal numbers are known to mean the same operation
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(self.pair) if self.pair else from_runs(self.members)
+
+
+class Job:
+    def __init__(self, dumps: dict[int, Dump], highest_rank: int) -> None:
+        self.dumps = dumps
+        self.world_size = max(highest_rank + 1, *(dump.least_world_size for dump in dumps.values()))
+        self.default_group = next((dump.default_group for dump in dumps.values() if dump.default_group), "0")
+        users: dict[str, set[int]] = {}
+        self._stated: dict[str, dict[tuple[tuple[int, int, int], ...], None]] = {}
+        for rank, dump in dumps.items():
+            for stream in dump.streams:
+                users.setdefault(stream.group, set()).add(rank)
+            for name, runs in dump.members.items():
+                self._stated.setdefault(name, {})[tuple(runs)] = None
+        # Where no dump lists a group's members, they are known only as far as they have used it.
+        self.inferred = {name: to_runs(sorted(ranks)) for name, ranks in users.items() if name not in self._stated}
+        self.inferred.pop(self.default_group, None)
+        self.links = self._link()
+
+    def members(self, rank: int, group: str) -> Runs:
+        """split_group gives one name to several groups, so the rank's own word comes first."""
+        if own := self.dumps[rank].members.get(group):
+            return own
+        for runs in self._stated.get(group, ()):
+            if any(rank in range(*run) for run in runs):
+                return list(runs)
+        return [(0, self.world_size, 1)] if group == self.default_group else self.inferred.get(group, [])
+
+    def _link(self) -> list[Link]:
+        links: dict[Hashable, Link] = {}
+        for rank, dump in self.dumps.items():
+            for stream in dump.streams:
+                members, pair = self.members(rank, stream.group), None
+                if stream.peer is not None:
+                    peer = None if stream.group in self.inferred else _nth(members, stream.peer)
+                    if peer is None:
+                        continue
+                    pair = (rank, peer) if stream.kind == "send" else (peer, rank)
+                if members and not (pair and pair[0] == pair[1]):
+                    link = links.setdefault((stream.group, tuple(members), pair), Link(stream.group, members, {}, pair))
+                    link.streams[rank] = stream
+                    link.exact &= bool(pair) or not (dump.wrapped and stream.group in dump.renumbered)
+        for link in links.values():
+            if link.pair and any(rank in self.dumps and self.dumps[rank].wrapped for rank in link.pair):
+                self._line_up(link)
+        return list(links.values())
+
+    def _line_up(self, link: Link) -> None:
+        """torch numbers no pair. With the start of the count gone, both ends are taken to have completed as many."""
+        link.exact = False
+        completed = max(stream.completed for stream in link.streams.values())
+        for stream in link.streams.values():
+            shift = completed - stream.completed
+            stream.records = [record for record in stream.records if record.seq > stream.completed]
+            for record in stream.records:
+                record.seq += shift
+            stream.issued, stream.completed, stream.met = stream.issued + shift, completed, 0
+        for rank, kind in zip(link.ranks, ("send", "recv"), strict=True):
+            if rank in self.dumps:
+                link.streams.setdefault(rank, Stream(link.group, kind, None, completed, completed))
+
+    def issued(self, link: Link, rank: int) -> int | None:
+        """None if that is not known."""
+        if rank in link.streams:
+            return link.streams[rank].issued
+        return 0 if rank in self.dumps and not self.dumps[rank].wrapped else None
+
+    def unfinished(self) -> Iterator[tuple[int, Link, Record]]:
+        """The oldest such operation of each stream."""
+        for link in self.links:
+            for rank, stream in link.streams.items():
+                if record := next((each for each in stream.records if each.seq > stream.completed), None):
+                    yield rank, link, record
+
+    def undescribed_conflicts(self) -> Focus:
+        """Each group's first collective on which checksums differ, unless every rank has its record already."""
+        focus: Focus = {}
+        for link in self.links:
+            pairs: set[tuple[int, int]] = set()
+            for seqs, checksums in {(stream.seqs, stream.checksums) for stream in link.streams.values()}:
+                pairs.update(zip(array("q", seqs), array("I", checksums), strict=True))
+            first = dict(pairs)
+            seq = min((seq for seq, checksum in pairs if first[seq] != checksum), default=None)
+            if seq is not None and link.exact and not all(_describes(each, seq) for each in link.streams.values()):
+                focus.setdefault(link.group, []).append(seq)
+        return focus
+
+
+def _describes(stream: Stream, seq: int) -> bool:
+    return seq > stream.issued or any(record.seq == seq for record in stream.records)
+
+
+def _nth(members: Runs, index: int) -> int | None:
+    for run in members:
+        if index < len(ranks := range(*run)):
+            return ranks[index]
+        index -= len(ranks)
+    return None

@@ -1,0 +1,67 @@
+"""Reads one set of dumps, and says which files were of no use."""
+
+from __future__ import annotations
+
+import statistics
+
+from distobs.model.text import plural
+from distobs.unwatched.flight_recorder.dump import Dump, Focus
+from distobs.unwatched.flight_recorder.files import DumpSet, RecordingError
+from distobs.unwatched.flight_recorder.job import Job
+from distobs.unwatched.flight_recorder.readers import read_all
+
+MAX_NAMED_FILES = 10
+LEFT_OVER_SECONDS = 3600.0
+
+
+def load_job(files: DumpSet) -> tuple[Job, list[str]]:
+    job, problems = _load(files, {})
+    if focus := job.undescribed_conflicts():
+        job, problems = _load(files, focus)
+    problems += [f"{files.name(path)} has no rank in its name, and was skipped" for path in files.unnumbered]
+    if len(problems) > MAX_NAMED_FILES:
+        problems[MAX_NAMED_FILES:] = [
+            f"{plural(len(problems) - MAX_NAMED_FILES, 'more file')} could not be read in full"
+        ]
+    return job, [f"{problem}." for problem in problems]
+
+
+def _load(files: DumpSet, focus: Focus) -> tuple[Job, list[str]]:
+    dumps: dict[int, Dump] = {}
+    problems: list[tuple[int, str]] = []
+    strangers: set[int] = set()
+    for copy in range(max(map(len, files.files.values()))):
+        wanted = {
+            copies[copy].path: (rank, copies[copy].written)
+            for rank, copies in files.files.items()
+            if copy < len(copies) and not (rank in dumps and dumps[rank].whole)
+        }
+        for path, dump in read_all(list(wanted), focus):
+            rank, written = wanted[path]
+            if isinstance(dump, str):
+                problems.append((rank, f"{files.name(path)} {dump}"))
+                continue
+            if dump.members and not any(rank in range(*run) for runs in dump.members.values() for run in runs):
+                problems.append((rank, f"{files.name(path)} is not of rank {rank}, which is in none of its groups"))
+                strangers.add(rank)
+                continue
+            if not dump.whole:
+                saved = plural(dump.entries, "entry", "entries")
+                problems.append((rank, f"{files.name(path)} is cut short after {saved}, so its newest are lost"))
+            dump.written, dumps[rank] = written, dump
+    if not dumps:
+        raise RecordingError(f"none of the dumps in {files.root} can be read: {min(problems)[1]}")
+    left_over = _left_over(dumps)
+    for rank in left_over:
+        del dumps[rank]
+        problems.append((rank, f"{files.name(files.files[rank][0].path)} is from an earlier time, and was skipped"))
+    highest = max([*dumps, *(files.files.keys() - left_over - strangers)])
+    return Job(dict(sorted(dumps.items())), highest), [text for _, text in sorted(problems)]
+
+
+def _left_over(dumps: dict[int, Dump]) -> list[int]:
+    """A rank that writes no dump leaves that of an earlier run in place. Its file and its entries are both old."""
+    last = max(dump.written for dump in dumps.values())
+    fresh = [dump.oldest for dump in dumps.values() if last - dump.written < LEFT_OVER_SECONDS]
+    begun = statistics.median(fresh)
+    return [rank for rank, dump in dumps.items() if last - dump.written >= LEFT_OVER_SECONDS and dump.newest < begun]

@@ -1,0 +1,126 @@
+"""Whether dumps show a job that stands still, or one that was caught in motion.
+
+A dump does not say when it was taken. Its file's time is an upper bound, as copying can only make that later.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from distobs.unwatched.flight_recorder.dump import Dump, Record
+from distobs.unwatched.flight_recorder.job import Job, Link
+
+LEAST_WAIT_SECONDS = 0.9
+USUAL_GAPS = 2
+# A file written this soon after an operation's timeout ran out was written because of it.
+DUMP_DELAY_SECONDS = 180.0
+PROMPT_DUMP_SECONDS = 3.0  # the same, where nothing else suggests a failure
+SAME_ROUND_SECONDS = 60.0
+_CLOCK_SLACK_SECONDS = 0.05  # file times come from a coarse clock
+
+
+@dataclass
+class Doubt:
+    """Gloo retired this operation on `ranks`, and `behind` never issued it: it failed, or their dumps are older."""
+
+    ranks: list[int]
+    behind: list[int]
+    op: str
+    may_have_timed_out: bool
+
+
+@dataclass
+class Timing:
+    timeouts: dict[int, float] = field(default_factory=dict)  # rank: the seconds that ran out
+    outdated: set[int] = field(default_factory=set)  # others' dumps prove that these ranks got further
+    in_flight: set[int] = field(default_factory=set)
+    standing: bool = False
+    doubts: list[Doubt] = field(default_factory=list)
+
+
+def judge(job: Job) -> Timing:
+    """Also corrects which of gloo's operations count as completed."""
+    timing = Timing()
+    for link in job.links:
+        if link.exact:
+            _close_finished(job, link)
+            _reopen_failed(job, link, timing)
+            timing.outdated |= _overtaken(job, link)
+    long_wait = False
+    for rank, _, record in job.unfinished():
+        dump = job.dumps[rank]
+        if not dump.whole or rank in timing.outdated:
+            continue
+        timing.in_flight.add(rank)
+        waited = _waited_at_most(dump, record)
+        if _ran_out(record, waited) or (record.retired and not dump.on_host):
+            timing.timeouts[rank] = record.timeout
+        long_wait |= waited is None or waited >= max(LEAST_WAIT_SECONDS, USUAL_GAPS * dump.usual_gap)
+    newest = max(dump.newest for dump in job.dumps.values())
+    moving = any(newest - job.dumps[rank].newest < SAME_ROUND_SECONDS for rank in timing.outdated)
+    timing.standing = bool(timing.timeouts) or (long_wait and not moving)
+    return timing
+
+
+def _waited_at_most(dump: Dump, record: Record) -> float | None:
+    seconds = dump.written - record.created
+    return seconds if record.created and seconds > -_CLOCK_SLACK_SECONDS else None
+
+
+def _ran_out(record: Record, waited: float | None, delay: float = DUMP_DELAY_SECONDS) -> bool:
+    if waited is None or not record.timeout:
+        return False
+    return -_CLOCK_SLACK_SECONDS <= waited - record.timeout <= delay
+
+
+def _close_finished(job: Job, link: Link) -> None:
+    """Gloo retires an operation a moment after its caller has gone on, so one member's success speaks for all."""
+    issued = min(stream.issued for stream in link.streams.values())
+    completed = min(issued, max(stream.completed for stream in link.streams.values()))
+    for rank, stream in link.streams.items():
+        if job.dumps[rank].on_host:
+            stream.completed = max(stream.completed, completed)
+
+
+def _reopen_failed(job: Job, link: Link, timing: Timing) -> None:
+    """Gloo marks a timeout as it marks success. The first operation that some member lacks may be either."""
+    streams = {rank: stream for rank, stream in link.streams.items() if job.dumps[rank].on_host}
+    if not streams:
+        return
+    counts = {rank: job.issued(link, rank) for rank in link.ranks if rank in job.dumps and job.dumps[rank].whole}
+    known = [count for count in counts.values() if count is not None]
+    if not known:
+        return
+    # Where all have issued the same, the last one may have timed out for want of a rank that left no dump.
+    lacking = len(known) < len(link.ranks) and min(known) == max(known)
+    seq = min(known) + (not lacking)
+    records = {rank: each for rank, stream in streams.items() for each in stream.records if each.seq == seq}
+    retired = {rank: record for rank, record in records.items() if record.retired}
+    waits = {
+        rank: record.followed - record.created if record.followed else _waited_at_most(job.dumps[rank], record)
+        for rank, record in retired.items()
+    }
+    delay = PROMPT_DUMP_SECONDS if lacking else DUMP_DELAY_SECONDS
+    if any(_ran_out(retired[rank], waited, delay) for rank, waited in waits.items()):
+        for rank, record in retired.items():
+            streams[rank].completed = seq - 1
+            streams[rank].met = min(streams[rank].met, seq - 1)
+            timing.timeouts[rank] = record.timeout
+    elif retired and not lacking and not any(record.followed for record in retired.values()):
+        rank, record = next(iter(retired.items()))
+        late = any(waited is None or waited > record.timeout for waited in waits.values())
+        behind = [rank for rank, count in counts.items() if count == seq - 1]
+        timing.doubts.append(Doubt(sorted(retired), behind, job.dumps[rank].sites[record.site].op, late))
+
+
+def _overtaken(job: Job, link: Link) -> set[int]:
+    met = max(stream.met for stream in link.streams.values())
+    overtaken = set()
+    for rank in link.ranks if met else ():
+        issued, stream = job.issued(link, rank), link.streams.get(rank)
+        if issued is None or not job.dumps[rank].whole:
+            continue
+        # On a device it cannot have taken part in one operation before it had finished the one before.
+        if issued < met or (stream and not job.dumps[rank].on_host and stream.completed + 1 < met):
+            overtaken.add(rank)
+    return overtaken

@@ -1,0 +1,91 @@
+"""The JSON API and the probes."""
+
+from __future__ import annotations
+
+from aiohttp import web
+
+from distobs.aggregator.incidents import saving
+from distobs.aggregator.overview import caveats, live_overview
+from distobs.diagnosis import diagnose
+from distobs.model.snapshot import RankState
+from distobs.web.context import CONTEXT
+from distobs.web.query import Query
+from distobs.web.routes.pages import as_json
+
+
+async def healthz(request: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+async def readyz(request: web.Request) -> web.Response:
+    """Ready means that there is something to serve. A hung job is ready: that is when it is needed."""
+    context = request.app[CONTEXT]
+    ready = context.job.roster.members or context.node_name == "serve"
+    return web.Response(text="ok\n" if ready else "no rank has reported yet\n", status=200 if ready else 503)
+
+
+async def diagnosis(request: web.Request) -> web.Response:
+    Query(request.query, ("format",)).choice("format", ("json",))
+    return as_json(request.app[CONTEXT].job.verdict)
+
+
+async def overview(request: web.Request) -> web.Response:
+    Query(request.query, ("format",)).choice("format", ("json",))
+    job = request.app[CONTEXT].job
+    return as_json(live_overview(job, job.snapshot()))
+
+
+async def status(request: web.Request) -> web.Response:
+    """What an open page asks, to learn whether it is out of date."""
+    Query(request.query, ())
+    job = request.app[CONTEXT].job
+    return as_json(
+        {"run_id": job.run_id, "attempt": job.roster.attempt, "status": job.verdict.status, "caveats": caveats(job)}
+    )
+
+
+def _describe(state: RankState) -> dict[str, object]:
+    ending = state.ending if not state.alive else None
+    return {
+        "rank": state.rank,
+        "up": state.alive,
+        "state": "ended" if ending else "stopped" if state.stopped_for else "running",
+        "host": state.host,
+        "pid": state.pid,
+        "steps": state.steps,
+        "step_seconds": state.step_seconds,
+        "phase": state.phase,
+        "idle_seconds": state.idle,
+        "loss": state.loss,
+        "resident_memory_bytes": state.rss,
+        "exit_code": ending.code if ending else None,
+        "signal": ending.signal if ending else None,
+        "sources_off": {source: state.why_off(source) for source in state.blind},
+    }
+
+
+async def ranks(request: web.Request) -> web.Response:
+    job, query = request.app[CONTEXT].job, Query(request.query, ("format", "ranks"))
+    query.choice("format", ("json",))
+    snapshot = job.snapshot()
+    lost = {rank for node in snapshot.lost for rank in node.ranks}
+    listed = [
+        _describe(snapshot.ranks[rank])
+        if rank in snapshot.ranks
+        else {"rank": rank, "up": False, "state": "unreachable" if rank in lost else "missing"}
+        for rank in query.ranks(job) or job.all_ranks
+    ]
+    return as_json(
+        {"run_id": job.run_id, "world_size": snapshot.world_size, "attempt": snapshot.attempt, "ranks": listed}
+    )
+
+
+async def incident(request: web.Request) -> web.Response:
+    Query(request.query, ())
+    context = request.app[CONTEXT]
+    snapshot = await context.job.detailed_snapshot(5.0)
+    snapshot.proven = context.watch.proven
+    content = await saving.gather(context.job, snapshot, diagnose(snapshot))
+    context.job.count_dump("incident", len(content))
+    headers = {"Content-Disposition": 'attachment; filename="incident.zip"'}
+    return web.Response(body=content, content_type="application/zip", headers=headers)

@@ -1,0 +1,47 @@
+"""The socket that agents connect to."""
+
+from __future__ import annotations
+
+import asyncio
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from distobs.aggregator.cluster.links import RemoteLink
+from distobs.aggregator.cluster.roster import RefusedError
+from distobs.host.log import log
+from distobs.protocol.wire import MAX_MESSAGE_BYTES, Digest, Pulse, Refusal, Upward
+from distobs.web.context import CONTEXT
+
+_UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
+
+
+async def link(request: web.Request) -> web.WebSocketResponse:
+    context = request.app[CONTEXT]
+    socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, receive_timeout=60, timeout=1)
+    await socket.prepare(request)
+    node, name, welcomed = RemoteLink(socket, request.remote or "unknown"), "", None
+    try:
+        async for frame in socket:
+            if frame.type is not aiohttp.WSMsgType.BINARY:
+                break
+            message = _UPWARD.decode(frame.data)
+            if isinstance(message, Pulse):
+                if node.closed or not context.job.roster.accept_pulse(name, message, node):
+                    break  # it connects again, and begins with a whole digest
+            elif isinstance(message, Digest):
+                name = message.node
+                if (welcome := context.admit(message, node)) != welcomed:
+                    await node.send(welcomed := welcome)
+            else:
+                node.deliver(message)
+            del frame, message  # else each link holds its last reply until the next message
+    except (RefusedError, msgspec.DecodeError) as error:
+        log.info("the node at %s is refused", node.address, exc_info=error)
+        await node.send(Refusal(str(error)))
+    except asyncio.TimeoutError:
+        log.info("the node at %s has fallen silent", node.address)
+    finally:
+        node.close()
+    return socket

@@ -1,0 +1,46 @@
+"""An incident as one HTML file, to attach to a ticket. It has no script, and no link that leaves it."""
+
+from __future__ import annotations
+
+from distobs.agent.node import group_stacks
+from distobs.aggregator.overview import overview
+from distobs.model.findings import Diagnosis
+from distobs.model.snapshot import Snapshot
+from distobs.web import rendering
+from distobs.web.views import rank_view
+from distobs.web.views.charts import charts
+from distobs.web.views.rank_map import rank_map
+
+MOST_RANKS = 16
+MOST_STACKS = 24
+
+
+def incident_page(diagnosis: Diagnosis, snapshot: Snapshot | None, source: str) -> str:
+    """`source` says where the evidence came from, such as a bundle's path."""
+    values: dict[str, object] = {"verdict": diagnosis, "source": source, "snapshot": snapshot}
+    detailed: list[int] = []
+    if snapshot is not None:
+        glance, detailed = overview(diagnosis, snapshot), _most_telling(diagnosis, snapshot)
+        named = {rank for finding in diagnosis.findings for rank in finding.ranks}
+        stacks = group_stacks([([rank], each.stacks) for rank, each in snapshot.details.items() if each.stacks])
+        stacks.sort(key=lambda group: named.isdisjoint(group[0]))
+        values |= {
+            "overview": glance,
+            "map": rank_map(glance, snapshot),
+            "charts": [chart for chart in charts(glance, snapshot) if chart.value],
+            "stacks": stacks[:MOST_STACKS],
+            "stacks_left_out": max(0, len(stacks) - MOST_STACKS),
+        }
+    template = rendering.own_templates().get_template("incident.html")
+    return template.render(
+        values, detailed=detailed, rank_view=rank_view, href=lambda rank: f"#rank-{rank}" if rank in detailed else None
+    )
+
+
+def _most_telling(diagnosis: Diagnosis, snapshot: Snapshot) -> list[int]:
+    ranks = [
+        rank
+        for finding in diagnosis.findings
+        for rank in (*finding.ranks[:8], *(place.rank for place in finding.where), *finding.waiting_ranks[:2])
+    ]
+    return [rank for rank in dict.fromkeys([*ranks, *snapshot.ranks]) if rank in snapshot.ranks][:MOST_RANKS]

@@ -1,0 +1,97 @@
+"""What is said of one rank, on its page and in an incident's file. A figure that it has not shown is left out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from distobs.diagnosis.analysis.view import Issued
+from distobs.diagnosis.wording import name_op, own_frames, step_of
+from distobs.model.snapshot import Ending, Frame, Op, RankDetail, RankState
+from distobs.model.text import duration, size
+from distobs.web.views.charts import say_loss
+from distobs.web.views.figures import per_step
+
+MOST_OPERATIONS = 12
+IDLE_SECONDS = 2.0
+_DOING = {"input": "loading input", "forward": "in forward", "backward": "in backward", "optimizer": "in the optimizer"}
+_WAITING = {"send": "in a send", "recv": "in a receive", "create": "in a group's creation"}
+
+
+def activity(state: RankState | None) -> str:
+    if state is None:
+        return "no report"
+    if state.ending is not None and (state.ending.gone or state.ending.error):
+        return _ending(state.ending)
+    if state.stopped_for:
+        return "stopped"
+    if not state.uptime:
+        return ""
+    doing = _DOING.get(state.phase, "running")
+    if state.waiting or state.phase == "wait":
+        channel = state.channels.get(state.waiting[0]) if state.waiting else None
+        doing = _WAITING.get(channel.kind if channel else "", "in a collective")
+    if state.idle < IDLE_SECONDS:
+        return doing
+    return f"{'no step or collective' if doing == 'running' else doing} for {duration(state.idle)}"
+
+
+def _ending(ending: Ending) -> str:
+    if ending.detached:
+        return "no longer watched"
+    if ending.error:
+        return f"raised {ending.error.type}"
+    if ending.out_of_memory:
+        return "killed for want of memory"
+    if ending.signal:
+        return f"ended by {ending.signal}"
+    return "ended" if ending.code is None else f"exited with status {ending.code}"
+
+
+def figures(state: RankState) -> dict[str, str]:
+    def time(seconds: float | None, suffix: str = "") -> str:
+        return "" if seconds is None else duration(seconds) + suffix
+
+    known = {
+        "Steps": f"{state.steps:,}" if state.steps or (state.uptime and "steps" not in state.blind) else "",
+        "Step time": time(state.step_seconds),
+        "Last step": time(state.step_age, " ago") if state.alive else "",
+        "Input wait": time(per_step(state, "input"), " a step"),
+        "Wait for peers": time(per_step(state, "wait"), " a step"),
+        "Loss": "" if state.loss is None else say_loss(float(state.loss)),
+        "Samples": f"{state.samples:,}" if state.samples else "",
+        "Memory": "" if state.rss is None else size(state.rss),
+    }
+    return {name: text for name, text in known.items() if text}
+
+
+def say_tensor(op: Op) -> str:
+    return op.dtype and op.dtype + (op.shape or (f"[{op.elements}]" if op.elements >= 0 else ""))
+
+
+@dataclass
+class Operation:
+    name: str
+    group: str
+    number: int
+    step: int | None
+    tensor: str
+    where: Frame | None
+    age: float
+    note: str
+
+
+def last_operations(state: RankState, detail: RankDetail) -> list[Operation]:
+    """The newest first; also the one that it waits for, however old."""
+    unfinished, rows = Counter(detail.incomplete), []
+    for place, op in enumerate(reversed(detail.ops)):
+        call = detail.calls[op.call]
+        note = "unfinished" if unfinished[call.channel] > 0 else ""
+        note = "waiting" if state.waiting == (call.channel, op.seq) else note
+        unfinished[call.channel] -= 1
+        if place < MOST_OPERATIONS or note == "waiting" or (note and not unfinished[call.channel]):
+            issued, channel = Issued(state.rank, op, call), state.channels.get(call.channel)
+            where = next(iter(own_frames(call.frames)), None)
+            group = channel.group if channel else call.channel
+            rows.append(Operation(name_op(issued), group, op.seq, step_of(issued), say_tensor(op), where, op.age, note))
+    return rows
