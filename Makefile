@@ -35,13 +35,13 @@ score: .venv/installed-dev
 	$(BIN)/python tests/faults/score.py $(ARGS)
 
 docs: .venv/installed-dev
-	$(BIN)/python tests/support/reference.py
+	$(BIN)/python tests/support/docs/reference.py
 
 dashboards: .venv/installed-dev
 	$(BIN)/python dashboards/generate.py
 
 screenshot: .venv/installed-dev
-	cd tests && $(BIN)/python -m support.screenshot
+	cd tests && $(BIN)/python -m support.docs.screenshot
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,7 @@ import time
 import harness  # noqa: F401  (puts the tests' support on the path)
 
 from support import ordeals
-from support.hosts import Network
+from support.servers.hosts import Network
 
 CHECK_EVERY = 5  # in between, a blow may fall while the last one is still being recovered from
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import Job, get, report
 
-from support.otlp import receiver
+from support.servers.otlp import receiver
 
 METERED_SECONDS = 34  # the probe's figure covers about this long
 

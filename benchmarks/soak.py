@@ -14,7 +14,7 @@ import harness  # noqa: F401  (puts the tests' support on the path)
 import psutil
 
 from support import ordeals
-from support.hosts import Network
+from support.servers.hosts import Network
 
 # Early is the second sixth of the run, when caches have filled; late is the last sixth.
 PARTS, SAMPLES_PER_PART = 6, 10

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import distobs
 from distobs import config
 from distobs.cli.main import main
-from support import reference
+from support.docs import reference
 
 
 @pytest.mark.parametrize(

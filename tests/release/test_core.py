@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import pytest
 
 from distobs.web.pages import PAGES
-from support import otlp
 from support.jobs import Job
+from support.servers import otlp
 
 PYTHON = os.environ["TEST_TORCH_PYTHON"]
 RELEASE = tuple(map(int, os.environ["TEST_TORCH"].split(".")))

@@ -1,0 +1,268 @@
+"""Sequences of events through the watch loop, on simulated ranks and recorded bundles: what came first hides nothing."""
+
+import asyncio
+import gc
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from distobs import config
+from distobs.aggregator.incidents import bundle
+from distobs.aggregator.watch import webhook
+from distobs.aggregator.watch.episodes import MAX_REMEMBERED, REPEATS_FOR_ROUTINE
+from distobs.diagnosis import diagnose
+from distobs.model.findings import Finding
+from distobs.model.snapshot import Ending, Error, Frame, LostNode
+from distobs.service.standalone import Standalone
+from support.histories import STEPS, Instruction, Program, snapshot
+from support.replay import Replay
+
+BUNDLES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("bundles/*.zip"))}
+RANKS = range(3)
+CHECKPOINT, ELSEWHERE = 70, 90
+
+
+@pytest.fixture
+def run(tmp_path):
+    with Replay(tmp_path) as replay:
+        yield replay
+
+
+def reducing(steps=STEPS):
+    """Two like all-reduces in each step."""
+    code = [Instruction("all_reduce", "0", line, step) for step in range(steps) for line in (10, 20)]
+    return Program({"0": list(RANKS)}, {rank: list(code) for rank in RANKS}, False, dict.fromkeys(RANKS, 0))
+
+
+def training():
+    return snapshot(reducing(), rounds=6, idle=0.0)
+
+
+def held_up(seconds, line, cpu=0.0, rank=0):
+    program = reducing()
+    program.host_stops[rank] = 10
+    result = snapshot(program, idle=seconds)
+    result.details[rank].stacks.threads[0].frames = (Frame("/src/train.py", line, "main"),)
+    result.details[rank].stacks.cpu = cpu
+    return result
+
+
+def stall(run, seconds, line=CHECKPOINT, **how):
+    for second in range(1, seconds + 1):
+        run.show(held_up(second, line, **how))
+
+
+def checkpoints(run, count, seconds=5):
+    for _ in range(count):
+        stall(run, seconds)
+        run.show(training())
+
+
+def test_a_routine_warning_leaves_the_log_but_not_the_webhook_or_the_collector(run):
+    checkpoints(run, 8)
+    assert [line.split()[0] for line in run.headlines] == ["WARNING", "cleared"] * REPEATS_FOR_ROUTINE
+    assert "keeps coming back" in run.printed[-2][-1]
+    assert [post["event"] for post in run.posts] == ["found", "cleared"] * 8
+    assert len(run.logged) == 16
+
+
+@pytest.mark.parametrize("hang", [{"line": ELSEWHERE}, {"cpu": 1.0}, {"rank": 1}], ids=["line", "cause", "rank"])
+def test_another_stall_after_many_checkpoints_is_printed_at_once(run, hang):
+    checkpoints(run, 7)
+    run.printed.clear()
+    stall(run, 3, **hang)
+    assert [line.split()[0] for line in run.headlines] == ["WARNING"]
+
+
+def test_the_checkpoint_that_never_ends_is_printed_when_it_outlasts_the_others(run):
+    checkpoints(run, 7, seconds=20)
+    run.printed.clear()
+    stall(run, 25)
+    assert not run.printed
+    for second in range(26, 60):
+        run.show(held_up(second, CHECKPOINT))
+    assert len(run.printed) == 1
+    assert "usually passed within 20 s" in run.printed[0][-1]
+    run.show(held_up(601, CHECKPOINT), after=540)
+    assert run.headlines[-1].startswith("CRITICAL")
+    assert run.posts[-1]["finding"]["severity"] == "critical"
+    assert Path(run.posts[-1]["incident"]).exists()
+
+
+def test_one_long_stall_does_not_become_the_routine(run):
+    checkpoints(run, 6)
+    checkpoints(run, 1, seconds=60)
+    run.printed.clear()
+    stall(run, 15)
+    assert len(run.printed) == 1
+
+
+@pytest.mark.parametrize("earlier", [0, 7])
+def test_a_hang_that_follows_a_checkpoint_without_a_step_between_is_told(run, earlier):
+    checkpoints(run, earlier, seconds=30)
+    stall(run, 4)
+    run.printed.clear()
+    for second in range(5, 12):
+        run.show(held_up(second, ELSEWHERE))
+    (lines,) = run.printed
+    assert f"train.py:{ELSEWHERE}" in lines[1]
+    assert (run.posts[-1]["event"], run.posts[-1]["finding"]["where"][0]["line"]) == ("found", ELSEWHERE)
+
+
+def test_a_busy_rank_that_moves_from_line_to_line_is_told_once(run):
+    for second in range(1, 40):
+        run.show(held_up(second, 100 + second // 5, cpu=1.0))
+    assert len(run.printed) == len(run.posts) == 1
+
+
+def skipping(stops=None, steps=20):
+    """Rank 1 leaves out an all-reduce in step 3, and all go on."""
+    program = reducing(steps)
+    del program.code[1][4]
+    program.host_stops = stops or {}
+    return program
+
+
+def forget_the_skip(result):
+    for detail in result.details.values():
+        detail.ops = detail.ops[-6:]
+
+
+def die(result, rank):
+    result.ranks[rank].ending = Ending(code=1, error=Error("OutOfMemoryError", "CUDA out of memory."), age=1)
+
+
+def freeze(result, rank):
+    result.ranks[rank].stopped_for = 5.0
+
+
+def lose(result, rank):
+    del result.ranks[rank], result.details[rank]
+    result.lost = [LostNode("node-9", [rank], 9.0)]
+
+
+@pytest.mark.parametrize("rank", [1, 2], ids=["the same rank", "another rank"])
+@pytest.mark.parametrize("still_in_the_rings", [True, False])
+@pytest.mark.parametrize(
+    ("happen", "kind", "cause"),
+    [
+        (die, "rank_died", "out_of_memory"),
+        (freeze, "rank_stuck", "stopped"),
+        (lose, "node_unreachable", None),
+        (lambda result, rank: None, "rank_stuck", "blocked"),
+    ],
+)
+def test_a_silent_mismatch_hides_no_later_fault(run, happen, kind, cause, still_in_the_rings, rank):
+    running = snapshot(skipping(), rounds=20, idle=0.0)
+    running.ranks[1].channels["0"].fold = 1
+    (silent,) = run.show(running)
+    assert (silent.cause, silent.ranks, silent.lost_share) == ("skipped_collective", [1], 0)
+
+    later = snapshot(skipping(stops={rank: 30}))
+    if not still_in_the_rings:
+        forget_the_skip(later)
+    happen(later, rank)
+    for _ in range(3):
+        findings = run.show(later)
+    (fault,) = [finding for finding in findings if finding != silent]
+    assert (fault.kind, fault.cause, fault.ranks, fault.lost_share) == (kind, cause, [rank], 1)
+    assert silent in findings
+    assert run.headlines == [silent.lines()[0], fault.lines()[0]]
+    assert [post["finding"]["kind"] for post in run.posts] == [silent.kind, kind]
+
+
+@pytest.mark.parametrize(("happen", "kind"), [(die, "rank_died"), (freeze, "rank_stuck")])
+def test_one_snapshot_shows_both_a_silent_mismatch_and_a_later_fault(happen, kind):
+    result = snapshot(skipping(stops={1: 30}))
+    happen(result, 1)
+    assert {finding.kind: finding.lost_share for finding in diagnose(result).findings} == {
+        "collective_mismatch": 0,
+        kind: 1,
+    }
+
+
+def test_the_hang_that_a_silent_mismatch_leads_to_is_told_and_blames_no_victim(run):
+    program = reducing(steps=20)
+    program.code[1].insert(4, Instruction("all_reduce", "0", 500, 2))
+    running = snapshot(program, rounds=20, idle=0.0)
+    running.ranks[1].channels["0"].fold = 1
+    run.show(running)
+    at_the_end = snapshot(program)
+    forget_the_skip(at_the_end)
+    for _ in range(3):
+        (finding,) = run.show(at_the_end)
+    assert (finding.cause, finding.ranks, finding.lost_share) == ("extra_collective", [1], 1)
+    assert sum("may have stopped the job" in line for line in finding.evidence) == 1
+    assert [post["finding"]["lost_share"] for post in run.posts] == [0, 1]
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_no_recorded_stoppage_is_hidden_by_an_earlier_silent_mismatch(name):
+    recorded = bundle.read(BUNDLES[name]).snapshot
+    own = diagnose(recorded).findings[0]
+    silent = diagnose(bundle.read(BUNDLES["silent_skip"]).snapshot).findings
+    findings = diagnose(replace(recorded, proven=silent)).findings
+    if own.costs_everything and own.kind not in ("non_finite", "replica_divergence"):
+        assert any(own.summary in "\n".join(each.lines()) and each.costs_everything for each in findings)
+    if own.kind in ("rank_died", "rank_stuck", "deadlock"):
+        assert own in findings
+
+
+def test_more_findings_than_are_remembered_are_each_told_once(run):
+    pairs = range(MAX_REMEMBERED + 20)
+    code = {
+        rank: [Instruction("send", "0", 10 + pair, peer=rank ^ 1)]
+        for pair in pairs
+        for rank in (2 * pair, 2 * pair + 1)
+    }
+    knotted = snapshot(Program({"0": list(code)}, code, False, dict.fromkeys(code, 0)))
+    for _ in range(3):
+        assert len(run.show(knotted)) == len(pairs)
+    assert len(run.printed) == len(set(run.headlines)) == len(pairs)
+    assert len(run.posts) == webhook.MAX_QUEUED
+    assert "findings behind" in run.warnings[0]
+    assert run.job.episodes.lost_seconds["send_recv"] > 0
+    run.show(training())
+    assert len(run.printed) == 2 * len(pairs)
+    assert len(run.job.episodes.all) == MAX_REMEMBERED
+
+
+def test_serve_keeps_no_task_for_a_past_job_yet_delivers_its_findings(monkeypatch):
+    delivered = []
+
+    async def send(_, body):
+        delivered.append(body)
+
+    async def serve():
+        service = Standalone(config.load({"DISTOBS_WEBHOOK": "http://127.0.0.1/never-connected-to"}))
+        for number in range(20):
+            service.begin_job(f"run-{number}", 0, partial=False)
+            finding = Finding(kind="rank_died", severity="critical", ranks=[0], summary="")
+            service.watch.webhook.post("found", service.job.run_id, finding, None)
+        await service.watch.webhook.flush(60)
+        left = asyncio.all_tasks() - {asyncio.current_task()}
+        await service.console.let_go()
+        return left
+
+    monkeypatch.setattr(webhook.Webhook, "_send", send)
+    assert asyncio.run(serve()) == set()
+    assert len(delivered) == 20
+
+
+@pytest.mark.parametrize("nccl", [False, True])
+def test_a_verdict_leaves_nothing_to_the_garbage_collector(nccl):
+    """A large job's collector runs rarely, and a cycle would hold a whole snapshot until then."""
+    program = reducing()
+    program.nccl, program.device_stops = nccl, {1: 10}
+    stalled = snapshot(program)
+    # Not the collector's count of garbage, to which earlier tests' finalizers and threads add.
+    holders = sys.getrefcount(stalled)
+    gc.disable()
+    try:
+        assert diagnose(stalled).findings
+        held_by_cycles = sys.getrefcount(stalled) - holders
+    finally:
+        gc.enable()
+    assert held_by_cycles == 0
