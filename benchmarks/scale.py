@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from simulator.job import SimulatedJob
 
-from distobs.model.scale import pulse_seconds, survey_seconds
+from distobs.model.scale import report_seconds, survey_seconds
 
 BASE_RANKS = 1024
 SCRAPE_SECONDS = 15.0
@@ -23,7 +23,7 @@ def _request_ms(job, path, rounds, is_whole):
     """The aggregator's least CPU time during one request: the others have a survey of the ranks in them."""
     spent = []
     for _ in range(rounds):
-        time.sleep(pulse_seconds(job.world_size))  # as for a real client, every node has reported since the last one
+        time.sleep(report_seconds(job.world_size))  # as for a real client, every node has reported since the last one
         before = job.cpu_seconds()
         body = job.get(path)
         if is_whole(body):

@@ -112,7 +112,7 @@ class SimulatedNode(Node):
 
     async def report(self):
         """A digest that the uplink is going to drop is not worth making."""
-        if self._digest is None or self.uplink.thinner.is_due(self._digest.world_size):
+        if self._digest is None or self.uplink.delta_encoder.is_due(self._digest.world_size):
             self._digest = self.digest(None)
         await self.uplink.send(self._digest)
 
@@ -151,7 +151,7 @@ class SimulatedNode(Node):
 
     async def _answer_states(self, ranks, timeout):
         for rank in ranks:
-            rank.file.mark()  # only now, since pulses carry none
+            rank.file.mark()  # only now, since deltas carry none
         return await super()._answer_states(ranks, timeout)
 
     def _as_own(self, samples, other):

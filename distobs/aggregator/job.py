@@ -85,7 +85,7 @@ class Job:
         return snapshot
 
     async def refresh_digests(self, timeout: float) -> None:
-        """Fetches what pulses leave out. All nodes are asked at once, so that their trends cover the same steps."""
+        """Fetches what deltas leave out. All nodes are asked at once, so that their trends cover the same steps."""
         await self.fan_out.fetch("states", self.all_ranks, timeout)
 
     def count_dump(self, kind: str, size: int) -> None:

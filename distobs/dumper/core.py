@@ -27,7 +27,7 @@ from distobs.dumper.values import LAZY, fields_of, plain
 from distobs.host.runtime import RUN_SOCKET_VARIABLE
 from distobs.probe.hooks.patching import opaque, transparent
 from distobs.probe.log import warn
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PLACE = ("dir", "exp_name", "partial_name", "max_disk")
@@ -239,7 +239,7 @@ class Dumper:
     def _advance(self) -> None:
         if self._wake():
             self._step += 1
-            tally("dumper_forward_passes_total")
+            record_metric("dumper_forward_passes_total")
             with self._harmless("a step"):
                 self._recording.announce(self._setup, self._step)
 

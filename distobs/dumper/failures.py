@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Counts:
 
     def fail(self, reason: str, message: str, topic: str = "") -> None:
         self.errors += 1
-        tally("dumper_errors_total", reason=reason)
+        record_metric("dumper_errors_total", reason=reason)
         warn(f"dumper {reason} {topic}", f"{message}. Training goes on.")
 
     def fail_with(self, reason: str, what: str, error: Exception) -> None:
@@ -30,4 +30,4 @@ class Counts:
 
     def drop(self) -> None:
         self.dropped += 1
-        tally("dumper_dropped_total")
+        record_metric("dumper_dropped_total")

@@ -7,7 +7,7 @@ def is_large(ranks: int) -> bool:
     return ranks > LARGE_JOB_RANKS
 
 
-def pulse_seconds(world_size: int) -> int:
+def report_seconds(world_size: int) -> int:
     """Between two reports of one node."""
     return max(1, world_size // 8192)
 

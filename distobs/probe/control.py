@@ -16,7 +16,7 @@ from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 from distobs.probe.session import session
 from distobs.probe.shm.live_slot import LiveSlot
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
@@ -138,7 +138,7 @@ class Control:
         self._outcomes.append((change.id, outcome, clock.steps, trouble))
         self._slot.refresh()
         if counter := ACTIONS[change.name][1]:
-            tally(counter, outcome=outcome)
+            record_metric(counter, outcome=outcome)
 
     def _publish(self) -> None:
         outcomes = list(self._outcomes)

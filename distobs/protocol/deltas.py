@@ -1,4 +1,4 @@
-"""Turns a large job's digests into pulses, and back. A pulse has only what changes from one second to the next."""
+"""Turns a large job's digests into deltas, and back. A delta has only what changes from one second to the next."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from distobs.model import scale
 from distobs.model.snapshot import RankState
 from distobs.protocol import validation
-from distobs.protocol.wire import Digest, Position, Pulse
+from distobs.protocol.wire import Delta, Digest, Position
 
 _position_of = attrgetter(*Position.__struct_fields__)
 _identity_of = attrgetter("rank", "pid", "membership", "blind", "step_mode", "model", "setup")
 _POSITIONS = msgspec.msgpack.Decoder(list[Position])
 
 
-class Thinner:
+class DeltaEncoder:
     """Decides what one connection carries."""
 
     def __init__(self) -> None:
@@ -26,10 +26,10 @@ class Thinner:
         self._skipped = 0
 
     def is_due(self, world_size: int) -> bool:
-        return self._skipped + 1 >= scale.pulse_seconds(world_size)
+        return self._skipped + 1 >= scale.report_seconds(world_size)
 
-    def thin(self, digest: Digest) -> Digest | Pulse | None:
-        """The digest itself if it has news that a pulse cannot carry; None if it is too soon for a pulse."""
+    def thin(self, digest: Digest) -> Digest | Delta | None:
+        """The digest itself if it has news that a delta cannot carry; None if it is too soon for a delta."""
         if not scale.is_large(digest.world_size):
             return digest
         ranks = [(_identity_of(s), s.ending and s.ending.gone, list(s.groups)) for s in digest.ranks]
@@ -41,7 +41,7 @@ class Thinner:
         if self._skipped:
             return None
         positions = msgspec.msgpack.encode([_position_of(state) for state in digest.ranks])
-        return Pulse(stillness(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
+        return Delta(stillness(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
 
 
 def stillness(states: list[RankState]) -> float:
@@ -49,8 +49,8 @@ def stillness(states: list[RankState]) -> float:
     return max((math.inf if s.stopped_for or s.ending else s.idle for s in states), default=0.0)
 
 
-def advance(states: list[RankState], pulse: Pulse) -> list[RankState]:
-    """The states as of that pulse. Raises ValueError if it does not fit them."""
+def advance(states: list[RankState], delta: Delta) -> list[RankState]:
+    """The states as of that delta. Raises ValueError if it does not fit them."""
     advanced = [
         replace(
             state,
@@ -70,7 +70,7 @@ def advance(states: list[RankState], pulse: Pulse) -> list[RankState]:
             channels=at.channels,
             non_finite=at.non_finite,
         )
-        for state, at in zip(states, _POSITIONS.decode(pulse.positions), strict=True)
+        for state, at in zip(states, _POSITIONS.decode(delta.positions), strict=True)
     ]
     for state in advanced:
         validation.check_position(state)

@@ -36,7 +36,7 @@ def check_state(state: RankState) -> None:
 
 
 def check_position(state: RankState) -> None:
-    """The part that changes with a pulse."""
+    """The part that changes with a delta."""
     times = (state.uptime, state.stopped_for, state.step_seconds, state.step_age, state.idle)
     _check_figures((*times, state.steps, state.batch, state.samples, state.ending.age if state.ending else None))
     try:

@@ -34,7 +34,7 @@ class Digest(Struct, tag=True):
 
 
 class Position(Struct, array_like=True, gc=False):
-    """The fields of a RankState that a pulse carries."""
+    """The fields of a RankState that a delta carries."""
 
     uptime: float
     stopped_for: float
@@ -53,7 +53,7 @@ class Position(Struct, array_like=True, gc=False):
     non_finite: NonFinite | None
 
 
-class Pulse(Struct, tag=True):
+class Delta(Struct, tag="Pulse"):  # the tag that released agents send
     """Agent to aggregator in a large job, in place of a digest whose other fields are those of the last one."""
 
     stillness: float  # the longest time for which one of its ranks has made no progress
@@ -96,7 +96,7 @@ class Notice(Struct, tag=True):
     linger: bool = False
 
 
-Upward = Digest | Pulse | Reply
+Upward = Digest | Delta | Reply
 Downward = Welcome | Refusal | Request | Notice
 
 

@@ -20,7 +20,7 @@ from distobs.host.log import log, tolerating
 from distobs.model import scale
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import LostNode
-from distobs.protocol.deltas import Thinner
+from distobs.protocol.deltas import DeltaEncoder
 from distobs.protocol.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Welcome
 from distobs.service import discovery
 
@@ -65,7 +65,7 @@ class Uplink:
         self.trouble = "it has not published its address"
         self.connected_at = time.monotonic()  # when it last was
         self._socket: aiohttp.ClientWebSocketResponse | None = None
-        self.thinner = Thinner()
+        self.delta_encoder = DeltaEncoder()
         self._trusted: ssl.SSLContext | None = None
         self._pause = FIRST_PAUSE_SECONDS
         self._is_at_fault = False  # then the aggregator may be perfectly well
@@ -87,7 +87,7 @@ class Uplink:
         self._task.cancel()
 
     async def send(self, whole: Digest | Reply) -> None:
-        message = self.thinner.thin(whole) if isinstance(whole, Digest) else whole
+        message = self.delta_encoder.thin(whole) if isinstance(whole, Digest) else whole
         if self._socket is not None and message is not None:
             with tolerating("a message cannot be sent", OSError, aiohttp.ClientError, asyncio.TimeoutError):
                 await asyncio.wait_for(self._socket.send_bytes(msgspec.msgpack.encode(message)), SILENCE_SECONDS)
@@ -146,7 +146,7 @@ class Uplink:
             connecting = client.ws_connect(url + LINK_ROUTE, heartbeat=heartbeat, timeout=closing, ssl=trust)
             async with await asyncio.wait_for(connecting, CONNECT_SECONDS) as connection:
                 self._socket, self.trouble = connection, f"{url} stopped answering"
-                self.thinner = Thinner()
+                self.delta_encoder = DeltaEncoder()
                 with _own_work():
                     await self.send(self._digest())
                 async for frame in connection:

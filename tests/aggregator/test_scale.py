@@ -18,8 +18,8 @@ from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.control import knobs
 from distobs.aggregator.control.coordinator import Change, Coordinator
 from distobs.model.snapshot import Channel, Ending, RankState
-from distobs.protocol.deltas import Thinner
-from distobs.protocol.wire import Digest, Pulse
+from distobs.protocol.deltas import DeltaEncoder
+from distobs.protocol.wire import Delta, Digest
 from distobs.service.standalone import Standalone
 from support.jobs import Metrics, torchrun, until
 from support.ports import free_port
@@ -84,19 +84,19 @@ def digest(world_size, **state):
     return Digest("node", "host", 1, "epoch", world_size, [RankState(0, **state)])
 
 
-def test_pulses_keep_the_aggregators_view_current_and_news_comes_whole():
-    thinner, roster, link = Thinner(), Roster(), SimpleNamespace(address="elsewhere", closed=False)
-    roster.accept(thinner.thin(digest(512, host="host")), link)
+def test_deltas_keep_the_aggregators_view_current_and_news_comes_whole():
+    delta_encoder, roster, link = DeltaEncoder(), Roster(), SimpleNamespace(address="elsewhere", closed=False)
+    roster.accept(delta_encoder.thin(digest(512, host="host")), link)
     moved = digest(512, host="host", steps=7, idle=4.0, waiting=("0", 3), channels={"0": Channel("0", "collective", 3)})
-    pulse = thinner.thin(moved)
-    assert isinstance(pulse, Pulse) and pulse.stillness == 4
-    assert not roster.accept_pulse("node", pulse, SimpleNamespace())
-    assert roster.accept_pulse("node", pulse, link)
+    delta = delta_encoder.thin(moved)
+    assert isinstance(delta, Delta) and delta.stillness == 4
+    assert not roster.accept_delta("node", delta, SimpleNamespace())
+    assert roster.accept_delta("node", delta, link)
     assert roster.states()[0] == {0: moved.ranks[0]}
-    assert isinstance(thinner.thin(digest(512, ending=Ending(code=1))), Digest)
-    assert all(isinstance(thinner.thin(digest(256)), Digest) for _ in range(2))
+    assert isinstance(delta_encoder.thin(digest(512, ending=Ending(code=1))), Digest)
+    assert all(isinstance(delta_encoder.thin(digest(256)), Digest) for _ in range(2))
 
-    roster.accept_pulse("node", Pulse(0.0, msgspec.Raw(msgspec.msgpack.encode([]))), link)
+    roster.accept_delta("node", Delta(0.0, msgspec.Raw(msgspec.msgpack.encode([]))), link)
     states, (lost,) = roster.states()
     assert (states, lost.ranks) == ({}, [0])
 

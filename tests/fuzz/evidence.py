@@ -18,7 +18,7 @@ from distobs.aggregator.overview import live_overview
 from distobs.diagnosis import diagnose
 from distobs.diagnosis.triage.suspicion import suspicion
 from distobs.protocol import deltas
-from distobs.protocol.wire import Digest, Pulse, Upward
+from distobs.protocol.wire import Delta, Digest, Upward
 from distobs.unwatched import flight_recorder
 from distobs.unwatched.flight_recorder import loading, readers
 from distobs.web.views.incident_page import incident_page
@@ -69,7 +69,7 @@ def bundles(data, folder):
 
 
 def message_seeds():
-    """Each recorded job as two nodes, and for every other job a pulse."""
+    """Each recorded job as two nodes, and for every other job a delta."""
     for number, snapshot in enumerate(map(_short_snapshot, BUNDLES)):
         digests = [Digest(node, node, 26000, "epoch", snapshot.world_size, []) for node in "ab"]
         for rank, state in snapshot.ranks.items():
@@ -77,7 +77,7 @@ def message_seeds():
             if rank in snapshot.details:
                 digests[rank % 2].details[rank] = snapshot.details[rank]
         positions = [deltas._position_of(state) for state in digests[1].ranks]
-        yield trees.encode([*digests, {"type": "Pulse", "stillness": 0.0, "positions": positions}][: 2 + number % 2])
+        yield trees.encode([*digests, {"type": "Delta", "stillness": 0.0, "positions": positions}][: 2 + number % 2])
 
 
 def messages(data, folder):
@@ -90,8 +90,8 @@ def messages(data, folder):
             if isinstance(message, Digest):
                 link, node = SimpleNamespace(address="127.0.0.1", closed=False), message.node
                 job.roster.accept(message, link)
-            elif isinstance(message, Pulse):
-                job.roster.accept_pulse(node, message, link)
+            elif isinstance(message, Delta):
+                job.roster.accept_delta(node, message, link)
         except (msgspec.DecodeError, RefusedError):
             continue
     snapshot = job.snapshot()

@@ -24,7 +24,7 @@ from distobs.diagnosis import diagnose
 from distobs.host import tasks
 from distobs.model.findings import Finding
 from distobs.protocol import deltas
-from distobs.protocol.wire import Digest, Pulse, Reply, Request
+from distobs.protocol.wire import Delta, Digest, Reply, Request
 from distobs.web import server
 from distobs.web.context import CONTEXT, Frontend
 from fuzz import trees
@@ -92,7 +92,7 @@ class Case(msgspec.Struct):
     asker: str  # a page, or one of LOOPS
     digests: list[Digest]
     results: list[dict[str, msgspec.Raw]]  # for each node, by `topic`
-    positions: list[msgspec.Raw] = []  # for each node, of a pulse that follows its digest
+    positions: list[msgspec.Raw] = []  # for each node, of a delta that follows its digest
 
 
 def topic(request):
@@ -118,7 +118,7 @@ def job_of(case):
         with contextlib.suppress(RefusedError):
             job.roster.accept(digest, link)
             if positions is not None:
-                job.roster.accept_pulse(digest.node, Pulse(0.0, positions), link)
+                job.roster.accept_delta(digest.node, Delta(0.0, positions), link)
     return job
 
 

@@ -118,4 +118,4 @@ def test_a_hang_names_the_rank_and_the_users_lines(run):
 def test_a_script_that_is_an_installed_package_is_kept_below_a_deep_framework():
     framework = [("/venv/site-packages/transformers/trainer.py", line, "train") for line in range(20)]
     script = ("/venv/site-packages/recipes/train.py", 7, "main")
-    assert call_sites.telling([*framework, script]) == [*framework[:3], script]
+    assert call_sites.relevant_frames([*framework, script]) == [*framework[:3], script]

@@ -23,7 +23,7 @@ from distobs.model.findings import Diagnosis, Finding
 from distobs.model.snapshot import Group, NonFinite, Op, RankDetail, RankState, Snapshot, Window
 from distobs.probe.shm.recorder import Recorder
 from distobs.protocol import deltas, layout
-from distobs.protocol.wire import Digest, Pulse
+from distobs.protocol.wire import Delta, Digest
 
 CALL = {"op": "barrier", "channel": "0", "peer": None, "frames": [["a.py", 1, "f"]], "via": "", "api": ""}
 RECORDS = {
@@ -150,11 +150,11 @@ def test_an_agent_that_sends_such_a_digest_is_refused_with_the_reason(fields, de
 
 
 @pytest.mark.parametrize("fields", [{"loss": "x"}, {"idle": math.nan}, {"non_finite": NonFinite(streak=9)}])
-def test_such_a_pulse_ends_its_link_and_reaches_no_rule(fields):
+def test_such_a_delta_ends_its_link_and_reaches_no_rule(fields):
     roster, link = Roster(), SimpleNamespace(address="127.0.0.1", closed=False)
     roster.accept(Digest("a", "a", 0, "epoch", 1, [RankState(0)]), link)
     positions = msgspec.msgpack.encode([deltas._position_of(RankState(0, **fields))])
-    roster.accept_pulse("a", Pulse(0.0, msgspec.Raw(positions)), link)
+    roster.accept_delta("a", Delta(0.0, msgspec.Raw(positions)), link)
     assert (roster.states()[0], link.closed) == ({}, True)
 
 

@@ -14,7 +14,7 @@ from distobs.model import scale
 from distobs.model.ranks import MAX_WORLD_SIZE, name_ranks
 from distobs.model.snapshot import LostNode, RankDetail, RankState
 from distobs.protocol import deltas, validation
-from distobs.protocol.wire import PROTOCOL, Digest, Pulse
+from distobs.protocol.wire import PROTOCOL, Delta, Digest
 
 FRESH_SECONDS = 3.0
 
@@ -31,7 +31,7 @@ class Member:
     attempt: int
     evidence: dict[int, RankDetail]
     stillness: float  # the longest time for which one of its ranks had made no progress
-    pulse: Pulse | None = None  # until it has been read
+    delta: Delta | None = None  # until it has been read
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -39,19 +39,19 @@ class Member:
 
     @property
     def states(self) -> list[RankState]:
-        if self.pulse is not None:
-            pulse, self.pulse = self.pulse, None
+        if self.delta is not None:
+            delta, self.delta = self.delta, None
             try:
-                self.digest.ranks = deltas.advance(self.digest.ranks, pulse)
+                self.digest.ranks = deltas.advance(self.digest.ranks, delta)
             except ValueError as error:
-                log.warning("a node's pulse cannot be used", exc_info=error)
+                log.warning("a node's delta cannot be used", exc_info=error)
                 self.link.closed = True
         return self.digest.ranks
 
     def refresh(self, states: list[RankState]) -> None:
         """With whole states, unless its ranks have changed, which its next digest will tell."""
         if [(state.rank, state.pid) for state in states] == [(state.rank, state.pid) for state in self.digest.ranks]:
-            self.digest.ranks, self.pulse = states, None
+            self.digest.ranks, self.delta = states, None
 
     @cached_property
     def patience(self) -> float:
@@ -109,7 +109,7 @@ class Roster:
 
     def falling_silent(self) -> list[Member]:
         """Also those that have missed two reports which the others made, for that is not this process being busy."""
-        members, gap = self.members, max(FRESH_SECONDS, 2 * scale.pulse_seconds(self.world_size))
+        members, gap = self.members, max(FRESH_SECONDS, 2 * scale.report_seconds(self.world_size))
         usual = statistics.median(member.heard_at for member in members) if members else 0.0
         return [member for member in members if not member.is_fresh or member.heard_at < usual - gap]
 
@@ -149,13 +149,13 @@ class Roster:
         if link.address and scale.is_large(digest.world_size):
             process_limits.collect_seldom()
 
-    def accept_pulse(self, node: str, pulse: Pulse, link: Link) -> bool:
+    def accept_delta(self, node: str, delta: Delta, link: Link) -> bool:
         """False if the last digest of that node did not come over this link, as after `distobs serve` has moved on."""
         member = self._members.get(node)
         if member is None or member.link is not link:
             return False
-        member.pulse, member.stillness, member.heard_at = pulse, pulse.stillness, time.monotonic()
-        member.digest.slow_steps = pulse.slow_steps
+        member.delta, member.stillness, member.heard_at = delta, delta.stillness, time.monotonic()
+        member.digest.slow_steps = delta.slow_steps
         return True
 
     def renumber(self, attempt: int) -> None:

@@ -102,9 +102,9 @@ class Evidence:
 
 
 def _is_spreading(digests: Snapshot, current: Suspicion) -> bool:
-    """A large job's stall is so new that the next pulses may yet single out a few ranks."""
+    """A large job's stall is so new that the next deltas may yet single out a few ranks."""
     if current.ended or current.uneven or not scale.is_large(len(digests.ranks)):
         return False
     view = View(digests)
     longest = max(max(state.idle, state.stopped_for) for state in view.living)
-    return longest < view.stall_seconds(view.pace) + scale.pulse_seconds(digests.world_size) + 1
+    return longest < view.stall_seconds(view.pace) + scale.report_seconds(digests.world_size) + 1

@@ -18,7 +18,7 @@ from distobs.dumper.storage.value_copies import Snapshot, dressed
 from distobs.model import dump_format
 from distobs.probe import spans
 from distobs.probe.hooks import interrupts
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 
 # Spans share a ring with the evidence about collectives, which they must not push out.
 MAX_SPANS_PER_SECOND = 100
@@ -154,11 +154,11 @@ class Record:
 
 def _count(kind: str, size: int, written: int, began: float) -> None:
     seconds = monotonic() - began
-    tally("dumper_dumps_total", kind=kind)
-    tally("dumper_written_bytes_total", written)
-    tally("dumper_write_duration_seconds", seconds)
+    record_metric("dumper_dumps_total", kind=kind)
+    record_metric("dumper_written_bytes_total", written)
+    record_metric("dumper_write_duration_seconds", seconds)
     if size:
-        tally("dumper_file_size_bytes", size)
+        record_metric("dumper_file_size_bytes", size)
     if _spans["second"] != int(began):
         _spans.update(second=int(began), count=0)
     _spans["count"] += 1

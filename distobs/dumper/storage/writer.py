@@ -16,7 +16,7 @@ from distobs.model.text import plural
 from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.hooks.keep_alive import keep_forever
 from distobs.probe.log import warn
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 
 MAX_QUEUED = 10_000
 RECORD_BYTES = 1024  # what a record weighs without its value
@@ -89,18 +89,18 @@ class Writer:
             self.cancel(room)
             raise
         if self.queued % 16 == 2:  # the writer keeps it exact, but may be stuck
-            tally("dumper_queue_depth", self.queued)
+            record_metric("dumper_queue_depth", self.queued)
         return room
 
     def _has_room(self, room: Room) -> bool:
         return not self.queued or (self.queued < MAX_QUEUED and self.queued_bytes + room.bytes <= room.limit)
 
     def _wait_for(self, room: Room) -> None:
-        tally("dumper_queue_depth", self.queued)
+        record_metric("dumper_queue_depth", self.queued)
         while not self._has_room(room) and threading.get_ident() != self._thread:
             began = monotonic()
             self._freed.wait(1.0)
-            tally("dumper_wait_seconds_total", monotonic() - began)
+            record_metric("dumper_wait_seconds_total", monotonic() - began)
 
     def cancel(self, room: Room) -> None:
         room.buffers.clear()  # not for reuse: a copy into them may be under way
@@ -114,7 +114,7 @@ class Writer:
                 self.pool.give(room.buffers.pop())
             if self.queued_bytes + self.pool.bytes > room.limit:
                 self.pool.shrink(room.limit - self.queued_bytes, pinned_too=False)
-            tally("dumper_queue_depth", self.queued)
+            record_metric("dumper_queue_depth", self.queued)
             self._freed.notify_all()
 
     def submit(self, work: Work, room: Room | None = None) -> None:

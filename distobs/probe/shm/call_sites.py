@@ -27,7 +27,7 @@ def stack(frame: FrameType | None) -> list[RawFrame]:
     return frames
 
 
-def telling(frames: list[RawFrame]) -> list[RawFrame]:
+def relevant_frames(frames: list[RawFrame]) -> list[RawFrame]:
     """The user's frames, which may be those of an installed package, and the innermost few of their libraries."""
     outside = [frame for frame in frames if origin(frame[0]) != MACHINERY]
     own = max([LIBRARY, *(origin(frame[0]) for frame in outside)])
@@ -49,7 +49,7 @@ def describe_error(
     return {
         "type": type(error).__name__,
         "message": text_of(error),
-        "frames": telling(frames + stack(caught_in)),
+        "frames": relevant_frames(frames + stack(caught_in)),
         "causes": causes,
         "step": step,
     }

@@ -42,7 +42,7 @@ def _cell(name: str, labels: dict[str, str]) -> int | None:
     return _cells[key]
 
 
-def tally(name: str, value: float = 1.0, /, **labels: str) -> None:
+def record_metric(name: str, value: float = 1.0, /, **labels: str) -> None:
     """Add to a counter, set a gauge or observe a value, as the catalogue declares `name`."""
     metric = CATALOGUE[name]
     if (cell := _cell(name, labels)) is None:

@@ -77,7 +77,7 @@ class Exits(Source):
             if error is not None and not passive.is_a(error, SystemExit):
                 ending["error"] = call_sites.describe_error(error, int(recorder.cells[layout.STEPS]), fatal=fatal)
             if code is not None:
-                frames = call_sites.telling(call_sites.stack(caller)[:1]) and call_sites.telling(
+                frames = call_sites.relevant_frames(call_sites.stack(caller)[:1]) and call_sites.relevant_frames(
                     call_sites.stack(caller)
                 )
                 ending |= {"exit_frames": frames, "called_exit": bool(frames), "code": code}

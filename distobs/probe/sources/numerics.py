@@ -181,7 +181,7 @@ class Numerics(Source):
         cells[LOSS], cells[LOSS_SEEN] = value, 1
         if not math.isfinite(value):
             if "loss_step" not in trouble:
-                frames = call_sites.telling(stack)
+                frames = call_sites.relevant_frames(stack)
                 trouble |= {"loss_step": step, "loss_batch": batch, "loss": str(value), "frames": frames}
             if step != self._bad_step:
                 optimizers.wants_each_step = step - trouble["loss_step"] <= 2
@@ -259,7 +259,7 @@ class Numerics(Source):
                 for each in trained
                 if model_reading.requires_grad(each)
             )
-            self._model["frames"] = call_sites.telling(call_sites.stack(sys._getframe()))[:4]
+            self._model["frames"] = call_sites.relevant_frames(call_sites.stack(sys._getframe()))[:4]
             channels.weight_count = sum(map(model_reading.numel, trained))
             self._model |= {"count": len(trained), "signature": f"{zlib.crc32(shapes.encode()):08x}", "size": size}
         (last_step, last_bytes), reduced = self._reduced, recorder.cells[_REDUCED_BYTES]

@@ -9,7 +9,7 @@ from typing import Any
 
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.session import session
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.source import collectives
 from distobs.probe.sources.steps.backward import Backwards
@@ -65,9 +65,9 @@ class Overhead(Source):
             passed = monotonic() - self._began
             theirs = collectives.metered_seconds / passed
             self._windows.append((self._seconds / passed + theirs, theirs, collectives.metered_calls / passed))
-            tally("probe_overhead_ratio", sum(share for share, _, _ in self._windows) / len(self._windows))
+            record_metric("probe_overhead_ratio", sum(share for share, _, _ in self._windows) / len(self._windows))
             self._lighten()
-            tally("probe_light", collectives.light)
+            record_metric("probe_light", collectives.light)
         elif self._beats % BEATS_PER_WINDOW == 0:
             self._began, self._seconds = monotonic(), 0.0
             collectives.metered_seconds, collectives.metered_calls = 0.0, 0

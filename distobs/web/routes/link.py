@@ -11,7 +11,7 @@ from aiohttp import web
 from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import RefusedError
 from distobs.host.log import log
-from distobs.protocol.wire import MAX_MESSAGE_BYTES, Digest, Pulse, Refusal, Upward
+from distobs.protocol.wire import MAX_MESSAGE_BYTES, Delta, Digest, Refusal, Upward
 from distobs.web.context import CONTEXT
 
 _UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
@@ -27,8 +27,8 @@ async def link(request: web.Request) -> web.WebSocketResponse:
             if frame.type is not aiohttp.WSMsgType.BINARY:
                 break
             message = _UPWARD.decode(frame.data)
-            if isinstance(message, Pulse):
-                if node.closed or not context.job.roster.accept_pulse(name, message, node):
+            if isinstance(message, Delta):
+                if node.closed or not context.job.roster.accept_delta(name, message, node):
                     break  # it connects again, and begins with a whole digest
             elif isinstance(message, Digest):
                 name = message.node

@@ -44,7 +44,7 @@ class Channels:
 
     def add_group(self, key: str, members: list[int], label: str, prior: int, frame: FrameType | None) -> None:
         self.members[key] = members
-        frames = call_sites.telling(call_sites.stack(frame))[:4]
+        frames = call_sites.relevant_frames(call_sites.stack(frame))[:4]
         record = {"name": key, "members": to_runs(members), "label": label[:80], "prior": prior, "frames": frames}
         recorder.describe("group", record, essential=prior >= 0)
 
@@ -63,14 +63,19 @@ class Channels:
     def describe_call(self, op: str, channel: Channel, peer: int | None, frame: FrameType | None) -> int:
         """Returns 0 when the table is full."""
         frames = call_sites.stack(frame)
-        record: dict[str, Any] = {"op": op, "channel": channel.name, "peer": peer, "frames": call_sites.telling(frames)}
+        record: dict[str, Any] = {
+            "op": op,
+            "channel": channel.name,
+            "peer": peer,
+            "frames": call_sites.relevant_frames(frames),
+        }
         record |= self._issuer(op, frames)
         if (error := sys.exc_info()[1]) is not None and frame is not None:
             record["handling"] = call_sites.describe_error(error, int(recorder.cells[STEPS]))
         return recorder.describe("call", record, essential=frame is None)
 
     def _issuer(self, op: str, frames: list[call_sites.RawFrame]) -> dict[str, str]:
-        own = call_sites.telling(frames)
+        own = call_sites.relevant_frames(frames)
         inner = [
             frame for frame in frames[: frames.index(own[0]) if own else None] if "/distobs/probe/" not in frame[0]
         ]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distobs.probe import spans
-from distobs.probe.shm.metrics import tally
+from distobs.probe.shm.metrics import record_metric
 from distobs.probe.sources.compile import dynamo_messages as texts
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest, record_spans
 from distobs.probe.sources.compile.report import Compilation, Document, Place, Report
@@ -204,7 +204,7 @@ class Frames:
     def _note_counted_lookups(self, done: Compilation) -> None:
         lookups = _cache_lookups()
         for (cache, result), count in (lookups - self._lookups_seen).items():
-            tally("compile_cache_total", count, cache=cache, result=result)
+            record_metric("compile_cache_total", count, cache=cache, result=result)
             done.caches[result] += count
         self._lookups_seen = lookups
 
@@ -213,7 +213,7 @@ class Frames:
             for tier, suffix in (("local", ""), ("remote", "_remote")):
                 for result in ("hit", "miss"):
                     if count := fact(f"{prefix}_{tier}_cache_{result}_count"):
-                        tally("compile_cache_total", count, cache=cache + suffix, result=result)
+                        record_metric("compile_cache_total", count, cache=cache + suffix, result=result)
                         done.caches[result] += count
         bypasses, self._thread.bypasses = self._thread.bypasses, set()
         done.caches["bypass"] += len(bypasses)
@@ -255,12 +255,12 @@ def _note_failure(done: Compilation, fact: Callable[[str], Any]) -> None:
 
 def _count(done: Compilation) -> None:
     for stage, seconds in done.stages.items():
-        tally("compile_phase_seconds_total", seconds, phase=stage)
+        record_metric("compile_phase_seconds_total", seconds, phase=stage)
     for each in done.graph_breaks:
-        tally("compile_graph_breaks_total", reason=each["reason"])
+        record_metric("compile_graph_breaks_total", reason=each["reason"])
     if done.failure:
-        tally("compile_failures_total", type=done.failure["type"])
+        record_metric("compile_failures_total", type=done.failure["type"])
     if done.kind == "recompile":
-        tally("recompile_seconds_total", done.seconds)
+        record_metric("recompile_seconds_total", done.seconds)
     elif done.kind == "limit":
-        tally("recompile_limit_hits_total")
+        record_metric("recompile_limit_hits_total")

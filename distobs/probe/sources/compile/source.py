@@ -98,7 +98,7 @@ class Compiles(Source):
         known["count"] += not gave_up
         known["seconds"] += seconds
         known |= {"gave_up": gave_up, "last_step": clock.steps, "at": now}
-        known["frames"] = call_sites.telling(call_sites.stack(sys._getframe()))[:4]
+        known["frames"] = call_sites.relevant_frames(call_sites.stack(sys._getframe()))[:4]
         if reason := recompile_reason(metrics, place):
             known["reason"] = reason.partition("\n")[0][:300]
         latest = sorted(self._functions.values(), key=lambda function: (function["count"] >= 4, function["at"]))

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from distobs.probe import spans
-from distobs.probe.shm.metrics import MAX_LABEL_LENGTH, tally
+from distobs.probe.shm.metrics import MAX_LABEL_LENGTH, record_metric
 from distobs.probe.sources.compile.dynamo_messages import short
 
 _exporting = threading.local()
@@ -21,7 +21,7 @@ def _label(value: object) -> str:
 
 
 def instant(span: str, metric: str, failed: bool = False, /, **labels: str) -> None:
-    tally(metric, **labels)
+    record_metric(metric, **labels)
     spans.record(span, monotonic(), 0.0, {f"distobs.{name}": value for name, value in labels.items()}, failed)
 
 
@@ -43,7 +43,7 @@ def log_torchscript_usage(api: object = "", *_: Any, **__: Any) -> None:
 
 
 def log_trace_structured_event(name: object = "", *_: Any, **__: Any) -> None:
-    tally("torch_trace_records_total", record=_label(name))
+    record_metric("torch_trace_records_total", record=_label(name))
 
 
 def log_export_usage(*_: Any, **facts: Any) -> None:
@@ -68,8 +68,8 @@ def log_draft_export_usage(*_: Any, **facts: Any) -> None:
 
 def _exported(api: str, seconds: float, error: object) -> None:
     seconds, failed = max(0.0, seconds), error is not None
-    tally("torch_exports_total", api=api, outcome="failed" if failed else "ok")
-    tally("torch_export_seconds_total", seconds, api=api)
+    record_metric("torch_exports_total", api=api, outcome="failed" if failed else "ok")
+    record_metric("torch_export_seconds_total", seconds, api=api)
     attributes = {"error.type": _label(str(error).rpartition(".")[2])} if failed else None
     spans.record(f"torch.{api}", monotonic() - seconds, seconds, attributes, failed)
 
