@@ -1,0 +1,40 @@
+"""The names of groups and channels. Bundles store them, so they never change. Ranks import this module.
+
+A channel is a stream of operations that ranks number alike. In group `0` these are:
+
+    0            the group's collectives
+    0 create     the group's creation
+    0 send 3 7   sends to rank 3 with tag 7
+    0 recv 3 7   receives from rank 3 with tag 7
+    0 recv       receives from any rank
+"""
+
+from __future__ import annotations
+
+
+def group_key(torch_name: str, generation: int) -> str:
+    """Our name of a group, as `0` or `0#2`. Torch's names start again with each `init_process_group`."""
+    return torch_name if generation <= 1 else f"{torch_name}#{generation}"
+
+
+def torch_name_of(group: str) -> str:
+    return group.partition("#")[0]
+
+
+def is_default_group(group: str) -> bool:
+    return torch_name_of(group) == "0"
+
+
+def channel_name(group: str, kind: str, peer: int | None = None, tag: int = 0) -> str:
+    """`kind` is collective, create, send or recv, and `peer` a rank of the whole job."""
+    if kind == "collective":
+        return group
+    if peer is None:
+        return f"{group} {kind}"
+    return f"{group} {kind} {peer} {tag}"
+
+
+def any_source_channel(name: str) -> str | None:
+    """For a channel of receives from one rank, that of its group's receives from any rank."""
+    group, _, rest = name.partition(" ")
+    return channel_name(group, "recv") if rest.startswith("recv ") else None
