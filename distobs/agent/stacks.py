@@ -17,6 +17,7 @@ from distobs.host.py_spy import Spy, SpyError
 from distobs.host.thread_choice import chosen_frames, chosen_threads
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Frame, Frames, Stacks, Thread
+from distobs.model.stacks import as_traceback as as_traceback  # SHIM
 from distobs.protocol import layout
 
 if TYPE_CHECKING:
@@ -140,17 +141,3 @@ def crash(rank: Rank) -> tuple[str | None, Frames]:
     name = next((name for words, name in _CRASH_SIGNALS.items() if f"error: {words}" in text), None)
     found = [(file, int(line), name) for file, line, name in _CRASH_FRAME.findall(text) if _is_shown(file)]
     return name, source_text.frames(found, rank.process)
-
-
-def as_traceback(stacks: Stacks) -> str:
-    """In the form of faulthandler, which is that of torch's `dump_traceback` handler."""
-    blocks = [
-        "\n".join(
-            [
-                f"Thread {thread.name} of process {thread.pid} (most recent call first):",
-                *(f'  File "{frame.file}", line {frame.line} in {frame.function}' for frame in thread.frames),
-            ]
-        )
-        for thread in stacks.threads
-    ]
-    return "\n\n".join(blocks) + "\n"
