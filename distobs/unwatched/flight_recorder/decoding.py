@@ -9,7 +9,7 @@ import pickle
 import re
 import zlib
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
@@ -21,6 +21,11 @@ _BETWEEN = re.compile(r"[\s,]*")
 
 class Unreadable(Exception):
     """The message continues a sentence about the file."""
+
+
+class Decoded(NamedTuple):
+    content: Any  # whatever the file holds
+    whole: bool
 
 
 def _refuse(module: str, name: str) -> NoReturn:
@@ -49,8 +54,8 @@ def unzip(data: bytes, most: int) -> bytes:
     return zlib.decompressobj(wbits=31).decompress(data, most)
 
 
-def load(path: Path) -> tuple[dict[str, Any], bool]:
-    """The dump, and whether it is whole. Call it only in a process whose memory and time are limited."""
+def load(path: Path) -> Decoded:
+    """Reads a dump. Call it only in a process whose memory and time are limited."""
     with path.open("rb") as file:
         data = file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
     if data.startswith(GZIP):
@@ -68,21 +73,21 @@ def load(path: Path) -> tuple[dict[str, Any], bool]:
         raise Unreadable("is cut short or damaged before its first entry")
     if not isinstance(content, dict) or not content.keys() & {"entries", "pg_config", "pg_status"}:
         raise Unreadable("is not a flight-recorder dump")
-    return content, whole
+    return Decoded(content, whole)
 
 
-def _decode(data: bytes) -> tuple[Any, bool]:
+def _decode(data: bytes) -> Decoded:
     if data.startswith(b"\x80"):
         try:
             # Without a buffer to peek into, the unpickler would call read() for each opcode.
-            return _Plain(io.BufferedReader(io.BytesIO(data), 1 << 17)).load(), True
+            return Decoded(_Plain(io.BufferedReader(io.BytesIO(data), 1 << 17)).load(), whole=True)
         except (pickle.UnpicklingError, EOFError, ValueError):
-            return _salvage_pickle(data), False
+            return Decoded(_salvage_pickle(data), whole=False)
     data = data.removeprefix(b"\xef\xbb\xbf")
     try:
-        return msgspec.json.decode(data), True
+        return Decoded(msgspec.json.decode(data), whole=True)
     except ValueError:
-        return _salvage_json(data.decode(errors="replace")), False
+        return Decoded(_salvage_json(data.decode(errors="replace")), whole=False)
 
 
 def _salvage_pickle(data: bytes) -> dict[str, Any]:
