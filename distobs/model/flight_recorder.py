@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from msgspec import msgpack
 
+from distobs.model.channel_names import channel_name, torch_name_of
 from distobs.model.op_origin import issuer
 from distobs.model.origin import MACHINERY, USER, origin
 from distobs.model.snapshot import Frame, Frames
@@ -266,7 +267,7 @@ def count_incomplete(entries: list[RecorderEntry], groups: Mapping[str, Sequence
     `groups` gives the members of the probe's groups. Like the probe, this counts each member of a batch.
     """
     # The recorder knows a group by its bare name; ours is that of its latest generation.
-    keys = {key.partition("#")[0]: key for key in groups}
+    keys = {torch_name_of(key): key for key in groups}
     batch_of = itemgetter("pg_id", "collective_seq_id", "p2p_seq_id")
     # The members of a coalesced batch stay `scheduled` for good. Only its closing entry completes.
     closers = {batch_of(entry): entry for entry in entries if name_of(entry).op == "coalesced"}
@@ -282,7 +283,7 @@ def count_incomplete(entries: list[RecorderEntry], groups: Mapping[str, Sequence
         if name.peer is None:
             channel = group
         elif name.peer < len(groups[group]):
-            channel = f"{group} {name.op} {groups[group][name.peer]} 0"
+            channel = channel_name(group, name.op, groups[group][name.peer])
         else:
             continue
         # A channel runs in order. What lies before a completed entry is over, or was captured in a graph.

@@ -1,6 +1,7 @@
-"""Text for people: figures, and other people's strings made safe for a terminal."""
+"""Text for people: figures, tables, and other people's strings made safe for a terminal."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,3 +37,18 @@ def plural(count: int, noun: str, many: str = "") -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """`a, b, c`, or `a, b, ...` if there are more than `most`."""
+    return ", ".join(items if len(items) <= most else [*items[:most], "..."])
+
+
+def column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines: each column starts at one place, two spaces after the widest cell of the one before."""
+    widths = column_widths(rows)
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

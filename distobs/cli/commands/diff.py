@@ -112,14 +112,13 @@ def diff(a: str, b: str | None, across_ranks: bool, html: Path | None, **flags: 
     else:
         terminal.echo(terminal.comparison(document, flags["everything"]))
     if html:
-        _write_report(html, document)
+        from distobs.tensor_diff import page
+
+        _write_report(html, page.render(document).encode())
     sys.exit(_EXIT_CODES[document["status"]])
 
 
-def _write_report(path: Path, document: dict[str, Any]) -> None:
-    from distobs.tensor_diff import page
-
-    content = page.render(document).encode()
+def _write_report(path: Path, content: bytes) -> None:
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout: not to be replaced
             path.write_bytes(content)
