@@ -417,6 +417,6 @@ class EntryRing:
             if entry["profiling_name"] == "gloo:all_gather":
                 given = entry["input_sizes"]
                 got = entry["output_sizes"]
-                if len(given) == len(got) == 1 and got[0] and got[0][1:] == given[0] and math.prod(given[0]):
+                if len(given) == len(got) == 1 and got[0] and got[0][1:] == given[0] and all(given[0]):
                     return int(got[0][0])
         return 0
