@@ -25,7 +25,9 @@ export UV_TOOL_DIR=$scratch UV_TOOL_BIN_DIR=$scratch/bin UV_PYTHON_DOWNLOADS=nev
 test_the_libraries() { # TORCH_FOLDER
   local own_packages=("$scratch"/distobs/lib/*/site-packages)
   "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))' >"${own_packages[0]}/torch.pth"
-  PATH=$PATH:$1/bin "$scratch/distobs/bin/pytest" tests/test_{damaged_input,dumper,model,otlp_resource,otlp_troubles,tls}.py \
+  PATH=$PATH:$1/bin "$scratch/distobs/bin/pytest" \
+    tests/{protocol/test_damaged_input,dumper/test_dumper,model/test_model,service/test_tls}.py \
+    tests/export/test_otlp_{resource,troubles}.py \
     -k "(talk_only_tls or not slow and not quick) and not sdks_sampler"
 }
 
