@@ -1,6 +1,7 @@
 """Names the rank, the line and the reason when a distributed PyTorch job goes wrong.
 
-Importing this package loads neither torch nor a server.
+Importing this package loads neither torch nor a server. Its public names are those here, in `distobs.dumper` and in
+`distobs.debug`, as docs/api.md lists them. Every other module is private.
 """
 
 from __future__ import annotations
@@ -10,15 +11,26 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from distobs.config import SettingError as SettingError
     from distobs.probe.knobs import knob
     from distobs.probe.spans import span
-    from distobs.probe.user_metrics import Counter, Gauge, Histogram
+    from distobs.probe.user_metrics import Counter as Counter
+    from distobs.probe.user_metrics import Gauge as Gauge
+    from distobs.probe.user_metrics import Histogram as Histogram
 
+# The classes are public too, but `from distobs import *` must not replace a script's `collections.Counter`.
 __all__ = ["counter", "gauge", "histogram", "knob", "span", "start", "step", "stop"]
 __version__ = "0.1.0"
 
-# Too hot for a wrapper that imports on each call, so they are bound at their first use.
-_LOADED_ON_USE = {"knob": "distobs.probe.knobs", "span": "distobs.probe.spans"}
+# Bound at their first use. `knob` and `span` are too hot for a wrapper that imports on each call.
+_LOADED_ON_USE = {
+    "knob": "distobs.probe.knobs",
+    "span": "distobs.probe.spans",
+    "Counter": "distobs.probe.user_metrics",
+    "Gauge": "distobs.probe.user_metrics",
+    "Histogram": "distobs.probe.user_metrics",
+    "SettingError": "distobs.config",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -36,7 +48,7 @@ def start(**settings: object) -> None:
     """Watch this process. Call it on every rank, before or after `init_process_group`.
 
     It waits for nothing, and does nothing if the process is already watched. Arguments are the
-    settings' names in lower case. A bad one raises `ValueError`; any later failure is a warning.
+    settings' names in lower case. A bad one raises `SettingError`; any later failure is a warning.
     """
     from distobs.probe.session import session
 

@@ -1,3 +1,5 @@
+"""`python -m distobs`."""
+
 from distobs.cli.main import main
 
 main(prog_name="distobs")
