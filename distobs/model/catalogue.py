@@ -27,9 +27,14 @@ class Metric:
 CATALOGUE: dict[str, Metric] = {}
 
 
+def declare(scope: str, name: str, text: str, labels: tuple[str, ...], buckets: tuple[float, ...]) -> Metric:
+    """With buckets it is a histogram, with a name that ends in `_total` a counter, and else a gauge."""
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return Metric(PREFIX + name, "histogram" if buckets else kind, scope, text, labels, buckets)
+
+
 def _add(scope: str, name: str, text: str, *labels: str, buckets: tuple[float, ...] = ()) -> None:
-    kind = "histogram" if buckets else "counter" if name.endswith("_total") else "gauge"
-    CATALOGUE[name] = Metric(PREFIX + name, kind, scope, text, labels, buckets)
+    CATALOGUE[name] = declare(scope, name, text, labels, buckets)
 
 
 _add("rank", "rank_up", "1 while the rank's process lives and its node answers, else 0.")

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
 import re
-import threading
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -14,6 +11,7 @@ from distobs.model.catalogue import STEP_BUCKETS
 from distobs.probe.hooks import interrupts, passive
 from distobs.probe.log import warn
 from distobs.probe.shm import call_sites
+from distobs.probe.shm.metrics import Labels, SeriesWriter
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.protocol.layout import SERIES_DROPPED
@@ -26,17 +24,8 @@ _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]{0,127}")
 _RESERVED_LABELS = ("run_id", "rank", "le", "quantile", "job", "instance")
 _SUFFIXES = ("_total", "_sum", "_count", "_bucket", "_created")
 
-_lock = threading.RLock()
 _declared: dict[str, _Metric] = {}
 _series_used = 0
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()  # a thread that the child lacks may have held it
-
-
-os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
 
 
 def _is_on_device(value: object) -> bool:
@@ -57,29 +46,33 @@ def _holds_device_tensor(value: Any, depth: int = 3) -> bool:
     return _is_on_device(value) or any(_holds_device_tensor(item, depth - 1) for item in inner)
 
 
-class _Metric:
+class _Metric(SeriesWriter):
+    """What the three kinds share: checking values and labels, and the limits on the script's series."""
+
     kind: ClassVar[str]
 
     def __init__(self, name: str, description: str, buckets: tuple[float, ...]) -> None:
-        self._name, self._description, self._buckets = name, description, buckets
-        self._cells: dict[tuple[tuple[str, str], ...], int] = {}
+        super().__init__(self.kind, name, description, buckets)
+        self._name = name
+        self._description = description
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, in this process or another, is the metric of the same name there."""
         return declare, (type(self), self._name, self._description, self._buckets or None)
 
     def _cell(self, labels: dict[str, object]) -> int | None:
-        key: tuple[tuple[str, str], ...] = ()
+        key: Labels = ()
         if labels:
             try:
-                key = tuple(sorted([(name, text) for name, value in labels.items() if (text := _label(value))]))
+                texts = [(name, _label(value)) for name, value in labels.items()]
             except Exception as error:
                 interrupts.pass_on(error)
                 self._drop(f"a label cannot be made text ({type(error).__name__}: {call_sites.message(error)[:100]})")
                 return None
+            key = tuple(sorted([(name, text) for name, text in texts if text]))
         return self._cells.get(key) or self._add_series(key)
 
-    def _add_series(self, key: tuple[tuple[str, str], ...]) -> int | None:
+    def _add_series(self, key: Labels) -> int | None:
         global _series_used
         for name, value in key:
             if not _NAME.fullmatch(name) or name.startswith("__") or name in _RESERVED_LABELS:
@@ -88,16 +81,14 @@ class _Metric:
             if len(value) > MAX_LABEL_LENGTH or len(key) > MAX_LABELS:
                 self._drop(f"the limit is {MAX_LABELS} labels of {MAX_LABEL_LENGTH} characters")
                 return None
-        size = len(self._buckets) + 2 if self._buckets else 1
-        with _lock:
+        with self._lock:
             if key in self._cells:
                 return self._cells[key]
-            cell = recorder.allocate(size) if _series_used + size <= MAX_SERIES else None
-            record = {"kind": self.kind, "name": self._name, "help": self._description, "buckets": self._buckets}
-            if cell is None or not recorder.describe("series", record | {"labels": dict(key), "cell": cell}, True):
+            cell = self._create(key) if _series_used + self._size <= MAX_SERIES else None
+            if cell is None:
                 self._drop(f"the limit is {MAX_SERIES} series per rank")
                 return None
-            _series_used += size
+            _series_used += self._size
             self._cells[key] = cell
         return cell
 
@@ -120,10 +111,16 @@ class _Metric:
 
 
 class Counter(_Metric):
+    """A total that only grows, such as the tokens trained on. Get one from `distobs.counter`.
+
+    Any thread may update it. Each set of labels, given as keywords, is a series of its own. An update never raises and
+    never waits for a device: one that is not valid or is over a limit is dropped, with one warning per metric.
+    """
+
     kind = "counter"
 
     def inc(self, amount: float = 1.0, /, **labels: object) -> None:
-        """Add `amount`, which may not be negative."""
+        """Add `amount`: a finite number that is not negative, or a CPU tensor that holds one."""
         if (number := self._number(amount)) is None:
             return
         if not 0 <= number < math.inf:
@@ -133,47 +130,64 @@ class Counter(_Metric):
 
 
 class Gauge(_Metric):
+    """A value that rises and falls, such as a gradient's norm. Get one from `distobs.gauge`.
+
+    Threads, labels and dropped updates are as for `Counter`.
+    """
+
     kind = "gauge"
 
     def set(self, value: float, /, **labels: object) -> None:
-        if (number := self._number(value)) is not None and (cell := self._cell(labels)):
+        """Replace the value by a number, or by that of a CPU tensor with one element."""
+        if (number := self._number(value)) is None:
+            return
+        if cell := self._cell(labels):
             recorder.cells[cell] = number
 
     def inc(self, amount: float = 1.0, /, **labels: object) -> None:
-        """Add `amount`, which may be negative."""
-        if (number := self._number(amount)) is not None and (cell := self._cell(labels)):
+        """Add `amount`, which may be negative. A series starts at 0."""
+        if (number := self._number(amount)) is None:
+            return
+        if cell := self._cell(labels):
             recorder.cells[cell] += number
 
 
 class Histogram(_Metric):
+    """Counts of values by bucket, and their sum, as of the lengths of sequences. Get one from `distobs.histogram`.
+
+    Threads, labels and dropped updates are as for `Counter`.
+    """
+
     kind = "histogram"
 
     def observe(self, value: float, /, **labels: object) -> None:
+        """Count one value: a number, or a CPU tensor that holds one. NaN is dropped."""
         if (number := self._number(value)) is None:
             return
         if math.isnan(number):
             self._drop("NaN belongs in no bucket")
         elif cell := self._cell(labels):
-            recorder.cells[cell + bisect_left(self._buckets, number)] += 1
-            recorder.cells[cell + len(self._buckets) + 1] += number
+            self._observe(cell, number)
 
 
 Kind = TypeVar("Kind", bound=_Metric)
 
 
 def declare(kind: type[Kind], name: str, description: str, buckets: Sequence[float] | None = None) -> Kind:
+    """The metric of that name, created if it is new. Pickles name this function, so it keeps its path."""
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name.startswith(("distobs_", "__")):
         raise ValueError(
             f"{name!r} cannot be a metric's name: use up to 128 letters, digits and underscores, "
             "with neither a digit nor distobs_ at the start"
         )
     name = name.removesuffix("_total") if kind is Counter else name
-    bounds = tuple(float(bound) for bound in buckets or STEP_BUCKETS if bound != math.inf) if kind is Histogram else ()
-    if kind is Histogram and not (
-        0 < len(bounds) <= MAX_BUCKETS and all(map(math.isfinite, bounds)) and list(bounds) == sorted(set(bounds))
-    ):
-        raise ValueError(f"the buckets of {name} must be 1 to {MAX_BUCKETS} finite numbers in rising order")
-    with _lock:
+    bounds: tuple[float, ...] = ()
+    if kind is Histogram:
+        bounds = tuple(float(bound) for bound in buckets or STEP_BUCKETS if bound != math.inf)
+        is_rising = all(map(math.isfinite, bounds)) and list(bounds) == sorted(set(bounds))
+        if not is_rising or not 0 < len(bounds) <= MAX_BUCKETS:
+            raise ValueError(f"the buckets of {name} must be 1 to {MAX_BUCKETS} finite numbers in rising order")
+    with SeriesWriter._lock:
         if name not in _declared:
             for other in _declared:
                 if any(name == other + suffix or other == name + suffix for suffix in _SUFFIXES):

@@ -145,7 +145,7 @@ def test_what_has_no_event_is_not_taken_for_unreached(gpu):
 
 
 def test_a_barrier_before_set_device_does_not_settle_the_device(gpu, monkeypatch):
-    monkeypatch.setattr(cuda_source.models, "device", lambda _: DEVICE)
+    monkeypatch.setattr(cuda_source.model_reading, "device", lambda _: DEVICE)
     first, gpu.source._device = torch.device("cuda", 0), None
     gpu.source._before_operation(1, first)
     gpu.source._meet(torch.nn.Linear(1, 1))

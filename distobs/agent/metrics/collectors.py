@@ -13,7 +13,7 @@ from distobs.agent.metrics.gpu import Gpus
 from distobs.agent.rank.rank import Rank
 from distobs.export.prometheus import Samples
 from distobs.host.log import log
-from distobs.model.catalogue import CATALOGUE, STEP_BUCKETS
+from distobs.model.catalogue import PREFIX, STEP_BUCKETS
 from distobs.protocol import layout
 
 MAX_WAIT_COUNTERS = 64
@@ -37,7 +37,7 @@ class Collectors:
             "steps": _steps,
             "collectives": _collectives,
             "process": _process,
-            "tallies": _tallies,
+            "tallies": _own_series,
             "user": _user,
             "gpu": self._gpu,
             "wait_counters": self._counters,
@@ -164,21 +164,27 @@ async def _process(rank: Rank, samples: Samples) -> None:
         samples.add("children_resident_memory_bytes", rank.children_rss)
 
 
-async def _tallies(rank: Rank, samples: Samples) -> None:
-    for series in rank.file.records("tally").values():
-        metric = CATALOGUE[series["name"]]
-        values = rank.cells[series["cell"] : series["cell"] + len(metric.buckets) + 2]
-        samples.add_own(metric.name, metric.kind, metric.help, series["labels"], metric.buckets, values)
+def _add_series(rank: Rank, samples: Samples, ours: bool) -> set[str]:
+    """Adds the series in the rank's table, either those of distobs or the script's. Returns their names."""
+    names = set()
+    for series in rank.file.records("series").values():
+        name = series["name"]
+        if name.startswith(PREFIX) != ours or (series["while_alive"] and rank.gone):
+            continue
+        values = rank.cells[series["cell"] : series["cell"] + len(series["buckets"]) + 2]
+        samples.add_own(name, series["kind"], series["help"], series["labels"], series["buckets"], values)
+        names.add(name)
+    return names
+
+
+async def _own_series(rank: Rank, samples: Samples) -> None:
+    _add_series(rank, samples, ours=True)
 
 
 async def _user(rank: Rank, samples: Samples) -> None:
-    cells, declared = rank.cells, rank.file.records("series")
-    if declared or cells[layout.SERIES_DROPPED]:
-        samples.add("user_updates_dropped_total", cells[layout.SERIES_DROPPED])
-    for series in declared.values():
-        values = cells[series["cell"] : series["cell"] + len(series["buckets"]) + 2]
-        samples.add_own(series["name"], series["kind"], series["help"], series["labels"], series["buckets"], values)
-    taken = {series["name"] for series in declared.values()}
+    declared = _add_series(rank, samples, ours=False)
+    if declared or rank.cells[layout.SERIES_DROPPED]:
+        samples.add("user_updates_dropped_total", rank.cells[layout.SERIES_DROPPED])
     for name, kind, text, copied in rank.file.slot("registry") or ():
-        if name not in taken:
+        if name not in declared:
             samples.add_copied(name, kind, text, copied)

@@ -1,56 +1,93 @@
-"""Metrics of the catalogue that are off the hot path, and whose labels are known only as they turn up."""
+"""Metrics in the rank's file, ours and the script's. Each series describes itself, so the agent needs no list."""
 
 from __future__ import annotations
 
 import os
 import threading
 from bisect import bisect_left
-from collections import Counter
 
-from distobs.model.catalogue import CATALOGUE
+from distobs.model import catalogue
 from distobs.probe.hooks import interrupts
 from distobs.probe.shm.recorder import recorder
 
-MAX_SERIES = 48  # per metric; further labels count as "other"
+MAX_SERIES = 48  # per metric of ours; further labels count as "other"
 MAX_LABEL_LENGTH = 64
 
-_lock = threading.RLock()
-_cells: dict[tuple[str, ...], int | None] = {}
-_series: Counter[str] = Counter()
+Labels = tuple[tuple[str, str], ...]
+
+
+class SeriesWriter:
+    """The series of one metric, each a record in the rank's table and a run of cells. Any thread may write."""
+
+    _lock = threading.RLock()  # for creating a series of any metric; an update takes no lock
+
+    def __init__(self, kind: str, name: str, text: str, buckets: tuple[float, ...], while_alive: bool = False) -> None:
+        self._buckets = buckets
+        self._size = len(buckets) + 2 if buckets else 1  # a histogram's buckets, +Inf and the sum
+        self._record = {"kind": kind, "name": name, "help": text, "buckets": buckets, "while_alive": while_alive}
+        self._cells: dict[Labels, int | None] = {}
+
+    def _create(self, labels: Labels) -> int | None:
+        """The first cell of a new series, or None if the file is full."""
+        cell = recorder.allocate(self._size)
+        if cell and recorder.describe("series", self._record | {"labels": dict(labels), "cell": cell}, essential=True):
+            return cell
+        return None
+
+    def _observe(self, cell: int, value: float) -> None:
+        recorder.cells[cell + bisect_left(self._buckets, value)] += 1
+        recorder.cells[cell + self._size - 1] += value
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()  # a thread that the child lacks may have held it
+    SeriesWriter._lock = threading.RLock()  # a thread that the child lacks may have held it
 
 
 os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
 
 
-def _cell(name: str, labels: dict[str, str]) -> int | None:
-    metric = CATALOGUE[name]
-    key = (name, *(labels[label][:MAX_LABEL_LENGTH] for label in metric.labels))
-    if key not in _cells:
-        with _lock:
-            if _series[name] >= MAX_SERIES:
-                key = (name, *["other"] * len(metric.labels))
-            if key not in _cells:
-                _series[name] += 1
-                cell = recorder.allocate(len(metric.buckets) + 2)
-                record = {"name": name, "labels": dict(zip(metric.labels, key[1:], strict=True)), "cell": cell}
-                _cells[key] = cell if cell and recorder.describe("tally", record, essential=True) else None
-    return _cells[key]
+class RankMetric(SeriesWriter):
+    """A metric of distobs that a rank records off the hot path, exported as `distobs_NAME`.
+
+    With `buckets` it is a histogram, with a name that ends in `_total` a counter, and else a gauge. A series appears
+    at its first update. With `while_alive` it goes when the rank ends.
+    """
+
+    def __init__(
+        self, name: str, text: str, *labels: str, buckets: tuple[float, ...] = (), while_alive: bool = False
+    ) -> None:
+        self.declared = catalogue.declare("rank", name, text, labels, buckets)
+        super().__init__(self.declared.kind, self.declared.name, text, buckets, while_alive)
+
+    def add(self, amount: float = 1.0, /, **labels: str) -> None:
+        if cell := self._cell(labels):
+            recorder.cells[cell] += amount
+
+    def set(self, value: float, /, **labels: str) -> None:
+        if cell := self._cell(labels):
+            recorder.cells[cell] = value
+
+    def observe(self, value: float, /, **labels: str) -> None:
+        if cell := self._cell(labels):
+            self._observe(cell, value)
+
+    def _cell(self, labels: dict[str, str]) -> int | None:
+        key = tuple((name, labels[name][:MAX_LABEL_LENGTH]) for name in self.declared.labels)
+        if key not in self._cells:
+            with self._lock:
+                if len(self._cells) >= MAX_SERIES:
+                    key = tuple((name, "other") for name in self.declared.labels)
+                if key not in self._cells:
+                    self._cells[key] = self._create(key)
+        return self._cells[key]
 
 
-def record_metric(name: str, value: float = 1.0, /, **labels: str) -> None:
-    """Add to a counter, set a gauge or observe a value, as the catalogue declares `name`."""
-    metric = CATALOGUE[name]
-    if (cell := _cell(name, labels)) is None:
-        return
-    if metric.kind == "gauge":
-        recorder.cells[cell] = value
-    elif metric.kind == "counter":
-        recorder.cells[cell] += value
-    else:
-        recorder.cells[cell + bisect_left(metric.buckets, value)] += 1
-        recorder.cells[cell + len(metric.buckets) + 1] += value
+_by_name: dict[str, RankMetric] = {}  # SHIM
+
+
+def record_metric(name: str, value: float = 1.0, /, **labels: str) -> None:  # SHIM
+    known = catalogue.CATALOGUE[name]
+    metric = _by_name.get(name) or _by_name.setdefault(
+        name, RankMetric(name, known.help, *known.labels, buckets=known.buckets)
+    )
+    {"gauge": metric.set, "counter": metric.add, "histogram": metric.observe}[known.kind](value, **labels)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from distobs.model.channel_names import channel_name, group_key
 from distobs.model.op_origin import issuer
 from distobs.model.ranks import to_runs
 from distobs.probe.shm import call_sites
@@ -40,7 +41,7 @@ class Channels:
         self.members, self.by_name, self.collective = {}, {}, []
 
     def group_key(self, name: str) -> str:
-        return name if self.generation <= 1 else f"{name}#{self.generation}"
+        return group_key(name, self.generation)
 
     def add_group(self, key: str, members: list[int], label: str, prior: int, frame: FrameType | None) -> None:
         self.members[key] = members
@@ -49,7 +50,7 @@ class Channels:
         recorder.describe("group", record, essential=prior >= 0)
 
     def channel(self, group: str, kind: str, peer: int | None = None, tag: int = 0) -> Channel:
-        name = group if kind == "collective" else f"{group} {kind}" + ("" if peer is None else f" {peer} {tag}")
+        name = channel_name(group, kind, peer, tag)
         if name not in self.by_name:
             cell = recorder.allocate(2)
             record = {"name": name, "group": group, "kind": kind, "peer": peer, "tag": tag, "cell": cell}
