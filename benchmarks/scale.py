@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from simulator.job import SimulatedJob
 
-from distobs.model.scale import report_seconds, survey_seconds
+from distobs.model.scale import policy_for
 
 BASE_RANKS = 1024
 SCRAPE_SECONDS = 15.0
@@ -23,7 +23,9 @@ def _request_ms(job, path, rounds, is_whole):
     """The aggregator's least CPU time during one request: the others have a survey of the ranks in them."""
     spent = []
     for _ in range(rounds):
-        time.sleep(report_seconds(job.world_size))  # as for a real client, every node has reported since the last one
+        time.sleep(
+            policy_for(job.world_size).report_seconds
+        )  # as for a real client, every node has reported since the last one
         before = job.cpu_seconds()
         body = job.get(path)
         if is_whole(body):
@@ -54,7 +56,7 @@ def _cores(job, began, used, seconds):
 
 def _costs(job, rounds):
     job.tell("prepare")
-    cores = _cores(job, time.monotonic(), job.cpu_seconds(), max(10, 2 * survey_seconds(job.world_size)))
+    cores = _cores(job, time.monotonic(), job.cpu_seconds(), max(10, 2 * policy_for(job.world_size).refresh_seconds))
     scrape, text = _request_ms(
         job, "/metrics", rounds, lambda body: body.count(b"\ndistobs_steps_total{") == job.world_size
     )

@@ -20,6 +20,7 @@ from distobs.agent.node import Node
 from distobs.agent.rank import rank as rank_module
 from distobs.aggregator.cluster import process_limits
 from distobs.protocol import layout
+from distobs.protocol.requests import CallHandler, Metrics, States, TakeStacks
 from distobs.protocol.wire import Answer
 from distobs.service.uplink import Uplink
 from simulator import training
@@ -129,30 +130,28 @@ class SimulatedNode(Node):
             for name, frames in (("MainThread", [own, *LAYERS, main]), ("pin_memory", IDLE), ("Feeder", IDLE))
         ]  # fmt: skip
 
-    async def answer(self, method, numbers, arguments, timeout):
+    async def reply_to(self, request, numbers, timeout):
         if self.silent:
             await asyncio.Event().wait()
         moving = all(not rank.file.progress.issued for rank in self.ranks.values())
-        if method not in ("metrics", "stacks") or len(numbers) < PER_NODE or not moving:
+        if not isinstance(request, Metrics | TakeStacks) or len(numbers) < PER_NODE or not moving:
             async with self.turn:
                 await asyncio.sleep(0)
-                return await super().answer(method, numbers, arguments, timeout)
-        key = (self.stage, method, *arguments.values())
+                if isinstance(request, States):
+                    for number in numbers:
+                        self.ranks[number].file.mark()  # only now, since deltas carry none
+                return await super().reply_to(request, numbers, timeout)
+        key = (self.stage, request)
         if key not in self.rendered:
-            self.rendered[key] = (self, asyncio.create_task(super().answer(method, numbers, arguments, timeout)))
+            self.rendered[key] = (self, asyncio.create_task(super().reply_to(request, numbers, timeout)))
         if key not in self._answers:
             first, rendering = self.rendered[key]
             result = await rendering
-            if method == "stacks":
+            if isinstance(request, TakeStacks):
                 self._answers[key] = [(numbers, found) for _, found in result]
             else:
                 self._answers[key] = [replace(piece, samples=self._as_own(piece.samples, first)) for piece in result]
         return self._answers[key]
-
-    async def _answer_states(self, ranks, timeout):
-        for rank in ranks:
-            rank.file.mark()  # only now, since deltas carry none
-        return await super()._answer_states(ranks, timeout)
 
     def _as_own(self, samples, other):
         for theirs, own in zip(other.ranks, self.ranks, strict=True):
@@ -196,7 +195,7 @@ class Nodes:
 
     async def prepare(self):
         for node in self.nodes.values():
-            await node.answer("metrics", list(node.ranks), {"openmetrics": False, "node": True}, 5)
+            await node.reply_to(Metrics(openmetrics=False, node=True), list(node.ranks), 5)
             await asyncio.sleep(0)
 
     async def silence(self, every):
@@ -220,7 +219,7 @@ class Nodes:
         """A port for each rank, which answers as torch's worker server does. Returns the ports."""
         ports = []
         for node in self.nodes.values():
-            answers = await node.answer("handler", list(node.ranks), {"name": "dump_traceback", "query": ""}, 60)
+            answers = await node.reply_to(CallHandler("dump_traceback"), list(node.ranks), 60)
             for answer in answers.values():
 
                 async def reply(request, body=answer.body):

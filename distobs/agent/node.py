@@ -25,30 +25,25 @@ from distobs.host import source_text
 from distobs.model import secrets
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
+from distobs.protocol import requests
+from distobs.protocol.requests import BusyRank, Listing, RankEnvironment
 from distobs.protocol.wire import Answer, Digest, Piece, Profile
 
-Environment = tuple[list[str], dict[str, str]]  # the command line and the variables, masked
+R = TypeVar("R")
 Asked = TypeVar("Asked", Stacks, Answer)
-RESULT_TYPES: dict[str, Any] = {
-    "metrics": list[Piece],
-    "details": list[tuple[RankState, RankDetail]],
-    "states": list[RankState],
-    "stacks": list[tuple[list[int], Stacks]],
-    "handler": dict[int, Answer],
-    "environment": dict[int, Environment],
-    "samples": dict[int, list[Frames]],
-    "flame": dict[int, Profile],
-    "store": list[tuple[str, str]] | str | None,
-    "spans": list[RankSpans],
-    "busiest": list[tuple[float, int]],
-    "slot": dict[int, Any],
-    "control": dict[int, Answer],
-    "dumps": dict[int, dump_listing.Listing],
-}
+Answerer = Callable[["Node", Any, list[Rank], float], Awaitable[R]]
+_ANSWERERS: dict[type[requests.NodeRequest[Any]], Answerer[Any]] = {}
 _place_of = attrgetter("file", "line")
 
 
+def _answers(kind: type[requests.NodeRequest[R]]) -> Callable[[Answerer[R]], Answerer[R]]:
+    """Makes a method the answerer of that request. mypy checks that it returns what the request declares."""
+    return lambda answerer: _ANSWERERS.setdefault(kind, answerer)
+
+
 class Node(Census):
+    """This node's ranks, with the collectors and the telemetry that read them. Used on the agent's event loop."""
+
     def __init__(self, folder: Path, on_change: Callable[[], None], warn: Callable[[str], None]) -> None:
         super().__init__(folder, on_change, warn)
         self.name = folder.name.rpartition("-")[2]
@@ -65,7 +60,8 @@ class Node(Census):
 
     def digest(self, run_id: str | None, with_evidence: bool = False) -> Digest:
         states = [self._state(rank) for rank in self.ranks.values()]
-        job, run_id = self.fact("job_key") or "", run_id or self.fact("job")
+        job = self.fact("job_key") or ""
+        run_id = run_id or self.fact("job")
         digest = Digest(
             self.name, self.host, self.port, self.epoch, self.world_size, states, job, run_id, self.cancelled
         )
@@ -75,17 +71,6 @@ class Node(Census):
             for number, detail in digest.details.items():
                 detail.stacks = self.ranks[number].last_stacks() if self.ranks[number].gone else None
         return digest
-
-    async def answer(self, method: str, numbers: list[int], arguments: dict[str, Any], timeout: float) -> Any:
-        if method not in RESULT_TYPES:
-            raise ValueError(f"this agent does not know the request {method!r}")
-        ranks = [self.ranks[number] for number in numbers if number in self.ranks]
-        return await getattr(self, f"_answer_{method}")(ranks, timeout, **arguments)
-
-    async def _answer_metrics(self, ranks: list[Rank], timeout: float, openmetrics: bool, node: bool) -> list[Piece]:
-        samples = self._own_samples() if node else Samples(self.run_id)
-        await self._collectors.collect(ranks, samples.of, samples, self._agent if node else None, timeout)
-        return samples.render(openmetrics)
 
     @property
     def _agent(self) -> str:
@@ -101,72 +86,94 @@ class Node(Census):
         ranks = list(self.ranks.values())
         await self.telemetry.export_metrics(ranks, self._collectors, self._own_samples(), self.run_id, self._agent)
 
-    async def _answer_spans(
-        self, ranks: list[Rank], timeout: float, ids: list[Any], steps: list[int], unended: str | None, export: bool
-    ) -> list[RankSpans]:
-        return await self.telemetry.spans(ranks, StepIds(*ids), set(steps), unended, export)
+    async def reply_to(self, request: requests.NodeRequest[R], numbers: list[int], timeout: float) -> R:
+        ranks = [self.ranks[number] for number in numbers if number in self.ranks]
+        answerer: Answerer[R] = _ANSWERERS[type(request)]
+        return await answerer(self, request, ranks, timeout)
 
-    async def _answer_busiest(self, ranks: list[Rank], timeout: float, step: int) -> list[tuple[float, int]]:
-        busy = [(seconds, rank.number) for rank in ranks if (seconds := timeline.busy_seconds(rank, step)) is not None]
+    async def answer(self, method: str, numbers: list[int], arguments: object, timeout: float) -> Any:  # SHIM
+        return await self.reply_to(requests.read_request(method, arguments), numbers, timeout)
+
+    @_answers(requests.Metrics)
+    async def _metrics(self, request: requests.Metrics, ranks: list[Rank], timeout: float) -> list[Piece]:
+        samples = self._own_samples() if request.node else Samples(self.run_id)
+        await self._collectors.collect(ranks, samples.of, samples, self._agent if request.node else None, timeout)
+        return samples.render(request.openmetrics)
+
+    @_answers(requests.StepSpans)
+    async def _spans(self, request: requests.StepSpans, ranks: list[Rank], timeout: float) -> list[RankSpans]:
+        ids = StepIds(*request.ids)
+        return await self.telemetry.spans(ranks, ids, set(request.steps), request.unended, request.export)
+
+    @_answers(requests.Busiest)
+    async def _busiest(self, request: requests.Busiest, ranks: list[Rank], timeout: float) -> list[BusyRank]:
+        spent = {rank.number: timeline.busy_seconds(rank, request.step) for rank in ranks}
+        busy = [BusyRank(seconds, number) for number, seconds in spent.items() if seconds is not None]
         return sorted(busy)[-MAX_TRACE_RANKS:]
 
-    async def _answer_states(self, ranks: list[Rank], timeout: float) -> list[RankState]:
+    @_answers(requests.States)
+    async def _states(self, request: requests.States, ranks: list[Rank], timeout: float) -> list[RankState]:
         return [self._state(rank) for rank in ranks]
 
-    async def _answer_details(
-        self, ranks: list[Rank], timeout: float, with_stacks: bool, among: int = 0
+    @_answers(requests.Details)
+    async def _details(
+        self, request: requests.Details, ranks: list[Rank], timeout: float
     ) -> list[tuple[RankState, RankDetail]]:
         deadline = time.monotonic() + timeout
-        taking = (stacks.take(rank, self._spy, timeout) for rank in ranks if with_stacks)
+        taking = (stacks.take(rank, self._spy, timeout) for rank in ranks if request.with_stacks)
         asking = (history.refresh_incomplete(rank, timeout) for rank in ranks)
         taken, _ = await asyncio.gather(asyncio.gather(*taking), asyncio.gather(*asking))
         self.scan()
         results = await source_text.with_sources(
-            lambda: [(self._state(rank), detail_among(rank, among or self.world_size)) for rank in ranks],
+            lambda: [(self._state(rank), detail_among(rank, request.among or self.world_size)) for rank in ranks],
             deadline - time.monotonic(),
         )
         for rank, (_, detail), found in zip(ranks, results, taken, strict=False):
             detail.stacks = rank.last_stacks() if rank.gone else found
         return results
 
-    async def _answer_stacks(self, ranks: list[Rank], timeout: float) -> list[tuple[list[int], Stacks]]:
-        taken = await asyncio.gather(*(_traced(rank, stacks.take(rank, self._spy, timeout)) for rank in ranks))
-        return group_stacks([([rank.number], found) for rank, found in zip(ranks, taken, strict=True)])
+    @_answers(requests.TakeStacks)
+    async def _stacks(
+        self, request: requests.TakeStacks, ranks: list[Rank], timeout: float
+    ) -> list[tuple[list[int], Stacks]]:
+        taken = await _each(ranks, lambda rank: _traced(rank, stacks.take(rank, self._spy, timeout)))
+        return group_stacks([([number], found) for number, found in taken.items()])
 
-    async def _answer_handler(
-        self, ranks: list[Rank], timeout: float, name: str, query: str, body: bytes = b""
-    ) -> dict[int, Answer]:
-        calls = (_traced(rank, handlers.call(rank, self._spy, name, query, timeout, body)) for rank in ranks)
-        answers = await asyncio.gather(*calls)
-        return {rank.number: answer for rank, answer in zip(ranks, answers, strict=True)}
+    @_answers(requests.CallHandler)
+    async def _handler(self, request: requests.CallHandler, ranks: list[Rank], timeout: float) -> dict[int, Answer]:
+        def call(rank: Rank) -> Awaitable[Answer]:
+            return _traced(rank, handlers.call(rank, self._spy, request.name, request.query, timeout, request.body))
 
-    async def _answer_samples(self, ranks: list[Rank], timeout: float, count: int) -> dict[int, list[Frames]]:
-        sampled = await asyncio.gather(*(stacks.sample(rank, self._spy, count, timeout) for rank in ranks))
-        return {rank.number: found for rank, found in zip(ranks, sampled, strict=True)}
+        return await _each(ranks, call)
 
-    async def _answer_flame(self, ranks: list[Rank], timeout: float, seconds: int) -> dict[int, Profile]:
+    @_answers(requests.SampleStacks)
+    async def _samples(
+        self, request: requests.SampleStacks, ranks: list[Rank], timeout: float
+    ) -> dict[int, list[Frames]]:
+        return await _each(ranks, lambda rank: stacks.sample(rank, self._spy, request.count, timeout))
+
+    @_answers(requests.Flame)
+    async def _flame(self, request: requests.Flame, ranks: list[Rank], timeout: float) -> dict[int, Profile]:
         if self._profiling.locked():
             busy = Profile(failure=Answer.failure("busy", "its node is taking another profile"))
             return {rank.number: busy for rank in ranks}
         async with self._profiling:
-            taken = await asyncio.gather(*(sampling.profile(rank, self._spy, seconds, timeout) for rank in ranks))
-        return {rank.number: found for rank, found in zip(ranks, taken, strict=True)}
+            return await _each(ranks, lambda rank: sampling.profile(rank, self._spy, request.seconds, timeout))
 
-    async def _answer_slot(self, ranks: list[Rank], timeout: float, name: str) -> dict[int, Any]:
-        return {rank.number: rank.file.slot(name) for rank in ranks}
+    @_answers(requests.ReadSlot)
+    async def _slot(self, request: requests.ReadSlot, ranks: list[Rank], timeout: float) -> dict[int, object]:
+        return {rank.number: rank.file.slot(request.name) for rank in ranks}
 
-    async def _answer_control(self, ranks: list[Rank], timeout: float, message: dict[str, Any]) -> dict[int, Answer]:
-        answers = await asyncio.gather(*(control.deliver(rank, message, timeout) for rank in ranks))
-        return {rank.number: answer for rank, answer in zip(ranks, answers, strict=True)}
+    @_answers(requests.SendControl)
+    async def _control(self, request: requests.SendControl, ranks: list[Rank], timeout: float) -> dict[int, Answer]:
+        return await _each(ranks, lambda rank: control.deliver(rank, dict(request.message), timeout))
 
-    async def _answer_dumps(
-        self, ranks: list[Rank], timeout: float, capture: str | None, containing: str
-    ) -> dict[int, dump_listing.Listing]:
-        listings = await asyncio.gather(*(dump_listing.listing(rank, capture, containing, timeout) for rank in ranks))
-        return {rank.number: listing for rank, listing in zip(ranks, listings, strict=True)}
+    @_answers(requests.ListDumps)
+    async def _dumps(self, request: requests.ListDumps, ranks: list[Rank], timeout: float) -> dict[int, Listing]:
+        return await _each(ranks, lambda rank: dump_listing.listing(rank, request.capture, request.containing, timeout))
 
-    async def _answer_store(self, ranks: list[Rank], timeout: float) -> list[tuple[str, str]] | str | None:
-        """The keys, or why they cannot be had, or None if the job has no TCPStore."""
+    @_answers(requests.ListStore)
+    async def _store(self, request: requests.ListStore, ranks: list[Rank], timeout: float) -> requests.StoreKeys:
         address = self.fact("store") or ""
         known = [secret for rank in ranks for secret in rank.secrets]
         if not tcp_store.is_tcp(address):
@@ -176,14 +183,26 @@ class Node(Census):
                 return reason
         return await asyncio.wait_for(tcp_store.listing(address, known), timeout)
 
-    async def _answer_environment(self, ranks: list[Rank], timeout: float) -> dict[int, Environment]:
+    @_answers(requests.ReadEnvironment)
+    async def _environment(
+        self, request: requests.ReadEnvironment, ranks: list[Rank], timeout: float
+    ) -> dict[int, RankEnvironment]:
         return {
-            rank.number: (
-                secrets.mask_command(rank.process.command, rank.secrets),
-                secrets.mask_environment(rank.process.environ),
+            rank.number: RankEnvironment(
+                secrets.mask_command(rank.process.command, rank.secrets), secrets.mask_environment(rank.process.environ)
             )
             for rank in ranks
         }
+
+
+if _unanswered := [kind.__name__ for kind in requests.REQUESTS.values() if kind not in _ANSWERERS]:
+    raise TypeError(f"Node has no method marked @_answers for {', '.join(_unanswered)}")
+
+
+async def _each(ranks: list[Rank], ask: Callable[[Rank], Awaitable[R]]) -> dict[int, R]:
+    """Asks all ranks at once."""
+    results = await asyncio.gather(*map(ask, ranks))
+    return {rank.number: result for rank, result in zip(ranks, results, strict=True)}
 
 
 async def _traced(rank: Rank, asking: Awaitable[Asked]) -> Asked:

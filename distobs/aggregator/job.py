@@ -5,23 +5,33 @@ from __future__ import annotations
 import time
 
 from distobs.aggregator.cluster.fanout import FanOut, Tally
-from distobs.aggregator.cluster.roster import Roster
+from distobs.aggregator.cluster.process_limits import share_frames
+from distobs.aggregator.cluster.roster import Member, Roster
 from distobs.aggregator.control.coordinator import Coordinator
 from distobs.aggregator.profiles import Profiles
 from distobs.aggregator.progress import Progress
+from distobs.aggregator.roles import AGGREGATOR, Role
 from distobs.aggregator.watch.episodes import Episodes
 from distobs.config import Settings
 from distobs.diagnosis import diagnose
-from distobs.model import scale
 from distobs.model.catalogue import SIZE_BUCKETS
 from distobs.model.findings import Diagnosis
-from distobs.model.snapshot import LostNode, Snapshot, Thresholds
+from distobs.model.scale import policy_for
+from distobs.model.snapshot import Frames, LostNode, RankDetail, RankState, Snapshot, Thresholds
 from distobs.model.spans import Attributes, resource
+from distobs.protocol.requests import Details, States
 
 
 class Job:
-    def __init__(self, settings: Settings, run_id: str, attempt: int, partial: bool) -> None:
-        self.settings, self.run_id, self.partial = settings, run_id, partial
+    """All that this process keeps about one job, used on the event loop. `distobs serve` makes one for each job."""
+
+    def __init__(
+        self, settings: Settings, run_id: str, attempt: int, role: Role = AGGREGATOR, partial: bool = False
+    ) -> None:
+        self.settings = settings
+        self.run_id = run_id
+        self.role = role
+        self.partial = not role.sees_whole_job  # SHIM, as is the parameter
         self.roster = Roster(attempt)
         self.fan_out = FanOut(self.roster)
         self.episodes = Episodes()
@@ -29,7 +39,8 @@ class Job:
         self.profiles = Profiles()
         self.coordinator: Coordinator | None = None  # made by the first request to change the job
         self.dump_sizes: dict[str, Tally] = {}
-        self.started, self.trace_steps_lost = time.time_ns(), 0
+        self.started = time.time_ns()
+        self.trace_steps_lost = 0
         self.lost_aggregator: LostNode | None = None
         self.verdict = diagnose(self.snapshot())
 
@@ -39,27 +50,26 @@ class Job:
 
     @verdict.setter
     def verdict(self, verdict: Diagnosis) -> None:
-        self._verdict, self.judged_at = verdict, time.monotonic()
+        self._verdict = verdict
+        self.judged_at = time.monotonic()
 
     @property
     def all_ranks(self) -> list[int]:
-        """Those that a request without `ranks` is about."""
-        if self.partial:
-            return sorted(rank for member in self.roster.members for rank in member.ranks)
-        return list(range(self.roster.world_size))
+        return self.role.ranks(self.roster)
 
     @property
     def resource(self) -> Attributes:
         return resource(self.run_id, "job")
 
     def snapshot(self) -> Snapshot:
-        (states, lost), settings = self.roster.states(), self.settings
+        states, lost = self.roster.states()
+        settings = self.settings
         return Snapshot(
             run_id=self.run_id,
             world_size=self.roster.world_size,
             attempt=self.roster.attempt,
             cancelled=any(member.digest.cancelled for member in self.roster.members),
-            partial=self.partial,
+            partial=not self.role.sees_whole_job,
             ranks=states,
             lost=[*lost, self.lost_aggregator] if self.lost_aggregator else lost,
             thresholds=Thresholds(
@@ -71,22 +81,34 @@ class Job:
         self, timeout: float, with_stacks: bool = True, ranks: list[int] | None = None
     ) -> Snapshot:
         """In a large job, the fewer the ranks that are asked, the more each tells."""
-        among = {"among": len(ranks)} if ranks and scale.is_large(self.roster.world_size) else {}
-        fetched = await self.fan_out.fetch(
-            "details", ranks or self.all_ranks, timeout, with_stacks=with_stacks, **among
-        )
+        among = len(ranks) if ranks and policy_for(self.roster.world_size).rations_details else 0
+        known_frames: dict[Frames, Frames] = {}
+
+        def shrink(member: Member, reply: list[tuple[RankState, RankDetail]]) -> list[tuple[RankState, RankDetail]]:
+            if member.link.is_remote:
+                share_frames((detail for _, detail in reply), known_frames)
+            return reply
+
+        gathered = await self.fan_out.ask(Details(with_stacks, among), ranks or self.all_ranks, timeout, shrink)
         snapshot = self.snapshot()
-        for rank in fetched.failures:
-            if rank in snapshot.ranks and (member := self.roster.holder(rank)) and rank in member.evidence:
+        for rank in gathered.failures:
+            member = self.roster.holder(rank)
+            if rank in snapshot.ranks and member and rank in member.evidence:
                 snapshot.details[rank] = member.evidence[rank]
-        for state, detail in (pair for result in fetched.results for pair in result):
+        for state, detail in gathered.result:
             if state.rank in snapshot.ranks and state.pid == snapshot.ranks[state.rank].pid:
-                snapshot.ranks[state.rank], snapshot.details[state.rank] = state, detail
+                snapshot.ranks[state.rank] = state
+                snapshot.details[state.rank] = detail
         return snapshot
 
     async def refresh_digests(self, timeout: float) -> None:
         """Fetches what deltas leave out. All nodes are asked at once, so that their trends cover the same steps."""
-        await self.fan_out.fetch("states", self.all_ranks, timeout)
+
+        def hand_to_member(member: Member, states: list[RankState]) -> list[RankState]:
+            member.refresh(states)
+            return []
+
+        await self.fan_out.ask(States(), self.all_ranks, timeout, hand_to_member)
 
     def count_dump(self, kind: str, size: int) -> None:
         self.dump_sizes.setdefault(kind, Tally(SIZE_BUCKETS)).add(size)

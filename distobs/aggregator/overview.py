@@ -7,10 +7,10 @@ import time
 from distobs.aggregator.job import Job
 from distobs.diagnosis.analysis import endings
 from distobs.model import overview as model
-from distobs.model import scale
 from distobs.model.findings import Diagnosis
 from distobs.model.overview import Caveat, NodeStates, Overview
 from distobs.model.ranks import name_ranks, to_runs
+from distobs.model.scale import policy_for
 from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.text import duration, plural
 
@@ -104,15 +104,16 @@ def caveats(job: Job) -> list[Caveat]:
             default=0.0,
         )
         how = ENDINGS.get(job.verdict.state, "ended")
-        what = "This node's ranks ended" if job.partial else f"The job {how}"
+        what = job.role.describe_end(how)
         return [Caveat("ended", f"{what} {duration(max(1.0, age))} ago. This is the last that was seen of it.")]
-    found, size = [], job.roster.world_size
-    stale_after = STALE_SECONDS + scale.busy_seconds(size)
+    found = []
+    policy = policy_for(job.roster.world_size)
+    stale_after = STALE_SECONDS + policy.grace_seconds
     if silent := [member for member in members if now - member.heard_at >= stale_after and not member.has_ended]:
         who = silent[0].digest.host if len(silent) == 1 else plural(len(silent), "node")
         ranks = name_ranks(rank for member in silent for rank in member.ranks)
         since = duration(now - max(member.heard_at for member in silent))
         found.append(Caveat("stale", f"The data is stale: nothing has come from {who} ({ranks}) for {since}."))
-    if members and now - job.judged_at >= STALE_VERDICT_SECONDS + scale.survey_seconds(size):
+    if members and now - job.judged_at >= STALE_VERDICT_SECONDS + policy.refresh_seconds:
         found.append(Caveat("stale", f"The verdict is stale: it was reached {duration(now - job.judged_at)} ago."))
     return found

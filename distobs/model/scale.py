@@ -1,22 +1,43 @@
-"""How the work is paced in a large job, so that the aggregator's share of a core stays about the same."""
+"""How the work is paced by the job's size, so that the aggregator's share of a core stays about the same."""
 
-LARGE_JOB_RANKS = 256  # up to here, everything is sent and judged whole every second
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+LARGE_JOB_RANKS = 256
 
 
-def is_large(ranks: int) -> bool:
+@dataclass(frozen=True)
+class ScalePolicy:
+    """What to do for some number of ranks. The defaults, a small job's, send and judge everything every second."""
+
+    report_seconds: int = 1  # between two reports of one node
+    refresh_seconds: float = 0.0  # between two full refreshes of the digests; 0 if every report is a whole digest
+    grace_seconds: float = 0.0  # added to deadlines, for the time that the aggregator takes to get through all ranks
+    asking_share: float = 1.0  # of a fan-out's time; the rest is for putting the replies together
+    # How often a fan-out gives up on nodes that fall silent. Among many, some node always does.
+    silence_check_seconds: float = float("inf")
+    rations_details: bool = False  # a few ranks are asked first, and the more that are asked, the less each tells
+
+    @property
+    def sends_deltas(self) -> bool:
+        return self.refresh_seconds > 0
+
+
+@lru_cache(maxsize=64)
+def policy_for(ranks: int) -> ScalePolicy:
+    if ranks <= LARGE_JOB_RANKS:
+        return ScalePolicy()
+    return ScalePolicy(
+        report_seconds=max(1, ranks // 8192),
+        refresh_seconds=max(4.0, ranks / 1024),
+        grace_seconds=ranks / 4096,
+        asking_share=0.9,
+        silence_check_seconds=0.5,
+        rations_details=True,
+    )
+
+
+def is_large(ranks: int) -> bool:  # SHIM
     return ranks > LARGE_JOB_RANKS
-
-
-def report_seconds(world_size: int) -> int:
-    """Between two reports of one node."""
-    return max(1, world_size // 8192)
-
-
-def survey_seconds(world_size: int) -> float:
-    """Between two rounds of the rules on whole digests, while nothing stands still."""
-    return max(4.0, world_size / 1024) if is_large(world_size) else 0.0
-
-
-def busy_seconds(world_size: int) -> float:
-    """What is added to deadlines for the time that the aggregator itself takes to get through all ranks."""
-    return world_size / 4096 if is_large(world_size) else 0.0

@@ -8,7 +8,7 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
-from distobs.model import scale
+from distobs.model.scale import policy_for
 from distobs.model.snapshot import RankState
 from distobs.protocol import validation
 from distobs.protocol.wire import Delta, Digest, Position
@@ -26,11 +26,11 @@ class DeltaEncoder:
         self._skipped = 0
 
     def is_due(self, world_size: int) -> bool:
-        return self._skipped + 1 >= scale.report_seconds(world_size)
+        return self._skipped + 1 >= policy_for(world_size).report_seconds
 
     def thin(self, digest: Digest) -> Digest | Delta | None:
         """The digest itself if it has news that a delta cannot carry; None if it is too soon for a delta."""
-        if not scale.is_large(digest.world_size):
+        if not policy_for(digest.world_size).sends_deltas:
             return digest
         ranks = [(_identity_of(s), s.ending and s.ending.gone, list(s.groups)) for s in digest.ranks]
         shape = (replace(digest, ranks=[], details={}, slow_steps=[]), list(digest.details), ranks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from distobs.model.findings import CAUSES, CRITICAL, WARNING
 from distobs.model.ranks import MAX_WORLD_SIZE, Runs
@@ -61,24 +60,7 @@ def check_digest(digest: Digest) -> None:
         check_detail(detail)
 
 
-def check_reply(method: str, asked: list[int], result: Any) -> None:
-    if isinstance(result, dict) and not result.keys() <= set(asked):
-        raise UnsoundError("it speaks for a rank that was not asked")
-    if method == "states":
-        for state in result:
-            check_state(state)
-    elif method == "details":
-        for state, detail in result:
-            check_state(state)
-            check_detail(detail)
-    elif method == "flame":
-        for profile in result.values():
-            _check_profile(profile)
-    elif method == "spans" and not all(spans for rank in result for spans in rank.steps.values()):
-        raise UnsoundError("a step has no span of its own")
-
-
-def _check_profile(profile: Profile) -> None:
+def check_profile(profile: Profile) -> None:
     known = range(len(profile.frames))
     whole = all(count > 0 and places and all(place in known for place in places) for places, count in profile.stacks)
     if not (profile.failure or (profile.stacks and whole)):

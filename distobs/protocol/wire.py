@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
 from msgspec import Raw, Struct
 
@@ -20,7 +20,7 @@ class Digest(Struct, tag=True):
     node: str
     host: str
     port: int
-    epoch: str  # changes when the node's ranks are restarted
+    epoch: str  # the node's generation: it changes when the node's ranks are restarted
     world_size: int
     ranks: list[RankState]
     job: str = ""  # tells two jobs apart
@@ -83,7 +83,7 @@ class Request(Struct, tag=True):
     id: int
     method: str
     ranks: list[int]
-    arguments: dict[str, Any]
+    arguments: object  # a class of requests.py when it is sent, and a dict of its fields when it arrives
     timeout: float
     traceparent: str = ""
 
@@ -91,7 +91,7 @@ class Request(Struct, tag=True):
 class Notice(Struct, tag=True):
     """Aggregator to agent: `say` these lines, `abort` the job, or it is `over`, and these lines sum it up."""
 
-    what: str
+    what: Literal["say", "abort", "over"]
     lines: list[str] = []
     linger: bool = False
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from distobs.agent import tcp_store
 from distobs.agent.node import Node
+from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import LocalLink
 from distobs.config import Settings
 from distobs.diagnosis import job_state
@@ -155,11 +156,11 @@ class Agent(Service):
                 self.uplink.close()
             self.uplink = self.aggregator_url = None
             self.begin_job(
-                self.settings.run_id or run_id or self.node.fact("job") or new_run_id(), attempt, partial=False
+                self.settings.run_id or run_id or self.node.fact("job") or new_run_id(), attempt, roles.AGGREGATOR
             )
             self.watch.tracer.takes_over = self._replaces_one
         elif not leads and self.uplink is None and (self.job.partial or self._rank_0_has_moved()):
-            self.begin_job(self.settings.run_id or self.node.fact("job") or run_id or "unknown", 0, partial=True)
+            self.begin_job(self.settings.run_id or self.node.fact("job") or run_id or "unknown", 0, roles.NODE)
             self.uplink = uplink.Uplink(self.node, self.settings, self._digest, self._welcomed, self._noticed)
         self.node.run_id = self.job.run_id
 

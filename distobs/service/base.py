@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
+from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import Link
 from distobs.aggregator.cluster.roster import RefusedError
 from distobs.aggregator.job import Job
@@ -45,7 +46,7 @@ class Service:
         self.server = Server(self)
         self.stirred = asyncio.Event()  # something has happened that the watch loop should not sleep through
         self._metrics_due_at = 0.0
-        self._watch(Job(settings, "unknown", 0, partial=True))
+        self._watch(Job(settings, "unknown", 0, roles.NODE))
 
     def _note_scrape(self) -> None:
         self.scraped_at = time.monotonic()
@@ -54,9 +55,10 @@ class Service:
     def is_scraped(self) -> bool:
         return self.scraped_at is not None and time.monotonic() - self.scraped_at < SCRAPED_LATELY_SECONDS
 
-    def begin_job(self, run_id: str, attempt: int, partial: bool) -> None:
+    def begin_job(self, run_id: str, attempt: int, role: roles.Role | None = None, partial: bool = False) -> None:
+        role = role or roles.STANDALONE  # SHIM, as are the default and `partial`
         self.job.roster.is_abandoned = True
-        self._watch(Job(self.settings, run_id, attempt, partial))
+        self._watch(Job(self.settings, run_id, attempt, role))
 
     def _watch(self, job: Job) -> None:
         self.job = job
@@ -67,7 +69,7 @@ class Service:
 
     def admit(self, digest: Digest, link: Link) -> Welcome:
         job = self.job
-        if job.partial:
+        if not job.role.sees_whole_job:
             raise RefusedError("this agent is not the aggregator")
         job.roster.accept(digest, link)
         if any(state.ending for state in digest.ranks):
@@ -179,7 +181,7 @@ class Service:
         return self.job.run_id != "unknown" and any(not member.has_ended for member in self.job.roster.members)
 
     async def export_metrics(self) -> None:
-        if exporter.sends("metrics") and not self.job.partial:
+        if exporter.sends("metrics") and self.job.role.sees_whole_job:
             federation.export_job_series(self.job)
 
     def abort(self, lines: list[str]) -> None:

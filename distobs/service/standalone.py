@@ -8,6 +8,7 @@ import os
 import signal
 import time
 
+from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import Link
 from distobs.aggregator.cluster.roster import RefusedError
 from distobs.aggregator.watch.summary import summary
@@ -24,7 +25,7 @@ from distobs.service.run_names import new_run_id
 class Standalone(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, Console("", lambda: None, lambda: None), "serve")
-        self.begin_job(settings.run_id or "unknown", 0, partial=False)
+        self.begin_job(settings.run_id or "unknown", 0, roles.STANDALONE)
         self._job_key: tuple[str, str | None] | None = None
         self._started_at = time.monotonic()
         self.pauses = Pauses()
@@ -46,7 +47,7 @@ class Standalone(Service):
             self._job_key = key
             # If this process replaces another, the agents still know what that one called the run.
             run_id, attempt = digest.resumes or (new_run_id(), 0)
-            self.begin_job(digest.run_id or self.settings.run_id or run_id, max(0, attempt), partial=False)
+            self.begin_job(digest.run_id or self.settings.run_id or run_id, max(0, attempt), roles.STANDALONE)
             age = time.monotonic() - self._started_at
             self.watch.tracer.takes_over = any(state.uptime > age for state in digest.ranks)
             self.console.say([f"watching run {self.job.run_id} with {digest.world_size} ranks"])

@@ -17,10 +17,11 @@ from distobs.config import SettingError, Settings
 from distobs.export import request_spans
 from distobs.host import storage, tasks, tls
 from distobs.host.log import log, tolerating
-from distobs.model import scale
+from distobs.model.scale import policy_for
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import LostNode
 from distobs.protocol.deltas import DeltaEncoder
+from distobs.protocol.requests import read_request
 from distobs.protocol.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Welcome
 from distobs.service import discovery
 
@@ -140,7 +141,7 @@ class Uplink:
     async def _talk(self, url: str, token: str) -> None:
         async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as client:
             # The aggregator of a large job can be busy for seconds, and has half of this time to answer a ping.
-            heartbeat = SILENCE_SECONDS * 2 / 3 + 6 * scale.busy_seconds(self._node.world_size)
+            heartbeat = SILENCE_SECONDS * 2 / 3 + 6 * policy_for(self._node.world_size).grace_seconds
             closing = aiohttp.ClientWSTimeout(ws_close=0.2)
             trust = await self._trust()
             connecting = client.ws_connect(url + LINK_ROUTE, heartbeat=heartbeat, timeout=closing, ssl=trust)
@@ -169,7 +170,8 @@ class Uplink:
     async def _answer(self, request: Request) -> None:
         try:
             with request_spans.resumed(request.traceparent, self._node.telemetry.node_resource(self._node.run_id)):
-                result = await self._node.answer(request.method, request.ranks, request.arguments, request.timeout)
+                asked = read_request(request.method, request.arguments)
+                result = await self._node.reply_to(asked, request.ranks, request.timeout)
             reply = Reply(request.id, msgspec.Raw(msgspec.msgpack.encode(result)))
         except Exception as error:
             log.warning("the request %s has failed", request.method, exc_info=error)

@@ -17,6 +17,7 @@ from distobs import config
 from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.control import knobs
 from distobs.aggregator.control.coordinator import Change, Coordinator
+from distobs.aggregator.roles import STANDALONE
 from distobs.model.snapshot import Channel, Ending, RankState
 from distobs.protocol.deltas import DeltaEncoder
 from distobs.protocol.wire import Delta, Digest
@@ -108,7 +109,7 @@ def test_changes_are_no_longer_followed_once_serve_has_moved_on_to_another_job()
         coordinator, change = Coordinator(service.job.fan_out, said.append), Change("knob", {}, "knob lr = 1", 0)
         following = asyncio.gather(coordinator._follow(change), knobs._say_when_lost(coordinator, 0, {"lr"}))
         await asyncio.sleep(0)
-        service.begin_job("next", 0, partial=False)
+        service.begin_job("next", 0, STANDALONE)
         await asyncio.wait_for(following, 60)
         assert change.state == "abandoned" and not any("restarted" in line for line in said)
 

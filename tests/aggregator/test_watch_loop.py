@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from distobs import config
 from distobs.aggregator.incidents import bundle
+from distobs.aggregator.roles import STANDALONE
 from distobs.aggregator.watch import webhook
 from distobs.aggregator.watch.episodes import MAX_REMEMBERED, REPEATS_FOR_ROUTINE
 from distobs.diagnosis import diagnose
@@ -238,7 +239,7 @@ def test_serve_keeps_no_task_for_a_past_job_yet_delivers_its_findings(monkeypatc
     async def serve():
         service = Standalone(config.load({"DISTOBS_WEBHOOK": "http://127.0.0.1/never-connected-to"}))
         for number in range(20):
-            service.begin_job(f"run-{number}", 0, partial=False)
+            service.begin_job(f"run-{number}", 0, STANDALONE)
             finding = Finding(kind="rank_died", severity="critical", ranks=[0], summary="")
             service.watch.webhook.post("found", service.job.run_id, finding, None)
         await service.watch.webhook.flush(60)

@@ -82,7 +82,7 @@ def message_seeds():
 
 def messages(data, folder):
     """A list of what agents send. What the roster accepts must not stop the rules, the metrics or the overview."""
-    job, sent = Job(config.load({}), "fuzz", 0, partial=False), trees.decode(data)
+    job, sent = Job(config.load({}), "fuzz", 0), trees.decode(data)
     link, node = SimpleNamespace(address="127.0.0.1", closed=False), ""
     for frame in map(trees.encode, sent[:8]) if isinstance(sent, list) else [data]:
         try:

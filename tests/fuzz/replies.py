@@ -24,6 +24,7 @@ from distobs.diagnosis import diagnose
 from distobs.host import tasks
 from distobs.model.findings import Finding
 from distobs.protocol import deltas
+from distobs.protocol.requests import read_request
 from distobs.protocol.wire import Delta, Digest, Reply, Request
 from distobs.web import server
 from distobs.web.context import CONTEXT, Frontend
@@ -112,7 +113,7 @@ def _link(answer):
 
 
 def job_of(case):
-    job = Job(config.load({}), "fuzz", 0, partial=False)
+    job = Job(config.load({}), "fuzz", 0)
     for digest, results, positions in zip(case.digests, case.results, [*case.positions, None, None], strict=False):
         link = _link(lambda request, results=results: asyncio.sleep(0, results.get(topic(request))))
         with contextlib.suppress(RefusedError):
@@ -167,12 +168,14 @@ async def _record(folder):
     node, cases = Node(folder, lambda: None, print), []
     node.scan()
     for asker in (*PAGES, *LOOPS):
-        job, whole = Job(config.load({}), "fuzz", 0, partial=False), node.digest(None)
+        job, whole = Job(config.load({}), "fuzz", 0), node.digest(None)
         case = Case(asker, [msgspec.structs.replace(whole, node=str(s.rank), ranks=[s]) for s in whole.ranks], [{}, {}])
         for digest, results in zip(case.digests, case.results, strict=True):
 
             async def answer(request, results=results):
-                result = await node.answer(request.method, request.ranks, request.arguments, request.timeout)
+                result = await node.reply_to(
+                    read_request(request.method, request.arguments), request.ranks, request.timeout
+                )
                 results[topic(request)] = msgspec.Raw(trees.encode(result))
                 return results[topic(request)]
 

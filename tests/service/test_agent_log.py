@@ -13,10 +13,12 @@ import pytest
 from distobs import config
 from distobs.agent.metrics import collectors
 from distobs.aggregator.cluster.links import LocalLink
+from distobs.aggregator.roles import STANDALONE
 from distobs.host import tasks
 from distobs.host.log import log
 from distobs.model.snapshot import RankState
 from distobs.probe.agent_process import AgentProcess
+from distobs.protocol.requests import Metrics
 from distobs.protocol.wire import Answer, Digest
 from distobs.service import log_file
 from distobs.service.standalone import Standalone
@@ -151,7 +153,7 @@ def test_a_collector_and_a_page_that_fail_leave_their_reasons(node, logged, monk
         node.rank(0)
         agent = await node.agent(DISTOBS_BIND="127.0.0.1")
         monkeypatch.setattr(collectors, "_steps", mock.AsyncMock(side_effect=KeyError("no such cell")))
-        await agent.node.answer("metrics", [0], {"openmetrics": False, "node": True}, 1)
+        await agent.node.reply_to(Metrics(openmetrics=False, node=True), [0], 1)
         await agent.server.start(None)
         port = await agent.server.listen(0)
         agent.job.snapshot = break_down
@@ -173,7 +175,7 @@ def test_under_serve_a_jobs_profile_is_not_served_as_the_next_jobs():
         statuses = []
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as client:
             for paths in (["/profile", "/ranks/0/profile.json"], ["/ranks/0/profile.json"]):
-                service.begin_job("run", 0, partial=False)
+                service.begin_job("run", 0, STANDALONE)
                 service.job.roster.accept(Digest("a", "host", 1, "", 1, [RankState(0)]), LocalLink(None))
                 service.job.fan_out.handler = mock.AsyncMock(return_value={0: Answer(200, b"{}")})
                 for path in paths:

@@ -6,15 +6,15 @@ import math
 import random
 import threading
 import time
-from types import SimpleNamespace
 
 from distobs import config
+from distobs.aggregator.cluster.links import LocalLink
 from distobs.model.snapshot import RankState, Window
 from distobs.protocol.wire import Digest
 from distobs.service.standalone import Standalone
 
 SECONDS = 90
-_LINK = SimpleNamespace(send=lambda _: asyncio.sleep(0), address="", closed=False)
+_LINK = LocalLink(None)
 
 
 def _state(rank, host, step, slow, noise):

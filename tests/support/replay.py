@@ -46,7 +46,7 @@ class ShownJob(Job):
 
     def __init__(self, settings):
         self.shown = Snapshot("replayed", 0)
-        super().__init__(settings, "replayed", 0, partial=False)
+        super().__init__(settings, "replayed", 0)
         self.roster = ShownRoster()
 
     def snapshot(self):

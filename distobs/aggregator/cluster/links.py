@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from typing import Any, Protocol
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
-from distobs.agent.node import RESULT_TYPES, Node
+from distobs.agent.node import Node
 from distobs.export.request_spans import traceparent
 from distobs.host.log import tolerating
-from distobs.protocol import validation
+from distobs.protocol.requests import NodeRequest
 from distobs.protocol.wire import Downward, Reply, Request
+
+R = TypeVar("R")
 
 
 class LinkError(Exception):
@@ -22,41 +24,44 @@ class LinkError(Exception):
         self.reason = reason
 
 
-class Link(Protocol):
-    address: str
-    closed: bool
-
-    async def ask(self, method: str, ranks: list[int], arguments: dict[str, Any], timeout: float) -> Any: ...
-
-    async def send(self, message: Downward) -> None: ...
-
-
 class LocalLink:
+    """To the node of this very process, which cannot fall out of sight and whose reports need no check."""
+
+    is_remote = False
     address = ""
     closed = False
 
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    async def ask(self, method: str, ranks: list[int], arguments: dict[str, Any], timeout: float) -> Any:
-        return await self._node.answer(method, ranks, arguments, timeout)
+    async def ask(self, request: NodeRequest[R], ranks: list[int], timeout: float) -> R:
+        return await self._node.reply_to(request, ranks, timeout)
 
     async def send(self, message: Downward) -> None:
         """The aggregator's own node hears everything first-hand."""
 
+    def stop_waiting(self) -> None:
+        """Its replies are always waited for."""
+
 
 class RemoteLink:
+    """To another node's agent, on the event loop. Owns the requests that wait for a reply over its socket."""
+
+    is_remote = True
+
     def __init__(self, socket: web.WebSocketResponse, address: str) -> None:
-        self.address, self.closed = address, False
+        self.address = address
+        self.closed = False
         self._socket = socket
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply | None]] = {}
 
-    async def ask(self, method: str, ranks: list[int], arguments: dict[str, Any], timeout: float) -> Any:
+    async def ask(self, request: NodeRequest[R], ranks: list[int], timeout: float) -> R:
         number = next(self._numbers)
-        waiting = self._waiting[number] = asyncio.get_running_loop().create_future()
+        waiting = asyncio.get_running_loop().create_future()
+        self._waiting[number] = waiting
         try:
-            await self.send(Request(number, method, ranks, arguments, timeout, traceparent()))
+            await self.send(Request(number, request.method, ranks, request, timeout, traceparent()))
             reply = None if self.closed else await waiting
         finally:
             del self._waiting[number]
@@ -64,16 +69,15 @@ class RemoteLink:
             raise LinkError("unreachable", f"its node's agent {'is not connected' if self.closed else 'is silent'}")
         if reply.error:
             raise LinkError("error", reply.error)
-        result = msgspec.msgpack.decode(reply.result, type=RESULT_TYPES[method])
-        validation.check_reply(method, ranks, result)
-        return result
+        return request.read_reply(reply.result, ranks)
 
     async def send(self, message: Downward) -> None:
         with tolerating("a message cannot be sent to an agent", OSError):
             await self._socket.send_bytes(msgspec.msgpack.encode(message))
 
     def deliver(self, reply: Reply) -> None:
-        if (waiting := self._waiting.get(reply.id)) and not waiting.done():
+        waiting = self._waiting.get(reply.id)
+        if waiting and not waiting.done():
             waiting.set_result(reply)
 
     def close(self) -> None:
@@ -84,3 +88,6 @@ class RemoteLink:
         for waiting in self._waiting.values():
             if not waiting.done():
                 waiting.set_result(None)
+
+
+Link = LocalLink | RemoteLink

@@ -10,8 +10,8 @@ from functools import cached_property
 from distobs.aggregator.cluster import process_limits
 from distobs.aggregator.cluster.links import Link
 from distobs.host.log import log
-from distobs.model import scale
 from distobs.model.ranks import MAX_WORLD_SIZE, name_ranks
+from distobs.model.scale import policy_for
 from distobs.model.snapshot import LostNode, RankDetail, RankState
 from distobs.protocol import deltas, validation
 from distobs.protocol.wire import PROTOCOL, Delta, Digest
@@ -23,8 +23,10 @@ class RefusedError(Exception):
     pass
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
+    """One node, from one whole digest of it until the next."""
+
     link: Link
     digest: Digest  # the last whole one; `states` has the ranks as they are now
     heard_at: float
@@ -56,11 +58,15 @@ class Member:
     @cached_property
     def patience(self) -> float:
         """After this long without a report, nothing is known of its living ranks."""
-        return FRESH_SECONDS + scale.busy_seconds(self.digest.world_size)
+        return FRESH_SECONDS + policy_for(self.digest.world_size).grace_seconds
 
     @property
     def is_fresh(self) -> bool:
         return not self.link.closed and time.monotonic() - self.heard_at < self.patience
+
+    @property
+    def is_out_of_sight(self) -> bool:
+        return bool(self.link.address) and not self.is_fresh
 
     @cached_property
     def has_ended(self) -> bool:
@@ -89,7 +95,7 @@ class Roster:
     def is_complete(self) -> bool:
         """Every rank has a node, and no node's living ranks are out of sight."""
         return len(self._holders) >= self.world_size and all(
-            member.is_fresh or member.has_ended or not member.link.address for member in self.members
+            member.has_ended or not member.is_out_of_sight for member in self.members
         )
 
     @property
@@ -109,7 +115,7 @@ class Roster:
 
     def falling_silent(self) -> list[Member]:
         """Also those that have missed two reports which the others made, for that is not this process being busy."""
-        members, gap = self.members, max(FRESH_SECONDS, 2 * scale.report_seconds(self.world_size))
+        members, gap = self.members, max(FRESH_SECONDS, 2 * policy_for(self.world_size).report_seconds)
         usual = statistics.median(member.heard_at for member in members) if members else 0.0
         return [member for member in members if not member.is_fresh or member.heard_at < usual - gap]
 
@@ -146,7 +152,7 @@ class Roster:
         self._members[digest.node] = Member(link, digest, time.monotonic(), attempt, evidence, stillness)
         if known is None or (known.attempt, known.digest.world_size) != (attempt, digest.world_size):
             self._world_size = None
-        if link.address and scale.is_large(digest.world_size):
+        if link.address and policy_for(digest.world_size).sends_deltas:
             process_limits.collect_seldom()
 
     def accept_delta(self, node: str, delta: Delta, link: Link) -> bool:
@@ -179,7 +185,7 @@ class Roster:
         lost = []
         for member in self.members:
             reported = member.states
-            if member.is_fresh or not member.link.address:
+            if not member.is_out_of_sight:
                 states.update(zip(member.ranks, reported, strict=True))
                 continue
             states |= {state.rank: state for state in reported if state.ending is not None}

@@ -14,6 +14,7 @@ from distobs.export.points import points
 from distobs.export.prometheus import Samples, arrange
 from distobs.host.addresses import own_url
 from distobs.model.catalogue import MAX_LISTED_RANKS, STATUSES
+from distobs.protocol.requests import Metrics
 from distobs.protocol.wire import JOB_STATES
 
 
@@ -21,9 +22,9 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     samples, snapshot = Samples(job.run_id), job.snapshot()
     for rank in down:
         samples.of(rank).add("rank_up", 0)
-    if not job.partial and all(member.link.address for member in job.roster.members):  # `distobs serve` has no node
+    if not job.role.has_node:
         exporter.add_counters(samples, "aggregator")
-    if job.partial or not snapshot.world_size:
+    if not job.role.sees_whole_job or not snapshot.world_size:
         return samples
     states, state = snapshot.ranks.values(), "failed" if job.verdict.state == "failed" else job_state(snapshot)
     failed = sum(endings.failed(each.ending) for each in states) if state != "cancelled" else 0
@@ -65,10 +66,9 @@ def _pages_url(job: Job) -> str | None:
 
 async def federate(job: Job, ranks: list[int], timeout: float, openmetrics: bool, whole: bool = True) -> list[bytes]:
     """The ranks' series; if `whole`, also their nodes' and the job's."""
-    fetched = await job.fan_out.fetch("metrics", ranks, timeout, openmetrics=openmetrics, node=whole)
-    pieces = [piece for result in fetched.results for piece in result]
-    own = _job_series(job, fetched.failures).render(openmetrics)
-    return arrange([piece for piece in own if whole or piece.name == "distobs_rank_up"] + pieces, openmetrics)
+    gathered = await job.fan_out.ask(Metrics(openmetrics, node=whole), ranks, timeout)
+    own = _job_series(job, gathered.failures).render(openmetrics)
+    return arrange([piece for piece in own if whole or piece.name == "distobs_rank_up"] + gathered.result, openmetrics)
 
 
 async def node_metrics(job: Job, node: str, timeout: float, openmetrics: bool) -> list[bytes]:
@@ -79,7 +79,7 @@ async def node_metrics(job: Job, node: str, timeout: float, openmetrics: bool) -
 
 def _orphans(job: Job) -> list[int]:
     holders = {rank: job.roster.holder(rank) for rank in job.all_ranks}
-    return [rank for rank, member in holders.items() if not member or (member.link.address and not member.is_fresh)]
+    return [rank for rank, member in holders.items() if not member or member.is_out_of_sight]
 
 
 def export_job_series(job: Job) -> None:

@@ -10,9 +10,10 @@ from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.triage.focus import find_focus, is_borne_out
 from distobs.diagnosis.triage.suspicion import Suspicion, suspicion
 from distobs.diagnosis.wording import own_frames
-from distobs.model import scale
 from distobs.model.findings import Finding
+from distobs.model.scale import policy_for
 from distobs.model.snapshot import Frames, RankDetail, SingledOut, Snapshot
+from distobs.protocol.requests import SampleStacks
 
 FETCH_SECONDS = 3.0
 EAGER_SECONDS = 7.0  # most thresholds fall within this; afterwards the pauses double
@@ -50,7 +51,7 @@ class Evidence:
             done = time.monotonic()
             self._began_at = now if changed else self._began_at
             self._refresh_at = done + min(LONGEST_PAUSE_SECONDS, max(0.8, done - self._began_at - EAGER_SECONDS))
-            longest_rest = 5.0 + scale.survey_seconds(snapshot.world_size)
+            longest_rest = 5.0 + policy_for(snapshot.world_size).refresh_seconds
             self._rested_at = done + (0.0 if focused else min(longest_rest, (done - now) / _BUSY_SHARE - 1.5))
             self._suspicion, self._details, self._singled_out = current, snapshot.details, snapshot.singled_out
         else:
@@ -61,16 +62,16 @@ class Evidence:
 
     async def everything(self, with_stacks: bool = True) -> Snapshot:
         self._details = {}  # two sets of them may not fit
-        size = len(self._job.all_ranks)
-        timeout = (FETCH_SECONDS + scale.busy_seconds(size)) * self._leeway
+        policy = policy_for(len(self._job.all_ranks))
+        timeout = (FETCH_SECONDS + policy.grace_seconds) * self._leeway
         snapshot = await self._job.detailed_snapshot(timeout, with_stacks)
-        if scale.is_large(size) and any(state.rank not in snapshot.details for state in View(snapshot).living):
+        if policy.rations_details and any(state.rank not in snapshot.details for state in View(snapshot).living):
             self._leeway = min(MOST_LEEWAY, 2 * self._leeway)
         return snapshot
 
     async def _focused(self, digests: Snapshot, current: Suspicion) -> Snapshot | None:
         """With the details of only a few ranks of a large job, if those explain why it stands still."""
-        if current.ended or current.uneven or not scale.is_large(len(digests.ranks)):
+        if current.ended or current.uneven or not policy_for(len(digests.ranks)).rations_details:
             return None
         if (focus := find_focus(digests)) is None:
             return None
@@ -89,11 +90,10 @@ class Evidence:
         new = [rank for rank in slow if rank not in self._hot_spots][:1]
         if not new:
             return False
-        fetched = await self._job.fan_out.fetch("samples", [*new, *slow[new[0]]], FETCH_SECONDS, count=SAMPLES)
+        gathered = await self._job.fan_out.ask(SampleStacks(SAMPLES), [*new, *slow[new[0]]], FETCH_SECONDS)
         shares = {
             rank: Counter({frames: count / len(samples) for frames, count in Counter(map(own_frames, samples)).items()})
-            for result in fetched.results
-            for rank, samples in result.items()
+            for rank, samples in gathered.result.items()
         }
         excess = shares.pop(new[0], Counter()) - next(iter(shares.values()), Counter())
         self._hot_spots[new[0]] = [frames for frames, share in excess.most_common(2) if frames and share >= 0.15]
@@ -103,8 +103,8 @@ class Evidence:
 
 def _is_spreading(digests: Snapshot, current: Suspicion) -> bool:
     """A large job's stall is so new that the next deltas may yet single out a few ranks."""
-    if current.ended or current.uneven or not scale.is_large(len(digests.ranks)):
+    if current.ended or current.uneven or not policy_for(len(digests.ranks)).rations_details:
         return False
     view = View(digests)
     longest = max(max(state.idle, state.stopped_for) for state in view.living)
-    return longest < view.stall_seconds(view.pace) + scale.report_seconds(digests.world_size) + 1
+    return longest < view.stall_seconds(view.pace) + policy_for(digests.world_size).report_seconds + 1

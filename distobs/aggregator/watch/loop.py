@@ -105,7 +105,7 @@ class Watch:
 
     def _deserves_a_bundle(self, news: list[Episode], failed: bool) -> bool:
         findings = [episode.finding for episode in news]
-        orphaned = self._job.partial and any(finding.kind == "node_unreachable" for finding in findings)
+        orphaned = not self._job.role.sees_whole_job and any(each.kind == "node_unreachable" for each in findings)
         # A bundle from before the end has the stacks and flight recorders of living ranks, which a later one lacks.
         unsaved = failed and not any(episode.incident for episode in self._episodes.open)
         return orphaned or unsaved or any(finding.severity == CRITICAL for finding in findings)
@@ -120,7 +120,7 @@ class Watch:
             snapshot = msgspec.structs.replace(snapshot, details=details)
         content = await incidents.gather(job, snapshot, verdict)
         folder = incidents.run_folder(job.settings.state_dir, job.run_id)
-        suffix = f"-{self._node}" if job.partial else ""
+        suffix = job.role.bundle_suffix(self._node)
         saving = partial(incidents.save, content, folder, job.settings.keep_incidents, suffix)
         try:
             self.last_incident = await storage.call(job.settings.state_dir, saving, SAVE_SECONDS)

@@ -6,7 +6,7 @@ import time
 
 from distobs.aggregator.job import Job
 from distobs.diagnosis.analysis.view import View
-from distobs.model import scale
+from distobs.model.scale import policy_for
 from distobs.model.snapshot import Snapshot
 
 SURVEY_FETCH_SECONDS = 3.0
@@ -25,8 +25,8 @@ class Pacing:
     async def is_due(self) -> bool:
         """Takes a moment for each node and none for its ranks. Now and then it has the nodes send whole digests."""
         roster, now = self._job.roster, time.monotonic()
-        size = roster.world_size
-        if self._job.partial or not scale.is_large(size):
+        policy = policy_for(roster.world_size)
+        if not (self._job.role.sees_whole_job and policy.sends_deltas):
             return True
         members, self._round_began = roster.members, time.process_time()
         stillness = max(member.stillness for member in members)
@@ -37,12 +37,12 @@ class Pacing:
         stalled, all_report, _ = signs
         unexplained = not any(finding.costs_everything for finding in self._job.verdict.findings)
         eager = stalled and unexplained and now - self._changed_at < EAGER_SECONDS
-        pause = scale.survey_seconds(size)
+        pause = policy.refresh_seconds
         # A survey would be in the way of a stall that is beginning, and trends do not change while one lasts.
         put_off = EAGER_SECONDS if stillness >= self._stall_seconds / 2 else 0.0
         if now - self._surveyed_at >= pause + put_off and not eager and (unexplained or not stalled):
             self._surveyed_at = now
-            await self._job.refresh_digests(SURVEY_FETCH_SECONDS + scale.busy_seconds(size))
+            await self._job.refresh_digests(SURVEY_FETCH_SECONDS + policy.grace_seconds)
             return True
         rest = self._round_seconds if eager else max(pause / 2, RESTS_PER_ROUND * self._round_seconds)
         return (stalled or not all_report) and now - self._judged_at >= rest

@@ -10,7 +10,6 @@ from distobs.aggregator.watch.loop import Watch, doctor_command
 from distobs.diagnosis import job_state
 from distobs.model.findings import CRITICAL
 from distobs.model.overview import PHASE_NAMES
-from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, plural, printable
 
@@ -40,9 +39,7 @@ def summary(job: Job, watch: Watch) -> list[str]:
     snapshot = job.snapshot()
     state = "was aborted" if watch.aborted else ENDINGS.get(job_state(snapshot), "still has running ranks")
     uptime = max((each.uptime for each in snapshot.ranks.values()), default=0.0)
-    ranks = (
-        f"{name_ranks(snapshot.ranks)} of {snapshot.world_size}" if job.partial else plural(snapshot.world_size, "rank")
-    )
+    ranks = job.role.describe_ranks(snapshot)
     restarts = f", {plural(snapshot.attempt, 'restart')}" if snapshot.attempt else ""
     lines = [f"run {job.run_id} {state} after {duration(uptime)} ({ranks}{restarts})"]
     lines += pace_lines(snapshot)
@@ -57,7 +54,7 @@ def summary(job: Job, watch: Watch) -> list[str]:
     if lost := [f"{duration(seconds)} to {cause}" for cause, seconds in losses[:3] if seconds >= 1]:
         lines.append(f"Lost: {', '.join(lost)}.")
     if not episodes:
-        lines.append("The aggregator's node has the job's findings." if job.partial else "Nothing was found.")
+        lines.append(job.role.no_findings)
     if watch.last_incident:
         lines.append(f"Evidence: {doctor_command(watch.last_incident)}")
     return [printable(line).replace("\n", " ") for line in (lines[0], *(f"  {line}" for line in lines[1:]))]

@@ -1,0 +1,298 @@
+"""What the aggregator can ask of a node. Each class has a request's arguments, its result and what counts as failure.
+
+`method` and the fields, in their order, go over the wire to agents of other releases. `agent/node.py` answers each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from itertools import chain
+from typing import Any, ClassVar, Generic, NamedTuple, TypedDict, TypeVar, get_args
+
+import msgspec
+
+from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
+from distobs.model.spans import RankSpans
+from distobs.protocol import validation
+from distobs.protocol.validation import UnsoundError
+from distobs.protocol.wire import Answer, Piece, Profile
+
+R = TypeVar("R")
+T = TypeVar("T")
+REQUESTS: dict[str, type[NodeRequest[Any]]] = {}  # by method; a class is entered as it is declared
+
+
+class NodeRequest(msgspec.Struct, Generic[R], frozen=True, forbid_unknown_fields=True):
+    """A request about some ranks, to which each node replies with an R."""
+
+    method: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "method" in vars(cls):
+            REQUESTS[cls.method] = cls
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        """R, as the class statement gives it."""
+        base = vars(cls)["__orig_bases__"][0]
+        return get_args(base)[0]
+
+    @property
+    def endpoint(self) -> str:
+        """Its label in the metrics and spans of a fan-out."""
+        return self.method
+
+    def read_reply(self, encoded: msgspec.Raw, asked: list[int]) -> R:
+        """Raises ValueError if it is not a valid reply about those ranks."""
+        reply: R = _reply_decoder(self.method).decode(encoded)
+        self.check(reply, asked)
+        return reply
+
+    def check(self, reply: R, asked: list[int]) -> None:
+        """Raises UnsoundError if a reply from another process breaks what its readers take for granted."""
+
+    def merge(self, replies: list[R]) -> R:
+        """All nodes' replies as one."""
+        raise NotImplementedError
+
+    def take_failures(self, result: R) -> dict[int, Answer]:
+        """The ranks that failed although their node replied. Their entries may be taken out of the result."""
+        return {}
+
+    def left_out(self, result: R, asked: list[int]) -> set[int]:
+        """The ranks that should be in the result, and are not."""
+        return set()
+
+
+@cache
+def _reply_decoder(method: str) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(REQUESTS[method].reply_type())
+
+
+def read_request(method: str, arguments: object) -> NodeRequest[Any]:
+    """Raises ValueError for one that this release does not know."""
+    if method not in REQUESTS:
+        raise ValueError(f"this agent does not know the request {method!r}")
+    request: NodeRequest[Any] = msgspec.convert(arguments, REQUESTS[method])
+    return request
+
+
+class ListRequest(NodeRequest[list[T]], frozen=True):
+    """Each node replies with a list, and the result has the items of all."""
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return list[super().reply_type()]  # type: ignore[misc]
+
+    def merge(self, replies: list[list[T]]) -> list[T]:
+        return list(chain.from_iterable(replies))
+
+
+class PerRankRequest(NodeRequest[dict[int, T]], frozen=True):
+    """Each rank gives a T. A rank that was asked is either in the result or among the failures."""
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return dict[int, super().reply_type()]  # type: ignore[misc]
+
+    def check(self, reply: dict[int, T], asked: list[int]) -> None:
+        if not reply.keys() <= set(asked):
+            raise UnsoundError("it speaks for a rank that was not asked")
+
+    def merge(self, replies: list[dict[int, T]]) -> dict[int, T]:
+        merged: dict[int, T] = {}
+        for reply in replies:
+            merged |= reply
+        return merged
+
+    def left_out(self, result: dict[int, T], asked: list[int]) -> set[int]:
+        return set(asked).difference(result)
+
+
+def _take_failed_answers(answers: dict[int, Answer]) -> dict[int, Answer]:
+    failed = [rank for rank, answer in answers.items() if answer.reason]
+    return {rank: answers.pop(rank) for rank in failed}
+
+
+class Metrics(ListRequest[Piece], frozen=True):
+    """The ranks' series, rendered."""
+
+    method = "metrics"
+    openmetrics: bool
+    node: bool  # also the series of the node and its agent
+
+
+class States(ListRequest[RankState], frozen=True):
+    """The ranks' whole states, of which a delta has only a part."""
+
+    method = "states"
+
+    def check(self, reply: list[RankState], asked: list[int]) -> None:
+        for state in reply:
+            validation.check_state(state)
+
+
+class Details(ListRequest[tuple[RankState, RankDetail]], frozen=True, omit_defaults=True):
+    """What the rules need in order to explain a stall."""
+
+    method = "details"
+    with_stacks: bool
+    among: int = 0  # how many ranks are asked in all; 0 for the whole job
+
+    def check(self, reply: list[tuple[RankState, RankDetail]], asked: list[int]) -> None:
+        for state, detail in reply:
+            validation.check_state(state)
+            validation.check_detail(detail)
+
+
+class TakeStacks(ListRequest[tuple[list[int], Stacks]], frozen=True):
+    """The stacks of all threads. Each node groups its own ranks that stand at the same lines."""
+
+    method = "stacks"
+
+    def take_failures(self, result: list[tuple[list[int], Stacks]]) -> dict[int, Answer]:
+        """They stay in the result too, since a rank that has crashed still has stacks."""
+        failures: dict[int, Answer] = {}
+        for ranks, stacks in result:
+            if stacks.error:
+                reason = "dead" if stacks.source == "crash" else "error"
+                failures |= dict.fromkeys(ranks, Answer.failure(reason, stacks.error))
+        return failures
+
+
+class SampleStacks(PerRankRequest[list[Frames]], frozen=True):
+    """The training thread's stack, several times over."""
+
+    method = "samples"
+    count: int
+
+
+class Flame(PerRankRequest[Profile], frozen=True):
+    """Where the training thread spends the next few seconds."""
+
+    method = "flame"
+    seconds: int
+
+    def check(self, reply: dict[int, Profile], asked: list[int]) -> None:
+        super().check(reply, asked)
+        for profile in reply.values():
+            validation.check_profile(profile)
+
+    def take_failures(self, result: dict[int, Profile]) -> dict[int, Answer]:
+        failures = {rank: profile.failure for rank, profile in result.items() if profile.failure}
+        for rank in failures:
+            del result[rank]
+        return failures
+
+
+class CallHandler(PerRankRequest[Answer], frozen=True):
+    """What a handler of torch's worker server says."""
+
+    method = "handler"
+    name: str
+    query: str = ""
+    body: bytes = b""
+
+    @property
+    def endpoint(self) -> str:
+        return self.name
+
+    def take_failures(self, result: dict[int, Answer]) -> dict[int, Answer]:
+        return _take_failed_answers(result)
+
+
+class SendControl(PerRankRequest[Answer], frozen=True):
+    """Hands a control message to the ranks. The agent passes it on unread."""
+
+    method = "control"
+    message: Mapping[str, object]
+
+    def take_failures(self, result: dict[int, Answer]) -> dict[int, Answer]:
+        return _take_failed_answers(result)
+
+
+class ReadSlot(PerRankRequest[object], frozen=True):
+    """A document in the rank's file, or None if it has written none. The agent passes it on unread."""
+
+    method = "slot"
+    name: str
+
+    @property
+    def endpoint(self) -> str:
+        return self.name
+
+
+class _Row(TypedDict):  # SHIM
+    step: int
+    dump_index: int
+    name: str
+    kind: str
+    tags: str
+    bytes: int
+    file: str | None
+    stats: dict[str, Any] | None
+
+
+class Listing(TypedDict):  # SHIM
+    rows: list[_Row]
+    more: bool
+    error: str
+
+
+class ListDumps(PerRankRequest[Listing], frozen=True):
+    """The latest tensors that the ranks have dumped."""
+
+    method = "dumps"
+    capture: str | None  # None for the script's own dumper
+    containing: str
+
+
+class RankEnvironment(NamedTuple):
+    command: list[str]
+    variables: dict[str, str]
+
+
+class ReadEnvironment(PerRankRequest[RankEnvironment], frozen=True):
+    """The command line and the variables, masked."""
+
+    method = "environment"
+
+
+StoreKeys = list[tuple[str, str]] | str | None  # keys and values; or why they cannot be had; or there is no TCPStore
+
+
+class ListStore(NodeRequest[StoreKeys], frozen=True):
+    """The keys of the job's store."""
+
+    method = "store"
+
+    def merge(self, replies: list[StoreKeys]) -> StoreKeys:
+        return replies[0] if replies else None
+
+
+class StepSpans(ListRequest[RankSpans], frozen=True):
+    """The spans of some steps."""
+
+    method = "spans"
+    ids: tuple[str, int, str]  # the fields of StepIds
+    steps: list[int]
+    unended: str | None
+    export: bool
+
+    def check(self, reply: list[RankSpans], asked: list[int]) -> None:
+        if not all(spans for rank in reply for spans in rank.steps.values()):
+            raise UnsoundError("a step has no span of its own")
+
+
+class BusyRank(NamedTuple):
+    seconds: float
+    rank: int
+
+
+class Busiest(ListRequest[BusyRank], frozen=True):
+    """The ranks of each node that were busy for longest in one step."""
+
+    method = "busiest"
+    step: int
