@@ -6,7 +6,6 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,8 +22,10 @@ from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
 from distobs.host import source_text
 from distobs.model import secrets
+from distobs.model import stacks as model_stacks
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
+from distobs.model.stacks import StackGroup
 from distobs.protocol import requests
 from distobs.protocol.requests import BusyRank, Listing, RankEnvironment
 from distobs.protocol.wire import Answer, Digest, Piece, Profile
@@ -33,7 +34,6 @@ R = TypeVar("R")
 Asked = TypeVar("Asked", Stacks, Answer)
 Answerer = Callable[["Node", Any, list[Rank], float], Awaitable[R]]
 _ANSWERERS: dict[type[requests.NodeRequest[Any]], Answerer[Any]] = {}
-_place_of = attrgetter("file", "line")
 
 
 def _answers(kind: type[requests.NodeRequest[R]]) -> Callable[[Answerer[R]], Answerer[R]]:
@@ -133,11 +133,9 @@ class Node(Census):
         return results
 
     @_answers(requests.TakeStacks)
-    async def _stacks(
-        self, request: requests.TakeStacks, ranks: list[Rank], timeout: float
-    ) -> list[tuple[list[int], Stacks]]:
+    async def _stacks(self, request: requests.TakeStacks, ranks: list[Rank], timeout: float) -> list[StackGroup]:
         taken = await _each(ranks, lambda rank: _traced(rank, stacks.take(rank, self._spy, timeout)))
-        return group_stacks([([number], found) for number, found in taken.items()])
+        return model_stacks.group_stacks(taken)
 
     @_answers(requests.CallHandler)
     async def _handler(self, request: requests.CallHandler, ranks: list[Rank], timeout: float) -> dict[int, Answer]:
@@ -215,12 +213,5 @@ async def _traced(rank: Rank, asking: Awaitable[Asked]) -> Asked:
         return result
 
 
-def group_stacks(groups: list[tuple[list[int], Stacks]]) -> list[tuple[list[int], Stacks]]:
-    """Joins the ranks whose threads all stand at the same lines. The smallest group comes first."""
-    joined: dict[object, tuple[list[int], Stacks]] = {}
-    for ranks, found in groups:
-        places = sorted((thread.role, *map(_place_of, thread.frames)) for thread in found.threads)
-        joined.setdefault((found.error, *places), ([], found))[0].extend(ranks)
-    return sorted(
-        ((sorted(ranks), found) for ranks, found in joined.values()), key=lambda group: (len(group[0]), group[0])
-    )
+def group_stacks(groups: list[tuple[list[int], Stacks]]) -> list[tuple[list[int], Stacks]]:  # SHIM
+    return list(model_stacks.join_groups(groups))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from distobs.aggregator.cluster.fanout import FanOut, Tally
 from distobs.aggregator.cluster.process_limits import share_frames
@@ -21,12 +22,20 @@ from distobs.model.snapshot import Frames, LostNode, RankDetail, RankState, Snap
 from distobs.model.spans import Attributes, resource
 from distobs.protocol.requests import Details, States
 
+Say = Callable[[list[str], list[int]], None]  # takes lines, and the ranks whose nodes should print them too
+
 
 class Job:
     """All that this process keeps about one job, used on the event loop. `distobs serve` makes one for each job."""
 
     def __init__(
-        self, settings: Settings, run_id: str, attempt: int, role: Role = AGGREGATOR, partial: bool = False
+        self,
+        settings: Settings,
+        run_id: str,
+        attempt: int,
+        role: Role = AGGREGATOR,
+        say: Say = lambda lines, ranks: None,
+        partial: bool = False,
     ) -> None:
         self.settings = settings
         self.run_id = run_id
@@ -37,7 +46,7 @@ class Job:
         self.episodes = Episodes()
         self.progress = Progress()
         self.profiles = Profiles()
-        self.coordinator: Coordinator | None = None  # made by the first request to change the job
+        self.coordinator = Coordinator(self.fan_out, lambda line: say([line], [0]))
         self.dump_sizes: dict[str, Tally] = {}
         self.started = time.time_ns()
         self.trace_steps_lost = 0

@@ -12,8 +12,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypedDict, TypeVar, get_a
 
 import msgspec
 
-from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
+from distobs.model.snapshot import Frames, RankDetail, RankState
 from distobs.model.spans import RankSpans
+from distobs.model.stacks import StackGroup
 from distobs.protocol import validation
 from distobs.protocol.validation import UnsoundError
 from distobs.protocol.wire import Answer, Piece, Profile
@@ -147,12 +148,12 @@ class Details(ListRequest[tuple[RankState, RankDetail]], frozen=True, omit_defau
             validation.check_detail(detail)
 
 
-class TakeStacks(ListRequest[tuple[list[int], Stacks]], frozen=True):
+class TakeStacks(ListRequest[StackGroup], frozen=True):
     """The stacks of all threads. Each node groups its own ranks that stand at the same lines."""
 
     method = "stacks"
 
-    def take_failures(self, result: list[tuple[list[int], Stacks]]) -> dict[int, Answer]:
+    def take_failures(self, result: list[StackGroup]) -> dict[int, Answer]:
         """They stay in the result too, since a rank that has crashed still has stacks."""
         failures: dict[int, Answer] = {}
         for ranks, stacks in result:

@@ -46,7 +46,7 @@ class Service:
         self.server = Server(self)
         self.stirred = asyncio.Event()  # something has happened that the watch loop should not sleep through
         self._metrics_due_at = 0.0
-        self._watch(Job(settings, "unknown", 0, roles.NODE))
+        self._watch(Job(settings, "unknown", 0, roles.NODE, self.say))
 
     def _note_scrape(self) -> None:
         self.scraped_at = time.monotonic()
@@ -58,7 +58,7 @@ class Service:
     def begin_job(self, run_id: str, attempt: int, role: roles.Role | None = None, partial: bool = False) -> None:
         role = role or roles.STANDALONE  # SHIM, as are the default and `partial`
         self.job.roster.is_abandoned = True
-        self._watch(Job(self.settings, run_id, attempt, role))
+        self._watch(Job(self.settings, run_id, attempt, role, self.say))
 
     def _watch(self, job: Job) -> None:
         self.job = job
