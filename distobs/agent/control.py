@@ -6,9 +6,8 @@ import json
 from typing import Any
 
 from distobs.agent.rank.rank import Rank
+from distobs.protocol.control import HANDLER as HANDLER
 from distobs.protocol.wire import Answer
-
-HANDLER = "distobs_control"  # the routes that call handlers by name must refuse this one
 
 
 async def deliver(rank: Rank, message: dict[str, Any], timeout: float) -> Answer:

@@ -6,37 +6,21 @@ import asyncio
 import json
 import os
 from pathlib import Path
-from typing import Any, TypedDict
 
 from distobs.agent.rank.rank import Rank
 from distobs.host import storage
 from distobs.host.log import log
 from distobs.model.dump_format import index_name
+from distobs.protocol.dump_listing import DumpListing, DumpRow
 
 MAX_READ_BYTES = 4 << 20
 MAX_ROWS = 500
 _MAX_TEXT = 300
 _STATS = ("shape", "dtype", "norm", "min", "max", "non_finite", "hash")
+Listing = DumpListing  # SHIM
 
 
-class Row(TypedDict):
-    step: int
-    dump_index: int
-    name: str
-    kind: str
-    tags: str
-    bytes: int
-    file: str | None
-    stats: dict[str, Any] | None
-
-
-class Listing(TypedDict):
-    rows: list[Row]
-    more: bool
-    error: str
-
-
-async def listing(rank: Rank, capture: str | None, containing: str, timeout: float) -> Listing:
+async def listing(rank: Rank, capture: str | None, containing: str, timeout: float) -> DumpListing:
     """Of that capture, or with None of the script's own dumper. Only the rank says where the folder is."""
     slot = rank.file.slot("dumper") or {}
     chosen = [each for each in slot.get("captures", ()) if each["name"] == capture] if capture else [slot.get("own")]
@@ -51,11 +35,11 @@ async def listing(rank: Rank, capture: str | None, containing: str, timeout: flo
         return {"rows": [], "more": False, "error": "" if isinstance(error, FileNotFoundError) else str(error)}
 
 
-def _read(path: Path, containing: str) -> Listing:
+def _read(path: Path, containing: str) -> DumpListing:
     with path.open("rb") as file:
         start = file.seek(max(0, os.fstat(file.fileno()).st_size - MAX_READ_BYTES))
         lines = file.read(MAX_READ_BYTES).split(b"\n")[1:]  # the first is the header, or is cut
-    rows: list[Row] = []
+    rows: list[DumpRow] = []
     for line in reversed(lines):
         if (row := _row(line)) and containing in row["name"]:
             rows.append(row)
@@ -64,7 +48,7 @@ def _read(path: Path, containing: str) -> Listing:
     return {"rows": rows[:MAX_ROWS][::-1], "more": start > 0 or len(rows) > MAX_ROWS, "error": ""}
 
 
-def _row(line: bytes) -> Row | None:
+def _row(line: bytes) -> DumpRow | None:
     try:
         record = json.loads(line)
         stats = record["stats"]

@@ -14,6 +14,7 @@ import struct
 from itertools import accumulate
 
 from distobs.model.catalogue import STEP_BUCKETS
+from distobs.protocol import slots
 
 MAGIC = b"distobs1"
 RANK_SUFFIX = ".rank"
@@ -55,14 +56,9 @@ CELLS_AT = 64
 
 # version, length, checksum. The checksum begins at the slot's start, so a document fails it in any other slot.
 SLOT_HEADER = struct.Struct("<QII")
-_SLOT_KIB = {
-    "identity": 48, "ending": 32, "failure": 8, "marks": 32, "non_finite": 8, "compile": 32, "device": 2,
-    "registry": 128, "frontend": 16, "compile_report": 64, "knobs": 32, "control": 8, "dumper": 16,
-}  # fmt: skip
-_SLOT_STARTS = list(accumulate((2048 * size for size in _SLOT_KIB.values()), initial=CELLS_AT + 8 * CELL_COUNT))
-SLOTS = {name: (start, 1024 * size) for (name, size), start in zip(_SLOT_KIB.items(), _SLOT_STARTS, strict=False)}
+*_SLOT_STARTS, TABLE_AT = accumulate((2 * slot.size for slot in slots.ALL), initial=CELLS_AT + 8 * CELL_COUNT)
+SLOTS = {slot.name: (start, slot.size) for slot, start in zip(slots.ALL, _SLOT_STARTS, strict=True)}
 
-TABLE_AT = _SLOT_STARTS[-1]
 TABLE_SIZE = 1_020_000
 
 # time, value, kind, ref, tensor, step, batch, flags, seq, index

@@ -1,81 +1,93 @@
-"""What the probe writes into a rank's table. Its lines have no checksum, so a damaged one is known by its shape."""
+"""What a rank appends to its table: `recorder.describe` writes a record, `RankFile.records` reads those of a kind.
 
-from typing import Annotated, Any
+The table's lines have no checksum, so a damaged one is known by its shape.
+"""
 
-import msgspec
-from msgspec import Meta, Struct
+from typing import Annotated, Any, Generic, TypedDict, TypeVar
 
-from distobs.model import secrets
 from distobs.protocol import layout
+from distobs.protocol.shapes import Bounds, Int64, RawError, RawFrame
 
-_Number = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
-_Frames = list[tuple[str, _Number, str]]
-
-
-class _Error(Struct):
-    type: str
-    message: str
-    frames: _Frames
-    causes: list[str]
-    step: _Number
+Fields = TypeVar("Fields")
 
 
-class _Call(Struct):
+class RecordKind(Generic[Fields]):
+    """The name that a kind's lines begin with, and the type of its records."""
+
+    def __init__(self, name: str, shape: type[Fields]) -> None:
+        self.name = name
+        self.shape = shape
+
+
+class _CallDetails(TypedDict, total=False):
+    handling: RawError
+
+
+class CallRecord(_CallDetails):
+    """See `snapshot.Call`."""
+
     op: str
     channel: str
-    peer: _Number | None
-    frames: _Frames
+    peer: Int64 | None
+    frames: list[RawFrame]
     via: str
     api: str
-    handling: _Error | None = None
 
 
-class _Channel(Struct):
+class ChannelRecord(TypedDict):
+    """See `snapshot.Channel`."""
+
     name: str
     group: str
     kind: str
-    peer: _Number | None
-    tag: _Number
-    cell: Annotated[int, Meta(ge=layout.FIXED_CELLS, le=layout.CELL_COUNT - 2)]
+    peer: Int64 | None
+    tag: Int64
+    cell: Annotated[int, Bounds(layout.FIXED_CELLS, layout.CELL_COUNT - 2)]  # its count; the next has its checksum
 
 
-class _Group(Struct):
+class GroupRecord(TypedDict):
+    """See `snapshot.Group`."""
+
     name: str
-    members: list[tuple[_Number, _Number, _Number]]
+    members: list[tuple[Int64, Int64, Int64]]
     label: str
-    prior: _Number
-    frames: _Frames
+    prior: Int64
+    frames: list[RawFrame]
 
 
-class _Tensor(Struct):
+class _TensorDetails(TypedDict, total=False):
+    bytes: Int64
+
+
+class TensorRecord(_TensorDetails):
     dtype: str
     shape: list[int] | None
-    bytes: _Number = 0
 
 
-class _Span(Struct):
+class _SpanDetails(TypedDict, total=False):
+    attributes: dict[str, str | int | float | bool]
+
+
+class SpanRecord(_SpanDetails):
     name: str
-    attributes: dict[str, Any] = {}
 
 
-# Metrics' records are not here: each collector fails alone.
-_SHAPES: dict[str, type] = {"call": _Call, "channel": _Channel, "group": _Group, "tensor": _Tensor, "span": _Span}
+class SeriesRecord(TypedDict):
+    """One series of a metric, whose values lie in the cells from `cell` on."""
+
+    kind: str
+    name: str
+    help: str
+    buckets: tuple[float, ...]
+    labels: dict[str, str]
+    cell: Annotated[int, Bounds(layout.FIXED_CELLS, layout.CELL_COUNT - 1)]
 
 
-def checked(line: object) -> tuple[str, int, dict[str, Any]]:
-    """A line's kind, number and record. Raises ValueError."""
-    kind, number, record = msgspec.convert(line, tuple[str, int, dict[str, Any]])
-    if kind in _SHAPES:
-        msgspec.convert(record, _SHAPES[kind])
-    if kind == "span":
-        _mask_span(record)
-    return kind, number, record
+CALL = RecordKind("call", CallRecord)
+CHANNEL = RecordKind("channel", ChannelRecord)
+GROUP = RecordKind("group", GroupRecord)
+TENSOR = RecordKind("tensor", TensorRecord)
+SPAN = RecordKind("span", SpanRecord)
+SERIES = RecordKind("series", SeriesRecord)
 
-
-def _mask_span(record: dict[str, Any]) -> None:
-    """Its name and attributes may hold the script's text, on their way to the timeline and to OTLP."""
-    record["name"] = secrets.mask_text(record["name"])
-    attributes = record.get("attributes", {})
-    for name, value in attributes.items():
-        if isinstance(value, str):
-            attributes[name] = secrets.mask_text(value)
+ALL: tuple[RecordKind[Any], ...] = (CALL, CHANNEL, GROUP, TENSOR, SPAN, SERIES)

@@ -25,11 +25,11 @@ from distobs.probe.shm.recorder import Recorder
 from distobs.protocol import deltas, layout
 from distobs.protocol.wire import Delta, Digest
 
-CALL = {"op": "barrier", "channel": "0", "peer": None, "frames": [["a.py", 1, "f"]], "via": "", "api": ""}
+CALL = {"op": "barrier", "channel": "0", "peer": None, "frames": [("a.py", 1, "f")], "via": "", "api": ""}
 RECORDS = {
     "call": CALL,
     "channel": {"name": "0", "group": "0", "kind": "collective", "peer": None, "tag": 0, "cell": layout.FIXED_CELLS},
-    "group": {"name": "0", "members": [[0, 2, 1]], "label": "", "prior": 0, "frames": []},
+    "group": {"name": "0", "members": [(0, 2, 1)], "label": "", "prior": 0, "frames": []},
     "tensor": {"dtype": "float32", "shape": [2]},
     "span": {"name": "load"},
 }

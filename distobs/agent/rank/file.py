@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from distobs.host.log import tolerating
-from distobs.protocol import layout
-from distobs.protocol.records import checked
+from distobs.model import secrets
+from distobs.protocol import layout, records
+from distobs.protocol.conversion import convert
+from distobs.protocol.records import Fields, RecordKind, SpanRecord
+from distobs.protocol.slots import Document, Slot
 
 # The writer may be this many events past the head that it has published.
 _WRITER_LEAD = 16
@@ -19,6 +22,7 @@ _LARGEST = float(1 << 63)
 _LONGEST_SECONDS = 1e10
 _CHOICES = {layout.MEMBERSHIP: layout.MEMBERSHIPS, layout.PHASE: layout.PHASES, layout.STEP_MODE: layout.STEP_MODES}
 _ANY_VALUE = (layout.LOSS, layout.LEARNING_RATE)
+_RECORD_SHAPES = {kind.name: kind.shape for kind in records.ALL}
 
 
 class RawEvent(NamedTuple):
@@ -62,6 +66,8 @@ class Cells(Sequence[float]):
 
 
 class RankFile:
+    """Owns the read-only mapping, and what has been decoded from it so far. For the agent's event loop."""
+
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self._memory = mmap.mmap(file.fileno(), layout.FILE_SIZE, access=mmap.ACCESS_READ)
@@ -70,11 +76,31 @@ class RankFile:
         cells = memoryview(self._memory)[layout.CELLS_AT : layout.CELLS_AT + 8 * layout.CELL_COUNT]
         self.cells = Cells(cells.cast("d"))
         self._slots: dict[str, tuple[int, Any]] = {}
+        self._checked: dict[str, tuple[object, Any]] = {}  # each slot's last document, before and after its check
         self._table: dict[str, dict[int, Any]] = {}
         self._table_read = 0
 
-    def slot(self, name: str) -> Any:
-        """The newest whole document, or None. The same object is returned until there is a newer one."""
+    @overload  # SHIM
+    def slot(self, slot: str) -> Any: ...
+
+    @overload
+    def slot(self, slot: Slot[Document]) -> Document | None: ...
+
+    def slot(self, slot: Slot[Document] | str) -> Document | None:
+        """The newest document that is whole and of the slot's shape. The same object until there is a newer one."""
+        if isinstance(slot, str):  # SHIM
+            return self.unchecked_slot(slot)  # type: ignore[no-any-return]
+        raw = self.unchecked_slot(slot.name)
+        document: Document | None
+        seen, document = self._checked.get(slot.name, (None, None))
+        if raw is not seen:
+            with tolerating(f"a rank's {slot.name} slot cannot be read", ValueError):
+                document = None if raw is None else convert(raw, slot.shape)
+            self._checked[slot.name] = (raw, document)
+        return document
+
+    def unchecked_slot(self, name: str) -> Any:
+        """The newest whole document or None, to pass on to the aggregator, which names a rank whose one is bad."""
         start, size = layout.SLOTS[name]
         known_version, document = self._slots.get(name, (0, None))
         halves = [(layout.SLOT_HEADER.unpack_from(self._memory, at), at) for at in (start, start + size)]
@@ -88,7 +114,14 @@ class RankFile:
                 break
         return document
 
-    def records(self, kind: str) -> dict[int, Any]:
+    @overload  # SHIM
+    def records(self, kind: str) -> dict[int, Any]: ...
+
+    @overload
+    def records(self, kind: RecordKind[Fields]) -> dict[int, Fields]: ...
+
+    def records(self, kind: RecordKind[Fields] | str) -> dict[int, Fields]:
+        """By number, oldest first."""
         used = min(int(self.cells[layout.TABLE_USED]), layout.TABLE_SIZE)
         if used > self._table_read:
             for line in self._memory[layout.TABLE_AT + self._table_read : layout.TABLE_AT + used].split(b"\n")[:-1]:
@@ -96,9 +129,15 @@ class RankFile:
                     break  # another thread of the rank has reserved this line, but not written it yet
                 self._table_read += len(line) + 1
                 with tolerating("a damaged record of a rank is left out", ValueError, RecursionError):
-                    record_kind, number, record = checked(_parse(line))
-                    self._table.setdefault(record_kind, {})[number] = record
-        return self._table.setdefault(kind, {})
+                    self._add_record(line)
+        return self._table.setdefault(kind if isinstance(kind, str) else kind.name, {})  # SHIM: the string
+
+    def _add_record(self, line: bytes) -> None:
+        name, number, raw = convert(_parse(line), tuple[str, int, Any])
+        record = convert(raw, _RECORD_SHAPES.get(name, dict))
+        if name == records.SPAN.name:
+            _mask_span(record)
+        self._table.setdefault(name, {})[number] = record
 
     def events(self, after: int = 0, last: int | None = None) -> Iterator[RawEvent]:
         """Newest first, between two indexes. One that is torn, damaged or overwritten is left out."""
@@ -128,6 +167,15 @@ def _is_sound(event: RawEvent) -> bool:
     if kind >= len(layout.EVENT_KINDS) or (kind == layout.PHASE_EVENT and event.ref >= len(layout.PHASES)):
         return False
     return abs(time) < _LONGEST_SECONDS and (abs(value) < _LONGEST_SECONDS or kind == layout.SPAN_BEGIN_EVENT)
+
+
+def _mask_span(record: SpanRecord) -> None:
+    """Its name and attributes may hold the script's text, on their way to the timeline and to OTLP."""
+    record["name"] = secrets.mask_text(record["name"])
+    attributes = record.get("attributes", {})
+    for name, value in attributes.items():
+        if isinstance(value, str):
+            attributes[name] = secrets.mask_text(value)
 
 
 def _parse(body: bytes) -> Any:

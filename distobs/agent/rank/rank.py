@@ -23,6 +23,7 @@ from distobs.model.catalogue import STEP_BUCKETS
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import GIL_HELD_SECONDS, Ending, Error, Frames, Mark, Model, Stacks, Thread
 from distobs.protocol import layout
+from distobs.protocol.slots import RankIdentity
 from distobs.protocol.wire import Answer
 
 _CHILDREN_SECONDS = 5.0
@@ -55,8 +56,8 @@ class Rank:
         self.wait_counters = (0.0, b"")  # when they were read, and the answer
 
     @property
-    def identity(self) -> dict[str, Any]:
-        identity: dict[str, Any] = self.file.slot("identity")
+    def identity(self) -> RankIdentity:
+        identity: RankIdentity = self.file.slot("identity")
         return identity
 
     @property
@@ -81,7 +82,7 @@ class Rank:
     @property
     def model(self) -> Model | None:
         raw = self.identity.get("model")
-        return Model(**(raw | {"frames": self.frames(raw["frames"])})) if raw else None
+        return Model(**{**raw, "frames": self.frames(raw["frames"])}) if raw else None
 
     @property
     def thread(self) -> int:

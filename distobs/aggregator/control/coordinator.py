@@ -17,12 +17,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
 from distobs.aggregator.cluster import slot_reading
 from distobs.aggregator.cluster.fanout import FanOut
 from distobs.host import tasks
 from distobs.model.ranks import name_ranks
+from distobs.protocol.control import ControlReply
+from distobs.protocol.conversion import convert
 from distobs.protocol.wire import Answer
 
 ANSWER_SECONDS = 3.0
@@ -256,7 +256,7 @@ class Coordinator:
 def _checked(answer: Answer) -> Answer:
     try:
         if not answer.reason and answer.status != _REFUSED:
-            msgspec.convert(json.loads(answer.body), slot_reading.Position)
+            convert(json.loads(answer.body), ControlReply)
         return answer
     except (ValueError, RecursionError) as error:
         return slot_reading.unreadable(error)

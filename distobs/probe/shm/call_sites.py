@@ -8,11 +8,12 @@ from typing import Any
 
 from distobs.model.origin import LIBRARY, MACHINERY, origin
 from distobs.probe.hooks import interrupts, passive
+from distobs.protocol.shapes import RawError
+from distobs.protocol.shapes import RawFrame as RawFrame  # SHIM
 
 MAX_FRAMES = 12
 MAX_MESSAGE = 2000
 _MOST_ITEMS = 200
-RawFrame = tuple[str, int, str]
 _traceback_of, _cause_of, _context_of, _arguments_of = (
     vars(BaseException)[name].__get__ for name in ("__traceback__", "__cause__", "__context__", "args")
 )
@@ -36,7 +37,7 @@ def relevant_frames(frames: list[RawFrame]) -> list[RawFrame]:
 
 def describe_error(
     error: BaseException, step: int = 0, caught_in: FrameType | None = None, fatal: bool = False
-) -> dict[str, Any]:
+) -> RawError:
     """A `fatal` error ends the process, and Python is about to make it text. Only then may we call its `__str__`."""
     text_of = _own_message if fatal else message
     walked = list(traceback.walk_tb(_traceback_of(error)))

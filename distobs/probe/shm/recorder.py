@@ -11,8 +11,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 from distobs.protocol.layout import EVENT, HEAD, RING_AT, RING_EVENTS
+from distobs.protocol.records import Fields, RecordKind
+from distobs.protocol.slots import Document, Slot
 
 pack_event = EVENT.pack_into
 EVENT_SIZE = EVENT.size
@@ -44,7 +46,7 @@ class Recorder:
             memory[start : start + size] = self.memory[start : start + size]
         self._bind(memory)
 
-    def attach(self, path: Path, identity: dict[str, Any]) -> None:
+    def attach(self, path: Path, identity: slots.RankIdentity | dict[str, Any]) -> None:  # SHIM: the dict
         """Continue in a new file. It appears under its name only when it is whole."""
         partial = path.with_suffix(".partial")
         descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -83,10 +85,11 @@ class Recorder:
             self._next_cell += count
             return self._next_cell - count
 
-    def describe(self, kind: str, record: dict[str, Any], essential: bool = False) -> int:
+    def describe(self, kind: RecordKind[Fields] | str, record: Fields, essential: bool = False) -> int:
         """Append a record to the table. Returns its number, or 0 if the table is full."""
         number = next(self._ids)
-        line = json.dumps([kind, number, record], separators=(",", ":")).encode() + b"\n"
+        name = kind if isinstance(kind, str) else kind.name  # SHIM
+        line = json.dumps([name, number, record], separators=(",", ":")).encode() + b"\n"
         with self._lock:
             start = self._table_used
             if start + len(line) > layout.TABLE_SIZE - (0 if essential else _TABLE_RESERVE):
@@ -96,14 +99,15 @@ class Recorder:
             self.cells[layout.TABLE_USED] = self._table_used
         return number
 
-    def publish(self, slot: str, document: object) -> bool:
-        """Replace a slot's document. False if it does not fit, which leaves the old one."""
-        start, size = layout.SLOTS[slot]
+    def publish(self, slot: Slot[Document] | str, document: Document | None) -> bool:
+        """Replace a slot's document, or with None empty it. False if it does not fit, which leaves the old one."""
+        name = slot if isinstance(slot, str) else slot.name  # SHIM
+        start, size = layout.SLOTS[name]
         body = json.dumps(document, separators=(",", ":")).encode()
         content = layout.SLOT_HEADER.pack(next(self._versions), len(body), zlib.crc32(body, start)) + body
         if len(content) > size:
             return False
-        half = self._slot_halves[slot] = 1 - self._slot_halves.get(slot, 1)
+        half = self._slot_halves[name] = 1 - self._slot_halves.get(name, 1)
         self.memory[start + half * size : start + half * size + len(content)] = content
         return True
 

@@ -1,0 +1,235 @@
+"""The documents that a rank keeps up to date in its file: `recorder.publish` writes one, `RankFile.slot` reads it.
+
+To add a slot, declare its document and its `Slot` here, and put it last in `ALL`.
+"""
+
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+
+from distobs.protocol.compile_report import CompileReport
+from distobs.protocol.shapes import Count, RawError, RawFrame
+
+Document = TypeVar("Document")
+
+
+class Slot(Generic[Document]):
+    """A slot's name, the bytes that it holds with its header, and the type of its document."""
+
+    def __init__(self, name: str, shape: type[Document], kib: int) -> None:
+        self.name = name
+        self.shape = shape
+        self.size = 1024 * kib
+
+
+class RawModel(TypedDict):
+    """See `snapshot.Model`."""
+
+    signature: str
+    replica_group: str | None
+    reduces_gradients: bool
+    drifts_by_design: bool
+    reduces_weights: bool
+    steps_locally: bool
+    frames: list[RawFrame]
+
+
+class IdentityFacts(TypedDict, total=False):
+    """What a rank adds to its identity as it runs."""
+
+    blind: list[str]  # the sources that are off
+    failures: dict[str, str]  # why, for those that were not turned off by a setting
+    absent: dict[str, str]  # why its torch lacks a feature
+    setup: dict[str, str]  # versions and settings that should be the same on every rank
+    capturing: bool  # a CUDA graph
+    model: RawModel
+
+
+class RankIdentity(IdentityFacts):
+    rank: int
+    world_size: int
+    local_rank: int | None
+    all_local: bool  # the launcher says that the whole job is on this node
+    confirmed: bool  # it has entered a process group
+    lone: bool  # nothing gave it a rank
+    process: str  # this, `launcher` and `parent` are keys of `runtime.process_key`, or empty
+    launcher: str
+    parent: str  # the nearest ancestor that is a rank
+    restart: str  # torchrun's count
+    store: str
+    job: str | None  # the scheduler's name for it
+    job_key: str  # tells two jobs apart
+    run_socket: str
+    started_at: float
+
+
+class _EndingDetails(TypedDict, total=False):
+    error: RawError
+    code: int
+    exit_frames: list[RawFrame]
+    called_exit: bool
+    orderly: bool
+    detached: bool
+
+
+class RawEnding(_EndingDetails):
+    """See `snapshot.Ending`."""
+
+    at: float
+
+
+class _MarkDetails(TypedDict, total=False):
+    counts: dict[str, tuple[int, int]]
+    weights: tuple[float, float] | None
+    gradients: tuple[float, float] | None
+    hyperparameters: dict[str, float]
+
+
+class RawMark(_MarkDetails):
+    """See `snapshot.Mark`."""
+
+    step: int
+
+
+class RawNonFinite(TypedDict, total=False):
+    """See `snapshot.NonFinite`."""
+
+    loss_step: int
+    loss_batch: int
+    loss: str
+    streak: int
+    frames: list[RawFrame]
+    weights_step: int
+    parameter: str
+    scaler: bool
+
+
+class _RecompileReason(TypedDict, total=False):
+    reason: str
+
+
+class RawRecompiles(_RecompileReason):
+    """See `snapshot.Recompiles`."""
+
+    frame: RawFrame
+    count: int
+    seconds: float
+    gave_up: bool
+    first_step: int
+    last_step: int
+    at: float
+    frames: list[RawFrame]
+
+
+class AllocatorFigures(TypedDict, total=False):
+    """Each key is a metric's name."""
+
+    cuda_allocated_bytes: int
+    cuda_reserved_bytes: int
+    cuda_peak_allocated_bytes: int
+    cuda_allocation_retries_total: int
+    cuda_out_of_memory_total: int
+
+
+class DeviceMemory(AllocatorFigures):
+    uuid: str
+    total: int
+
+
+class CopiedFamily(NamedTuple):
+    """A metric of the script's prometheus_client registry."""
+
+    name: str
+    kind: str
+    help: str
+    samples: list[tuple[str, dict[str, Any], str]]  # name, the labels as its collector gave them, and the value as text
+
+
+class FrontendRequest(TypedDict):
+    """What the script has asked of `start_debug_server`."""
+
+    port: int
+    worker_port: int
+    fetch_timeout: float
+    dump_dir: str | None
+    dump_interval: float
+    dumps: list[str]
+    own_dumps: list[str]  # those that the script's own handlers make
+    socket: str | None  # where those handlers are served
+    routes: list[str]
+    links: list[tuple[str, str]]  # path and label
+
+
+class KnobRow(NamedTuple):
+    name: str
+    kind: str | None  # the name of its type; None if it has been set but not read
+    value: bool | int | float | str
+    source: str
+    problem: str
+
+
+class KnobTable(TypedDict):
+    rows: list[KnobRow]
+    left_out: Count
+
+
+class ChangeOutcome(NamedTuple):
+    id: str
+    outcome: str  # applied, missed or overdue
+    step: Count
+    trouble: str
+
+
+class DumpCounts(TypedDict):
+    dumps: Count
+    bytes: Count
+    errors: Count
+
+
+class DumperStatus(DumpCounts):
+    enabled: bool
+    folder: str | None
+    step: Count
+    dropped: Count
+    queued: int
+    stopped: str | None
+
+
+CaptureState = Literal["waiting", "capturing", "writing", "cancelled", "failed", "done"]
+
+
+class CaptureStatus(DumpCounts):
+    name: str
+    folder: str
+    state: CaptureState
+    first_step: Count | None
+    steps: Count
+    steps_done: Count
+    trouble: str
+    not_called: Count
+    not_called_names: list[str]
+
+
+class DumpersReport(TypedDict):
+    port: int | None  # 0: the script wants the routes, on no port of its own
+    own: DumperStatus | None  # the script's dumper, if it uses one
+    captures: list[CaptureStatus]
+
+
+IDENTITY = Slot("identity", RankIdentity, kib=48)
+ENDING = Slot("ending", RawEnding, kib=32)
+FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a forward or backward pass
+MARKS = Slot("marks", list[RawMark], kib=32)
+NON_FINITE = Slot("non_finite", RawNonFinite, kib=8)
+RECOMPILES = Slot("compile", list[RawRecompiles], kib=32)
+DEVICE = Slot("device", DeviceMemory, kib=2)
+REGISTRY = Slot("registry", list[CopiedFamily], kib=128)
+FRONTEND = Slot("frontend", FrontendRequest, kib=16)
+COMPILE_REPORT = Slot("compile_report", CompileReport, kib=64)
+KNOBS = Slot("knobs", KnobTable, kib=32)
+CONTROL = Slot("control", list[ChangeOutcome], kib=8)
+DUMPER = Slot("dumper", DumpersReport, kib=16)
+
+# In the order in which they lie in the file.
+ALL: tuple[Slot[Any], ...] = (
+    IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
+    CONTROL, DUMPER,
+)  # fmt: skip
