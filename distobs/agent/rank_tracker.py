@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from distobs.agent import stacks
 from distobs.agent.rank import ending as rank_ending
@@ -44,7 +44,7 @@ class Census:
     def world_size(self) -> int:
         return max((rank.identity["world_size"] for rank in self.ranks.values()), default=0)
 
-    def fact(self, name: str) -> Any:
+    def fact(self, name: Literal["store", "job", "job_key", "launcher"]) -> str | None:
         """What the ranks' identities say, those that are in a process group first."""
         ranks = sorted(self.ranks.values(), key=lambda rank: not rank.identity["confirmed"])
         return next((rank.identity[name] for rank in ranks if rank.identity.get(name)), None)

@@ -11,7 +11,8 @@ Shape = TypeVar("Shape")
 
 def convert(raw: object, shape: type[Shape]) -> Shape:
     """Decoded JSON as that shape, without the keys that it does not declare. Raises ValueError."""
-    converted: Shape = msgspec.convert(raw, _for_msgspec(shape))
+    declared: Any = shape
+    converted: Shape = msgspec.convert(raw, _for_msgspec(declared))
     return converted
 
 

@@ -11,7 +11,10 @@ from distobs.aggregator.cluster.fanout import Fetched
 from distobs.aggregator.control.coordinator import Coordinator
 from distobs.probe import control as probe
 from distobs.probe.sources.base import Source
+from distobs.protocol.control import ControlAction
 from distobs.protocol.wire import Answer
+
+ACT = ControlAction("act")
 
 
 class OneRank:
@@ -25,7 +28,7 @@ class OneRank:
         monkeypatch.setitem(probe.ACTIONS, "act", ("an_action", "counter"))
         monkeypatch.setitem(Source.all, "steps", SimpleNamespace(on=True))
         monkeypatch.setattr(probe, "clock", self.clock)
-        monkeypatch.setattr(probe, "tally", lambda _, outcome: self.tallied.append(outcome))
+        monkeypatch.setattr(probe, "record_metric", lambda _, outcome: self.tallied.append(outcome))
         self.control = probe.Control()
         self.roster = SimpleNamespace(
             attempt=0, world_size=1, states=lambda: ({}, []), is_at=lambda attempt: attempt == 0
@@ -47,7 +50,7 @@ class OneRank:
 
     def change(self, then=lambda change: asyncio.sleep(0), **options):
         async def make():
-            change = await self.coordinator.propose("act", "it", "the change", **options)
+            change = await self.coordinator.propose(ACT, "it", "the change", **options)
             await asyncio.wait_for(then(change), 60)
             await change.wait(30)
             return change
@@ -112,8 +115,8 @@ def test_an_announcement_whose_acknowledgement_is_lost_never_runs(rank):
 
 def test_a_job_that_hangs_can_run_an_action_at_once(rank):
     async def both():
-        first = await rank.coordinator.propose("act", "now", "one", now=True)
-        second = await rank.coordinator.propose("act", "hurried", "another")
+        first = await rank.coordinator.propose(ACT, "now", "one", now=True)
+        second = await rank.coordinator.propose(ACT, "hurried", "another")
         assert rank.ran == [("now", 10)]
         await rank.coordinator.hurry(second)
         await asyncio.gather(first.wait(30), second.wait(30))

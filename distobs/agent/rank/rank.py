@@ -82,7 +82,7 @@ class Rank:
     @property
     def model(self) -> Model | None:
         raw = self.identity.get("model")
-        return Model(**{**raw, "frames": self.frames(raw["frames"])}) if raw else None
+        return msgspec.convert({**raw, "frames": self.frames(raw["frames"])}, Model) if raw else None
 
     @property
     def thread(self) -> int:
@@ -189,8 +189,8 @@ class Rank:
         if self.gone or self.cells[layout.EXITING]:
             return Answer.failure("dead", "the rank has ended" if self.gone else "the rank is exiting")
         if "handlers" in self.identity.get("blind", ()):
-            reason = self.identity.get("failures", {}).get("handlers", "the rank's handlers are turned off")
-            return Answer.failure("absent", secrets.mask_text(reason, self.secrets))
+            why_off = self.identity.get("failures", {}).get("handlers", "the rank's handlers are turned off")
+            return Answer.failure("absent", secrets.mask_text(why_off, self.secrets))
         if reason := self.lacks(name):
             return Answer.failure("absent", reason)
         if self.identity.get("capturing") and queries_device(name, query):

@@ -1,72 +1,86 @@
-"""Changes the script's own dumper on every rank between two steps. Its other half is `dumper/sglang/remote.py`."""
+"""Changes the script's own dumper on every rank between two steps. The ranks' part is `dumper/sglang/remote.py`."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from distobs.aggregator.control.coordinator import Change, Coordinator, RefusedError
+from distobs.aggregator.control.coordinator import Change, Coordinator, RankAnswer, RefusedError
 from distobs.host import tasks
 from distobs.model.ranks import name_ranks
+from distobs.protocol import control
+from distobs.protocol.control import DumperActivity, DumperChange
 
 # A job is idle after twice its usual step with no step, within these bounds.
-LEAST_IDLE_SECONDS, MOST_IDLE_SECONDS = 1.0, 5.0
+LEAST_IDLE_SECONDS = 1.0
+MOST_IDLE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 
-
-async def states(coordinator: Coordinator) -> list[Any]:
-    return [position["answer"] for _, position in sorted((await coordinator.ask("dumper", "state")).items())]
+_Activities = dict[int, RankAnswer[DumperActivity]]
 
 
-async def change(coordinator: Coordinator, method: str, fields: dict[str, Any], seconds: float) -> tuple[Change, bool]:
-    """The change, and whether it is in effect yet. Raises RefusedError if nothing has changed or will."""
+class DumperChanged(NamedTuple):
+    change: Change
+    in_effect: bool
+
+
+async def states(coordinator: Coordinator) -> list[dict[str, Any]]:
+    """What each rank's `get_state()` returns, in the order of the ranks."""
+    return [each.answer for each in (await coordinator.ask(control.DUMPER_STATE, "state")).values()]
+
+
+async def change(coordinator: Coordinator, method: str, fields: dict[str, Any], seconds: float) -> DumperChanged:
+    """Raises RefusedError if nothing has changed or will."""
     deadline = time.monotonic() + seconds
-    first = positions = await coordinator.ask("dumper", {"method": method, "fields": fields})
-    while not (idle := _is_idle(coordinator, positions)) and not _is_moving(first, positions):
+    payload = DumperChange(method=method, fields=fields)
+    first = await coordinator.ask(control.DUMPER_ACTIVITY, payload)
+    latest = first
+    while not _is_idle(coordinator, latest) and not _is_moving(first, latest):
         if time.monotonic() > deadline:
-            busy = [rank for rank, each in positions.items() if each["answer"]["mid_step"]] or list(positions)
+            busy = [rank for rank, each in latest.items() if each.answer["mid_step"]] or list(latest)
             raise RefusedError(
                 f"nothing has changed: {name_ranks(busy)} did not come to the end of a step within {seconds:g} s. "
                 "The job hangs, or its steps need a longer ?timeout=."
             )
         await asyncio.sleep(_POLL_SECONDS)
-        positions = await coordinator.ask("dumper", "activity")
-    title = f"dumper {method}" + (f" ({', '.join(fields):.100})" if fields else "")
-    made = await coordinator.propose("dumper", {"method": method, "fields": fields}, title, now=idle)
+        latest = await coordinator.ask(control.DUMPER_ACTIVITY, "activity")
+    title = f"dumper {method} ({', '.join(fields):.100})" if fields else f"dumper {method}"
+    made = await coordinator.propose(control.DUMPER, payload, title, now=_is_idle(coordinator, latest))
     if made.state == "called_off":
         raise RefusedError(made.message)
     landing = tasks.spawn(_land(coordinator, made))
     await asyncio.wait([landing], timeout=max(deadline - time.monotonic(), LEAST_IDLE_SECONDS))
-    return made, landing.done()
+    return DumperChanged(made, landing.done())
 
 
 async def _land(coordinator: Coordinator, made: Change) -> None:
-    """A server may run out of requests before the agreed step."""
+    """Waits until it is in effect, and hurries it in an idle job: a server may run out of requests before the step."""
     pause = _POLL_SECONDS
     while coordinator.roster.attempt == made.attempt and made.state in ("committed", "applied"):
-        await made.wait(pause := min(1.0, 1.2 * pause))
+        pause = min(1.0, 1.2 * pause)
+        await made.wait(pause)
         applied = made.state == "applied"
         try:
-            positions = await coordinator.ask("dumper", "activity")
-            if applied and not any(each["answer"]["deferred"] for each in positions.values()):
+            activities = await coordinator.ask(control.DUMPER_ACTIVITY, "activity")
+            if applied and not any(each.answer["deferred"] for each in activities.values()):
                 return
-            if _is_idle(coordinator, positions):
+            if _is_idle(coordinator, activities):
                 await coordinator.hurry(made)
-                await coordinator.ask("dumper", "settle")
+                await coordinator.ask(control.DUMPER_ACTIVITY, "settle")
         except RefusedError:
             if applied:
                 return
-        await asyncio.sleep(pause * applied)
+        await asyncio.sleep(pause if applied else 0)
 
 
-def _is_idle(coordinator: Coordinator, positions: dict[int, Any]) -> bool:
+def _is_idle(coordinator: Coordinator, activities: _Activities) -> bool:
     """Ranks that count no steps have none to wait for."""
     paces = [state.step_seconds or 0.0 for state in coordinator.roster.states()[0].values()]
     enough = min(MOST_IDLE_SECONDS, max(LEAST_IDLE_SECONDS, 2 * max(paces, default=0.0)))
-    answers = [each["answer"] for each in positions.values() if each["mode"]]
+    answers = [each.answer for each in activities.values() if each.position["mode"]]
     return all(not answer["mid_step"] and answer["quiet"] > enough for answer in answers)
 
 
-def _is_moving(before: dict[int, Any], after: dict[int, Any]) -> bool:
-    return any(each["steps"] != before.get(rank, each)["steps"] for rank, each in after.items())
+def _is_moving(before: _Activities, after: _Activities) -> bool:
+    return any(each.position["steps"] != before.get(rank, each).position["steps"] for rank, each in after.items())

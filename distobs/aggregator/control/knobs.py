@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import difflib
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 from distobs.aggregator.cluster.slot_reading import read_slots
 from distobs.aggregator.control.coordinator import ANSWER_SECONDS, Change, Coordinator, RefusedError
@@ -12,35 +12,62 @@ from distobs.aggregator.job import Job
 from distobs.host import tasks
 from distobs.model import knobs as model
 from distobs.model.secrets import mask_value
+from distobs.protocol import control, slots
+from distobs.protocol.slots import KnobRow
 from distobs.protocol.wire import Answer
 
 
-async def survey(job: Job, ranks: list[int], timeout: float) -> tuple[list[dict[str, Any]], dict[int, Answer], int]:
-    """Each knob with its groups of equal ranks; the ranks that gave nothing; how many knobs a rank left out."""
-    slots, failures = await read_slots(job.fan_out, "knobs", ranks, timeout)
-    groups: dict[str, dict[tuple[Any, ...], list[int]]] = {}
-    for rank, slot in slots.items():
-        for name, *seen in slot["rows"] if slot else ():
-            groups.setdefault(name, {}).setdefault(tuple(seen), []).append(rank)
-    left_out = max((slot["left_out"] for slot in slots.values() if slot), default=0)
+class SharedValue(TypedDict):
+    """A knob as some ranks see it."""
+
+    ranks: list[int]
+    read: bool
+    type: str | None
+    value: model.Value
+    text: str
+    source: str
+    problem: str | None
+
+
+class JobKnob(TypedDict):
+    name: str
+    fixed: bool
+    differs: bool
+    values: list[SharedValue]
+
+
+class KnobListing(NamedTuple):
+    knobs: list[JobKnob]
+    failures: dict[int, Answer]
+    left_out: int  # the most knobs for which one rank's slot had no space
+
+
+async def survey(job: Job, ranks: list[int], timeout: float) -> KnobListing:
+    reading = await read_slots(job.fan_out, slots.KNOBS, ranks, timeout)
+    tables = {rank: table for rank, table in reading.documents.items() if table}
+    groups: dict[str, dict[KnobRow, list[int]]] = {}
+    for rank, table in tables.items():
+        for row in table["rows"]:
+            groups.setdefault(row.name, {}).setdefault(row, []).append(rank)
+    left_out = max((table["left_out"] for table in tables.values()), default=0)
     names = sorted(groups, key=lambda name: (model.is_torchs(name), name))
-    return [_describe(name, groups[name]) for name in names], failures, left_out
+    return KnobListing([_describe(name, groups[name]) for name in names], reading.failures, left_out)
 
 
-def _describe(name: str, groups: dict[tuple[Any, ...], list[int]]) -> dict[str, Any]:
+def _describe(name: str, groups: dict[KnobRow, list[int]]) -> JobKnob:
     values = [
-        {
-            "ranks": ranks,
-            "read": kind is not None,
-            "type": kind,
-            "value": mask_value(name, value) if isinstance(value, str) else value,
-            "text": model.shown(name, value) if kind in ("str", None) else str(value).lower(),
-            "source": source,
-            "problem": problem or None,
-        }
-        for (kind, value, source, problem), ranks in groups.items()
+        SharedValue(
+            ranks=ranks,
+            read=row.kind is not None,
+            type=row.kind,
+            value=mask_value(name, row.value) if isinstance(row.value, str) else row.value,
+            text=model.shown(name, row.value) if row.kind in ("str", None) else str(row.value).lower(),
+            source=row.source,
+            problem=row.problem or None,
+        )
+        for row, ranks in groups.items()
     ]
-    differs = len({value for kind, value, _, _ in groups if kind}) > 1
+    differs = len({row.value for row in groups if row.kind}) > 1
     return {"name": name, "fixed": model.is_torchs(name), "differs": differs, "values": values}
 
 
@@ -58,20 +85,24 @@ async def change(job: Job, coordinator: Coordinator, name: str, text: str | None
         anyway = " To set it ahead of its first read, force it (--force)." if text is not None else ""
         raise RefusedError(f"no rank has read a knob called {name}.{nearest}{anyway}")
     title = f"knob {name} unset" if text is None else f"knob {name} = {mask_value(name, text)!r:.100}"
-    made = await coordinator.propose("knob", {"name": name, "text": text}, title)
+    made = await coordinator.propose(control.KNOB, control.KnobChange(name=name, text=text), title)
     if made.state != "called_off":
-        attempts = coordinator.knobs_set
-        if made.attempt not in attempts:
-            tasks.spawn(_say_when_lost(coordinator, made.attempt, attempts.setdefault(made.attempt, set())))
-        (attempts[made.attempt].discard if text is None else attempts[made.attempt].add)(name)
+        if made.attempt not in coordinator.knobs_set:
+            coordinator.knobs_set[made.attempt] = set()
+            tasks.spawn(_say_when_lost(coordinator, made.attempt))
+        if text is None:
+            coordinator.knobs_set[made.attempt].discard(name)
+        else:
+            coordinator.knobs_set[made.attempt].add(name)
     return made
 
 
-async def _say_when_lost(coordinator: Coordinator, attempt: int, names: set[str]) -> None:
+async def _say_when_lost(coordinator: Coordinator, attempt: int) -> None:
     """Values set at run time end with the ranks. Handing them on could not reach all new ranks before their reads."""
     roster = coordinator.roster
     while roster.is_at(attempt):
         await asyncio.sleep(0.5)
+    names = coordinator.knobs_set[attempt]
     if names and not roster.is_abandoned:
         listed = ", ".join(sorted(names))
         coordinator.say(f"warning: the job has restarted, so these knobs have lost their run-time values: {listed}")

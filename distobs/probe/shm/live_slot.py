@@ -5,19 +5,24 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from distobs.probe.session import session
+from distobs.probe.session import session  # SHIM
+from distobs.probe.shm.recorder import recorder
 
 
 class LiveSlot:
+    """Calls `write`, which publishes the slot, on one thread at a time and again for each new file."""
+
     def __init__(self, write: Callable[[], None]) -> None:
-        self._write, self._stale = write, False
+        self._write = write
+        self._stale = False
         self._writing = threading.Lock()
-        session.on_attach.append(self._attached)
+        recorder.on_attach.append(self._attached)
+        session.on_attach.append(self._attached)  # SHIM
 
     def refresh(self) -> None:
         """Whoever is writing at this moment writes once more."""
         self._stale = True
-        while self._stale and session.folder and self._writing.acquire(blocking=False):
+        while self._stale and recorder.attached and self._writing.acquire(blocking=False):
             try:
                 self._stale = False
                 self._write()

@@ -8,6 +8,7 @@ import mmap
 import os
 import threading
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class Recorder:
     cells: memoryview[float]
 
     def __init__(self) -> None:
+        self.attached = False
+        self.on_attach: list[Callable[[], None]] = []  # the session calls these: a new file begins with empty slots
         self._lock = threading.RLock()
         self._versions = itertools.count(1)
         self._ids = itertools.count(1)
@@ -59,12 +62,14 @@ class Recorder:
                 self._move_to(memory)
             self.publish("identity", identity)
             partial.rename(path)
+            self.attached = True
         finally:
             os.close(descriptor)
             partial.unlink(missing_ok=True)
 
     def detach(self) -> None:
         """Continue in private memory. Safe in a forked child, where another thread may have held the lock."""
+        self.attached = False
         self._lock = threading.RLock()
         self._move_to(mmap.mmap(-1, layout.FILE_SIZE, access=mmap.ACCESS_COPY))
 
