@@ -79,6 +79,7 @@ class SeriesRecord(TypedDict):
     name: str
     help: str
     buckets: tuple[float, ...]
+    while_alive: bool  # it is not exported once the rank has ended
     labels: dict[str, str]
     cell: Annotated[int, Bounds(layout.FIXED_CELLS, layout.CELL_COUNT - 1)]
 

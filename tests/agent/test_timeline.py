@@ -9,6 +9,7 @@ import pytest
 
 from distobs.agent.rank.rank import Rank
 from distobs.agent.traces import timeline
+from distobs.aggregator.cluster.links import LocalLink
 from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
 from distobs.aggregator.traces.tracer import Tracer
@@ -19,6 +20,7 @@ from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.spans import MAX_TRACE_RANKS, Span, StepIds
 from distobs.probe.shm.recorder import Recorder
 from distobs.protocol import layout
+from distobs.protocol.requests import BusyRank
 from distobs.protocol.wire import Digest
 
 IDS = StepIds("run", 0, "forward")
@@ -77,16 +79,14 @@ def test_spans_that_only_overlap_take_separate_lanes():
 
 
 def test_a_large_simulated_jobs_trace_has_a_bounded_set_of_ranks_with_the_slowest():
-    class SimulatedNode:
-        address, closed = "simulated", False
+    class SimulatedNode(LocalLink):
+        async def ask(self, request, ranks, timeout):
+            return [BusyRank(9.0 if rank == 777 else 1.0, rank) for rank in ranks]
 
-        async def ask(self, method, ranks, arguments, timeout):
-            return [(9.0 if rank == 777 else 1.0, rank) for rank in ranks]
-
-    job = Job(Settings(), "run", 0, partial=False)
+    job = Job(Settings(), "run", 0)
     for node in range(128):
         states = [RankState(rank) for rank in range(8 * node, 8 * node + 8)]
-        job.roster.accept(Digest(str(node), "host", 1, "", 1024, states), SimulatedNode())
+        job.roster.accept(Digest(str(node), "host", 1, "", 1024, states), SimulatedNode(None))
     chosen = asyncio.run(step_traces.telling_ranks(job, job.all_ranks, 5, 60))
     assert len(set(chosen)) == MAX_TRACE_RANKS and {0, 777} <= set(chosen)
 
@@ -133,7 +133,7 @@ def test_a_polling_thread_cannot_push_the_last_step_out_of_the_ring(launch):
 
 
 def test_a_rank_with_a_count_of_its_own_does_not_hold_traces_back():
-    job = Job(Settings(), "run", 0, partial=False)
+    job = Job(Settings(), "run", 0)
 
     def complete(*steps):
         states = {rank: RankState(rank, steps=count) for rank, count in enumerate(steps)}

@@ -6,13 +6,13 @@ import os
 import time
 import warnings
 import zipfile
-from types import SimpleNamespace
 
 import msgspec
 import pytest
 from fuzz import evidence, rank_files, texts
 
 from distobs.agent.rank.rank import Rank
+from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import RefusedError, Roster
 from distobs.aggregator.incidents import bundle
 from distobs.config import SettingError
@@ -145,13 +145,13 @@ def test_a_bundle_that_the_rules_cannot_take_is_refused_with_the_reason(tmp_path
 def test_an_agent_that_sends_such_a_digest_is_refused_with_the_reason(fields, detail, reason):
     roster, digest = Roster(), Digest("a", "a", 0, "epoch", 1, [RankState(0, **fields)], details={0: detail})
     with pytest.raises(RefusedError, match=reason):
-        roster.accept(digest, SimpleNamespace(address="127.0.0.1", closed=False))
+        roster.accept(digest, RemoteLink(None, "127.0.0.1"))
     assert not roster.members
 
 
 @pytest.mark.parametrize("fields", [{"loss": "x"}, {"idle": math.nan}, {"non_finite": NonFinite(streak=9)}])
 def test_such_a_delta_ends_its_link_and_reaches_no_rule(fields):
-    roster, link = Roster(), SimpleNamespace(address="127.0.0.1", closed=False)
+    roster, link = Roster(), RemoteLink(None, "127.0.0.1")
     roster.accept(Digest("a", "a", 0, "epoch", 1, [RankState(0)]), link)
     positions = msgspec.msgpack.encode([deltas._position_of(RankState(0, **fields))])
     roster.accept_delta("a", Delta(0.0, msgspec.Raw(positions)), link)
