@@ -28,7 +28,7 @@ class DeltaEncoder:
     def is_due(self, world_size: int) -> bool:
         return self._skipped + 1 >= policy_for(world_size).report_seconds
 
-    def thin(self, digest: Digest) -> Digest | Delta | None:
+    def shorten(self, digest: Digest) -> Digest | Delta | None:
         """The digest itself if it has news that a delta cannot carry; None if it is too soon for a delta."""
         if not policy_for(digest.world_size).sends_deltas:
             return digest

@@ -1,1 +1,4 @@
-"""The agent's process: wires the node, the aggregator and the server together, and decides when to end."""
+"""The process of an agent or of `distobs serve`: it wires the node, the job and the server together, and ends them.
+
+All runs on one event loop. Only the console and the log write from threads of their own.
+"""

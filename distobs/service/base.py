@@ -7,9 +7,7 @@ import os
 import secrets
 import socket
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any
+from collections.abc import Awaitable, Iterable
 
 from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import Link
@@ -20,12 +18,12 @@ from distobs.aggregator.watch.loop import Watch
 from distobs.config import Settings
 from distobs.export.otlp import exporter
 from distobs.host import tasks
-from distobs.host.addresses import own_url
-from distobs.host.log import hint, log
-from distobs.model.secrets import mask_text, remember
+from distobs.model.secrets import remember
 from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service import log_file
 from distobs.service.console import Console
+from distobs.service.guard import Guard
+from distobs.service.pauses import Pauses
 from distobs.web.context import Frontend
 from distobs.web.server import Server
 
@@ -35,28 +33,32 @@ SCRAPED_LATELY_SECONDS = 300.0
 
 
 class Service:
+    """Owns the tokens, the server, and the current job with its watch loop. Used on the event loop."""
+
     def __init__(self, settings: Settings, console: Console, node_name: str) -> None:
-        self.settings, self.console, self.node_name = settings, console, node_name
+        self.settings = settings
+        self.console = console
+        self.node_name = node_name
         self.control_token = settings.token or secrets.token_urlsafe(24)
         self.read_token = secrets.token_urlsafe(24)
         self.aggregator_url: str | None = None
         self.frontend = Frontend()
         self.scraped_at: float | None = None
-        self.on_scrape: Callable[[], None] = self._note_scrape
         self.server = Server(self)
-        self.stirred = asyncio.Event()  # something has happened that the watch loop should not sleep through
+        self.guard = Guard(console.warn, settings.log)
+        self.pauses = Pauses()
+        self.has_news = asyncio.Event()  # something has happened that the watch loop should not sleep through
         self._metrics_due_at = 0.0
         self._watch(Job(settings, "unknown", 0, roles.NODE, self.say))
 
-    def _note_scrape(self) -> None:
+    def on_scrape(self) -> None:
         self.scraped_at = time.monotonic()
 
     @property
     def is_scraped(self) -> bool:
         return self.scraped_at is not None and time.monotonic() - self.scraped_at < SCRAPED_LATELY_SECONDS
 
-    def begin_job(self, run_id: str, attempt: int, role: roles.Role | None = None, partial: bool = False) -> None:
-        role = role or roles.STANDALONE  # SHIM, as are the default and `partial`
+    def begin_job(self, run_id: str, attempt: int, role: roles.Role) -> None:
         self.job.roster.is_abandoned = True
         self._watch(Job(self.settings, run_id, attempt, role, self.say))
 
@@ -64,16 +66,13 @@ class Service:
         self.job = job
         self.watch = Watch(job, self.say, self.console.warn, self.node_name)
 
-    def url(self, port: int, anywhere: str = "") -> str:
-        return own_url(self.settings, port, anywhere)
-
     def admit(self, digest: Digest, link: Link) -> Welcome:
         job = self.job
         if not job.role.sees_whole_job:
             raise RefusedError("this agent is not the aggregator")
         job.roster.accept(digest, link)
         if any(state.ending for state in digest.ranks):
-            self.stirred.set()
+            self.has_news.set()
         return Welcome(job.run_id, job.roster.attempt, self.read_token, socket.gethostname(), job.roster.own_ranks)
 
     def say(self, lines: list[str], ranks: list[int]) -> None:
@@ -83,102 +82,47 @@ class Service:
     def notify(self, notice: Notice, ranks: Iterable[int] | None = None) -> Awaitable[object]:
         """Tell those ranks' nodes, or all nodes."""
         roster = self.job.roster
-        members = roster.members if ranks is None else [member for rank in ranks if (member := roster.holder(rank))]
-        links = {member.digest.node: member.link for member in members}
-        return asyncio.gather(*(self.spawn(link.send(notice)) for link in links.values()))
-
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        return tasks.spawn(work)
-
-    async def repeat(
-        self, work: Callable[[], Awaitable[None]], seconds: float, early: asyncio.Event | None = None
-    ) -> None:
-        """A fault of ours is one warning, and the next round still runs."""
-        early = early or asyncio.Event()
-        while True:
-            early.clear()
-            await self._run_round(work)
-            await asyncio.sleep(min(0.05, seconds))
-            # Not `wait_for`, which before Python 3.12 loses a cancellation that comes together with the event.
-            timer = asyncio.get_running_loop().call_later(seconds - 0.05, early.set)
-            try:
-                await early.wait()
-            finally:
-                timer.cancel()
-
-    async def _run_round(self, work: Callable[[], Awaitable[None]]) -> None:
-        """In a task of its own, or a round that awaits something cancelled would end all rounds in silence."""
-        running = asyncio.create_task(self.guarded(work))
-        try:
-            await asyncio.wait([running])
-        finally:
-            running.cancel()
-        try:
-            running.result()
-        except asyncio.CancelledError as error:
-            self._note_internal_error(error)
-
-    async def guarded(self, work: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await work()
-        except Exception as error:
-            self._note_internal_error(error)
-
-    def _note_internal_error(self, error: BaseException) -> None:
-        log.error(tasks.INTERNAL_ERROR, exc_info=error)
-        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)] or ["the agent"]
-        reason = mask_text(str(error)).partition("\n")[0][:300]
-        fault = f"internal error in {functions[-1]}: {type(error).__name__}: {reason}"
-        self.console.warn(f"{fault}. Training goes on. {hint(self.settings.log)}")
+        members = roster.members if ranks is None else dict.fromkeys(filter(None, map(roster.holder, ranks)))
+        return asyncio.gather(*(tasks.spawn(member.link.send(notice)) for member in members))
 
     def report_faults(self, file: log_file.LogFile | None) -> None:
         """From now on, what fails in a task or a callback of this loop is logged, and so is a failure of the log."""
         remember([self.control_token, self.read_token])
-        asyncio.get_running_loop().set_exception_handler(self._handle_exception)
+        asyncio.get_running_loop().set_exception_handler(self.guard.handle_exception)
 
         async def check_log() -> None:
             if file is not None and file.trouble:
                 self.console.warn(f"the log cannot be written to {file.path}: {file.trouble}. Training goes on.")
 
         if file is not None:
-            self.spawn(self.repeat(check_log, TICK_SECONDS))
+            self.guard.repeat(check_log, TICK_SECONDS)
 
-    def _handle_exception(self, loop: asyncio.AbstractEventLoop, trouble: dict[str, Any]) -> None:
-        """The libraries report a client's broken connection here too, and that is no reason for a warning."""
-        error = trouble.get("exception")
-        frames = traceback.walk_tb(error.__traceback__) if error else ()
-        is_in_our_code = any(frame.f_globals.get("__name__", "").startswith("distobs.") for frame, _ in frames)
-        if error and (trouble["message"] == tasks.INTERNAL_ERROR or ("handle" in trouble and is_in_our_code)):
-            self._note_internal_error(error)
-        else:
-            log.warning("%s", trouble["message"], exc_info=error)
+    @property
+    def is_catching_up(self) -> bool:
+        """This process has stood still, so the nodes that seem silent may be well."""
+        return self.pauses.is_catching_up() and not self.job.roster.is_complete
 
-    async def look(self) -> None:
+    async def judge(self) -> None:
         await self.watch.look()
         if finding := self.watch.abort_is_due():
             lines = [f"ending the job, which has been critical for {self.settings.abort_after:g} s: {finding.summary}"]
             self.notify(Notice("abort", lines))
             self.abort(lines)
 
-    def start_export(self) -> None:
+    def start_periodic_tasks(self) -> None:
+        self.guard.repeat(self.pauses.tick, TICK_SECONDS)
         exporter.start(os.environ, self.console.warn)
-        loops = {
-            "traces": (lambda: self.watch.tracer.export(), TICK_SECONDS / 2),
-            "metrics": (self._export_metrics_if_due, min(TICK_SECONDS, exporter.settings.metric_interval)),
-        }
-        for signal, loop in loops.items():
-            if exporter.sends(signal):
-                self.spawn(self.repeat(*loop))
+        if exporter.sends("traces"):
+            self.guard.repeat(lambda: self.watch.tracer.export(), TICK_SECONDS / 2)
+        if exporter.sends("metrics"):
+            self.guard.repeat(self._export_metrics_if_due, min(TICK_SECONDS, exporter.settings.metric_interval))
 
     async def _export_metrics_if_due(self) -> None:
-        if self.is_exportable and time.monotonic() >= self._metrics_due_at:
+        # Series need their run's id, and a job that is over must not be sent for ever.
+        is_running = self.job.run_id != "unknown" and any(not member.has_ended for member in self.job.roster.members)
+        if is_running and time.monotonic() >= self._metrics_due_at:
             self._metrics_due_at = time.monotonic() + exporter.settings.metric_interval - 0.05
             await self.export_metrics()
-
-    @property
-    def is_exportable(self) -> bool:
-        """Series need their run's id, and a job that is over must not be sent for ever."""
-        return self.job.run_id != "unknown" and any(not member.has_ended for member in self.job.roster.members)
 
     async def export_metrics(self) -> None:
         if exporter.sends("metrics") and self.job.role.sees_whole_job:

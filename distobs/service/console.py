@@ -23,8 +23,8 @@ MAX_QUEUED = 1000
 
 
 @dataclass
-class Run:
-    """One `distobs run`. Under `srun distobs run ...`, several share an agent."""
+class RunConnection:
+    """To one `distobs run`. Under `srun distobs run ...`, several share an agent."""
 
     writer: asyncio.StreamWriter
     ended_at: float | None = None
@@ -38,9 +38,13 @@ class Run:
 
 
 class Console:
+    """Owns the connections to `distobs run`, on the event loop, and a thread that writes to the inherited stream."""
+
     def __init__(self, folder: str, on_cancel: Callable[[], None], on_end: Callable[[], None]) -> None:
-        self.runs: dict[str, Run] = {}
-        self._folder, self._on_cancel, self._on_end = folder, on_cancel, on_end
+        self.runs: dict[str, RunConnection] = {}
+        self._folder = folder
+        self._on_cancel = on_cancel
+        self._on_end = on_end
         self._tried: set[str] = set()
         self._warned: set[str] = set()
         # A full pipe would block a write, and with it the whole agent.
@@ -64,22 +68,21 @@ class Console:
             connection.close()
             return
         reader, writer = await asyncio.open_unix_connection(sock=connection)
-        run = self.runs[name] = Run(writer)
+        run = RunConnection(writer)
+        self.runs[name] = run
         run.send(agent=process_key(os.getpid()), folder=self._folder)
         tasks.spawn(self._listen(name, run, reader))
 
-    async def _listen(self, name: str, run: Run, reader: asyncio.StreamReader) -> None:
+    async def _listen(self, name: str, run: RunConnection, reader: asyncio.StreamReader) -> None:
         with tolerating("the connection to `distobs run` has broken", Exception):
             async for line in reader:
                 message: dict[str, Any] = json.loads(line)
                 if message.get("cancelled"):
                     self._on_cancel()
                 if "status" in message:
-                    run.ended_at, run.status, run.command = (
-                        asyncio.get_running_loop().time(),
-                        message["status"],
-                        message["pid"],
-                    )
+                    run.status = message["status"]
+                    run.command = message["pid"]
+                    run.ended_at = asyncio.get_running_loop().time()
                     self._on_end()
         del self.runs[name]
         run.writer.close()

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import json
 import socket
+from typing import NamedTuple
 
 from distobs.agent import tcp_store
 from distobs.config import Settings
 from distobs.host.addresses import url_of
 
 STORE_KEY = b"distobs/aggregator"
+
+
+class Published(NamedTuple):
+    urls: list[str]  # at one of which the aggregator may be
+    token: str
 
 
 async def publish(address: str, bind: str | None, port: int, token: str) -> None:
@@ -23,16 +29,15 @@ async def publish(address: str, bind: str | None, port: int, token: str) -> None
         await client.set(STORE_KEY, json.dumps({"hosts": hosts, "port": port, "token": token}).encode())
 
 
-async def find(address: str, settings: Settings) -> tuple[list[str], str]:
-    """The aggregator's possible URLs, and the token for it."""
+async def find(address: str, settings: Settings) -> Published:
     if settings.aggregator:
-        return [settings.aggregator], settings.token or ""
+        return Published([settings.aggregator], settings.token or "")
     if not tcp_store.is_tcp(address):
         raise tcp_store.StoreError("the job has no TCPStore to find it through; set DISTOBS_AGGREGATOR")
     async with tcp_store.connect(address) as client:
         published = await client.get(STORE_KEY)
     if published is None:
-        return [], ""
+        return Published([], "")
     said = json.loads(published)
     hosts = [host or tcp_store.host_of(address) for host in said["hosts"][:4]]
-    return [url_of(settings, host, int(said["port"])) for host in hosts], str(said["token"])
+    return Published([url_of(settings, host, int(said["port"])) for host in hosts], str(said["token"]))

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from distobs.agent.node import Node
 from distobs.aggregator.watch.summary import summary
-from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
-from distobs.host import runtime
+from distobs.host import runtime, tasks
 from distobs.protocol import layout
 from distobs.protocol.wire import Notice
 from distobs.service.agent import Agent
 from distobs.service.base import FLUSH_SECONDS
+from distobs.service.follower import Follower
 from distobs.service.run_names import new_run_id
 from distobs.service.state_file import tidy
 
@@ -35,14 +36,13 @@ async def _until(condition: Callable[[], object], seconds: float) -> None:
 async def wait_for_end(agent: Agent, terminated: asyncio.Event) -> None:
     """Until the ranks are gone, and so is whatever could restart them."""
     began = time.monotonic()
+    node = agent.node
+    runs = agent.console.runs
     while True:
-        node, runs = agent.node, agent.console.runs
-        ended = all(rank.gone for rank in node.processes) and (
-            node.processes or time.monotonic() - began > NO_RANK_SECONDS
-        )
-        detached = all((ending := rank.ending()) and ending.detached for rank in node.processes)
+        has_had_ranks = bool(node.processes) or time.monotonic() - began > NO_RANK_SECONDS
+        ended = has_had_ranks and all(rank.gone for rank in node.processes)
         runs_ended = bool(runs) and all(run.ended_at is not None for run in runs.values())
-        if ended and (detached or runs_ended or terminated.is_set() or _launcher_has_ended(agent)):
+        if ended and (_is_detached(node) or runs_ended or terminated.is_set() or _launcher_has_ended(node)):
             node.scan(patient=False)
             if all(rank.gone for rank in node.processes):
                 return
@@ -51,14 +51,19 @@ async def wait_for_end(agent: Agent, terminated: asyncio.Event) -> None:
         await asyncio.sleep(_POLL_SECONDS if any(rank.gone for rank in node.processes) or runs_ended else 0.25)
 
 
-def _launcher_has_ended(agent: Agent) -> bool:
-    node = agent.node
+def _is_detached(node: Node) -> bool:
+    """Every rank has called `distobs.stop()`."""
+    return all(ending and ending.detached for ending in (rank.ending() for rank in node.processes))
+
+
+def _launcher_has_ended(node: Node) -> bool:
     return not runtime.is_alive(node.fact("launcher") or "") or (node.folder / runtime.LAUNCHER_ENDED).exists()
 
 
 def _release_early_runs(agent: Agent) -> None:
     """A command has ended, but ranks go on: those of another task on this node, or ones that it left behind."""
-    now, runs = asyncio.get_running_loop().time(), agent.console.runs
+    now = asyncio.get_running_loop().time()
+    runs = agent.console.runs
     for run in runs.values():
         if run.ended_at is None or run.released:
             continue
@@ -69,32 +74,33 @@ def _release_early_runs(agent: Agent) -> None:
 
 
 async def conclude(agent: Agent) -> None:
-    node, console = agent.node, agent.console
-    detached = all((ending := rank.ending()) and ending.detached for rank in node.processes)
+    """Sums the job up, sends what is left to export, lets `distobs run` go, and stays for a last scrape."""
+    node = agent.node
+    console = agent.console
+    detached = _is_detached(node)
     if not detached:
         await _until(lambda: all(run.ended_at is not None for run in console.runs.values()), 0.5)
-    for run in console.runs.values():  # only a parent is sure to learn how its child ended
-        for rank in node.processes:
-            if rank.process.pid == run.command and not detached:
-                rank.note_status(run.status)
-    agent.loops[0].cancel()
-    agent.frontend_keeper.close()
+        for run in console.runs.values():  # only a parent is sure to learn how its child ended
+            for rank in node.processes:
+                if rank.process.pid == run.command:
+                    rank.note_status(run.status)
+    agent.stop_reporting()
     if not node.ranks:
         return
     await agent.send_digest()
-    lines = await (_conclude_node(agent) if agent.job.partial else _conclude_job(agent))
+    lines = await (_conclude_node(agent, agent.follower) if agent.follower else _conclude_job(agent))
     deadline = time.monotonic() + FLUSH_SECONDS
     # Before the other nodes hear that it is over: they hold the last steps' spans.
-    await asyncio.wait([agent.spawn(agent.guarded(agent.watch.tracer.export))], timeout=FLUSH_SECONDS / 2)
+    await asyncio.wait([tasks.spawn(agent.guard.run(agent.watch.tracer.export))], timeout=FLUSH_SECONDS / 2)
     scraped = agent.is_scraped
-    linger = agent.settings.linger if scraped or (agent.over and agent.over.linger) else 0.0
+    linger = agent.settings.linger if scraped or (agent.follower and agent.follower.is_asked_to_linger) else 0.0
     await asyncio.wait([asyncio.ensure_future(agent.notify(Notice("over", lines, bool(linger))))], timeout=0.5)
     runs = [run for run in console.runs.values() if not run.released]
-    for run in runs[-1:]:
-        run.send(summary=lines)
+    if runs:
+        runs[-1].send(summary=lines)
     if not console.runs and not detached:
         console.say(lines)
-    await agent.guarded(agent.export_metrics)
+    await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:
         await agent.watch.webhook.flush(1.0)
     if unsent := await exporter.flush(deadline):
@@ -111,32 +117,32 @@ async def conclude(agent: Agent) -> None:
 async def _conclude_job(agent: Agent) -> list[str]:
     roster = agent.job.roster
     await _until(lambda: all(member.has_ended or member.link.closed for member in roster.members), OTHER_NODES_SECONDS)
-    await agent.guarded(lambda: agent.watch.look(final=True))
+    await agent.guard.run(lambda: agent.watch.look(final=True))
     return summary(agent.job, agent.watch)
 
 
-async def _conclude_node(agent: Agent) -> list[str]:
-    link = agent.uplink
-    assert link is not None
-    failed = any(endings.failed(rank.ending()) for rank in agent.node.ranks.values())
-    agent.spawn(agent.repeat(agent.send_digest, 1.0))
-    await _until(lambda: agent.over or (link.url is None and link.welcome), OTHER_NODES_SECONDS + 0.5)
-    if agent.over is not None and agent.over.lines:
-        return agent.over.lines
-    if failed and link.url is None:
-        agent.note_lost_aggregator()
+async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
+    uplink = follower.uplink
+    failed = agent.has_failed_rank
+    agent.guard.repeat(agent.send_digest, 1.0)
+    await _until(lambda: follower.over or (uplink.url is None and uplink.welcome), OTHER_NODES_SECONDS + 0.5)
+    if follower.over and follower.over.lines:
+        return follower.over.lines
+    if failed and uplink.url is None:
+        follower.note_lost_aggregator()
         agent.job.run_id = new_run_id() if agent.job.run_id == "unknown" else agent.job.run_id
-        await agent.guarded(lambda: agent.watch.look(final=True))
+        await agent.guard.run(lambda: agent.watch.look(final=True))
     return summary(agent.job, agent.watch)
 
 
 async def _linger(agent: Agent, seconds: float, scraped: bool) -> None:
     """For a scrape of this agent, and for the aggregator's, which needs this node's last figures too."""
-    began, runs = time.monotonic(), [name for name, run in agent.console.runs.items() if run.ended_at is not None]
+    began = time.monotonic()
+    runs = [name for name, run in agent.console.runs.items() if run.ended_at is not None]
 
     def is_done() -> bool:
         own = not scraped or (agent.scraped_at or 0) > began
-        theirs = agent.uplink is None or agent.uplink.url is None or not (agent.over and agent.over.linger)
+        theirs = not (agent.follower and agent.follower.uplink.url and agent.follower.is_asked_to_linger)
         interrupted = bool(runs) and not any(name in agent.console.runs for name in runs)
         # Ranks that start now need an agent that watches them, and cannot start one while this one is here.
         newcomers = set(agent.node.folder.glob(f"*{layout.RANK_SUFFIX}")) - {r.path for r in agent.node.processes}

@@ -32,7 +32,7 @@ _OWN_BEGINNING = re.compile(rb"\d{4}-\S+ distobs\[")
 
 
 class LogFile(logging.Handler):
-    """Only its own thread touches the file, or the source files of a traceback: either may hang."""
+    """Queues entries from any thread. Only its own touches the file, or a traceback's source files: either may hang."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -45,7 +45,8 @@ class LogFile(logging.Handler):
         threading.Thread(target=self._write_forever, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        kind, now = _kind_of(record), time.monotonic()
+        kind = _kind_of(record)
+        now = time.monotonic()
         written_at, repeats = self._repeats.get(kind, (-REPEAT_SECONDS, 0))
         if now - written_at < REPEAT_SECONDS:
             self._repeats[kind] = (written_at, repeats + 1)
@@ -103,15 +104,15 @@ def append(path: str, entry: bytes) -> None:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
         try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode) or _lock_with_room(descriptor, path, len(entry)):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode) or _lock_and_rotate(descriptor, path, len(entry)):
                 os.write(descriptor, entry)
                 return
         finally:
             os.close(descriptor)
 
 
-def _lock_with_room(descriptor: int, path: str, size: int) -> bool:
-    """False if the file must be opened again."""
+def _lock_and_rotate(descriptor: int, path: str, size: int) -> bool:
+    """Locks the file, and moves it aside if `size` more bytes do not fit. False if it must be opened again."""
     with contextlib.suppress(OSError):  # some shared file systems have no locks
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     status = os.fstat(descriptor)

@@ -19,7 +19,8 @@ _LOG_SECONDS = 1.0
 
 
 def main() -> None:
-    folder, lock = Path(sys.argv[-2]), int(sys.argv[-1])
+    folder = Path(sys.argv[-2])
+    lock = int(sys.argv[-1])
     os.set_inheritable(lock, False)
     _shed_inheritance()
     file = None
@@ -61,16 +62,16 @@ async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile
     from distobs.service.agent import Agent
     from distobs.service.state_file import tidy
 
-    agent, terminated = Agent(settings, folder), asyncio.Event()
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+    agent = Agent(settings, folder)
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     agent.report_faults(file)
     await agent.start()
     # From here on only the console writes to the job's stderr, and it can let go of it.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     await tidy(lambda: ending.sweep_dead_runs(folder))
     await ending.wait_for_end(agent, terminated)
-    await agent.guarded(lambda: ending.conclude(agent))
+    await agent.guard.run(lambda: ending.conclude(agent))
     await ending.remove_files(agent)
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(agent.server.stop(), 1.0)

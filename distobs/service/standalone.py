@@ -14,21 +14,22 @@ from distobs.aggregator.cluster.roster import RefusedError
 from distobs.aggregator.watch.summary import summary
 from distobs.config import Settings
 from distobs.export.otlp import exporter
+from distobs.host.addresses import own_url
 from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service import log_file
 from distobs.service.base import FLUSH_SECONDS, TICK_SECONDS, Service
 from distobs.service.console import Console
-from distobs.service.pauses import Pauses
 from distobs.service.run_names import new_run_id
 
 
 class Standalone(Service):
+    """`distobs serve`: begins a new Job for each job that it meets, and sums each up. Used on the event loop."""
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, Console("", lambda: None, lambda: None), "serve")
         self.begin_job(settings.run_id or "unknown", 0, roles.STANDALONE)
         self._job_key: tuple[str, str | None] | None = None
         self._started_at = time.monotonic()
-        self.pauses = Pauses()
         self._summed_up: object = None
         self._lingering: tuple[float, list[str]] | None = None  # since when the agents wait for a last scrape
 
@@ -58,16 +59,18 @@ class Standalone(Service):
         super().say(lines, [*heapq.nsmallest(1, reachable), *ranks])
 
     async def look(self) -> None:
-        if self.pauses.is_catching_up() and not self.job.roster.is_complete:
+        if self.is_catching_up:
             return
-        await super().look()
-        job, members = self.job, self.job.roster.members
+        await self.judge()
+        job = self.job
+        members = job.roster.members
         ended = members and all(m.has_ended for m in members) and len(job.snapshot().ranks) == job.roster.world_size
         if ended and self._summed_up != (job, job.roster.attempt):
             await self.watch.look(final=True)
             await self.watch.tracer.export()
             await self.export_metrics()
-            self._summed_up, lines = (job, job.roster.attempt), summary(job, self.watch)
+            self._summed_up = (job, job.roster.attempt)
+            lines = summary(job, self.watch)
             self.console.say(lines)
             self.notify(Notice("over", lines, linger=self.is_scraped))
             self._lingering = (time.monotonic(), lines) if self.is_scraped else None
@@ -79,16 +82,16 @@ class Standalone(Service):
 async def serve(settings: Settings) -> None:
     """Until SIGTERM or Ctrl-C. Raises OSError if the port cannot be had."""
     file = log_file.start(settings, "the aggregator")
-    service, stop = Standalone(settings), asyncio.Event()
+    service = Standalone(settings)
+    stop = asyncio.Event()
     service.report_faults(file)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await service.server.start(None)
     port = await service.server.listen(settings.port)
-    service.console.say([f"aggregator at {service.url(port)}, process {os.getpid()}"])
-    service.start_export()
-    service.spawn(service.repeat(service.pauses.tick, TICK_SECONDS))
-    service.spawn(service.repeat(service.look, TICK_SECONDS, service.stirred))
+    service.console.say([f"aggregator at {own_url(settings, port)}, process {os.getpid()}"])
+    service.start_periodic_tasks()
+    service.guard.repeat(service.look, TICK_SECONDS, service.has_news)
     await stop.wait()
     await exporter.flush(time.monotonic() + FLUSH_SECONDS)
     await service.console.let_go()

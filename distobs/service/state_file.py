@@ -8,11 +8,14 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
+
+import msgspec
 
 from distobs.agent.node import Node
 from distobs.aggregator.incidents import saving
 from distobs.host import runtime, storage, tasks
+from distobs.host.addresses import own_url
 from distobs.host.log import tolerating
 from distobs.service.base import Service
 
@@ -25,26 +28,59 @@ async def tidy(work: Callable[[], None]) -> None:
         await storage.call("temporary folders", work, TIDY_SECONDS)
 
 
+class GivenRun(NamedTuple):
+    """What an aggregator last called this node's run, and the generation that the node's ranks then were."""
+
+    run_id: str
+    attempt: int
+    generation: str
+
+
+class AgentState(TypedDict):
+    """The file's content, as JSON."""
+
+    process: str
+    witness: str  # a process that lives as long as the job does on this node
+    run_id: str | None
+    run_folder: str
+    world_size: int
+    attempt: int
+    epoch: str  # the generation of the node's ranks
+    given: GivenRun | None
+    port: int
+    url: str
+    local_url: str
+    aggregator: str | None  # its URL, if it is elsewhere
+    trust: tuple[str | None, str | None]  # the certificate and the authority
+    announced: int  # the world size that the job's log was last told
+    control_token: str
+    read_token: str
+
+
 class StateFile:
+    """Writes the state when it has changed, on the event loop. `saved` is the last one, at first a predecessor's."""
+
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn = folder, warn
+        self._folder = folder
+        self._warn = warn
         self.saved = self._inherited()
 
-    def _inherited(self) -> dict[str, Any]:
+    def _inherited(self) -> AgentState | None:
         """An agent that replaces a dead one carries on under the same names."""
         if not (self._folder / runtime.AGENT_STATE).exists():
-            return {}
+            return None
         with tolerating("an earlier agent's state cannot be read", OSError, ValueError):
-            state: dict[str, Any] = json.loads((self._folder / runtime.AGENT_STATE).read_text())
+            state = msgspec.convert(json.loads((self._folder / runtime.AGENT_STATE).read_text()), AgentState)
             same_job = any(path.stem == state["epoch"] for path in self._folder.iterdir())
             if same_job and runtime.is_alive(state["witness"]):
                 return state
-        return {}
+        return None
 
-    def save(self, service: Service, node: Node, given: list[Any] | None, announced: int) -> None:
-        job, settings = service.job, service.settings
+    def save(self, service: Service, node: Node, given: GivenRun | None, announced: int) -> None:
+        job = service.job
+        settings = service.settings
         living = [rank.process.key for rank in node.processes if not rank.gone]
-        state = {
+        state: AgentState = {
             "process": runtime.process_key(os.getpid()),
             "witness": node.fact("launcher") or next(iter(living), ""),
             "run_id": job.run_id if job.run_id != "unknown" else None,
@@ -54,10 +90,10 @@ class StateFile:
             "epoch": node.epoch,
             "given": given,
             "port": node.port,
-            "url": service.url(node.port),
-            "local_url": service.url(node.port, anywhere="localhost"),
+            "url": own_url(settings, node.port),
+            "local_url": own_url(settings, node.port, anywhere="localhost"),
             "aggregator": service.aggregator_url,
-            "trust": [settings.tls_cert, settings.tls_ca],
+            "trust": (settings.tls_cert, settings.tls_ca),
             "announced": announced,
             "control_token": service.control_token,
             "read_token": service.read_token,

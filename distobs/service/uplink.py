@@ -51,6 +51,8 @@ def _own_work() -> Iterator[None]:
 
 
 class Uplink:
+    """Finds the aggregator, keeps one socket to it and answers its requests, in a task on the event loop."""
+
     def __init__(
         self,
         node: Node,
@@ -59,8 +61,11 @@ class Uplink:
         on_welcome: Callable[[Welcome], None],
         on_notice: Callable[[Notice], None],
     ) -> None:
-        self._node, self._settings, self._digest = node, settings, digest
-        self._on_welcome, self._on_notice = on_welcome, on_notice
+        self._node = node
+        self._settings = settings
+        self._digest = digest
+        self._on_welcome = on_welcome
+        self._on_notice = on_notice
         self.url: str | None = None  # set while connected
         self.welcome: Welcome | None = None
         self.trouble = "it has not published its address"
@@ -88,7 +93,7 @@ class Uplink:
         self._task.cancel()
 
     async def send(self, whole: Digest | Reply) -> None:
-        message = self.delta_encoder.thin(whole) if isinstance(whole, Digest) else whole
+        message = self.delta_encoder.shorten(whole) if isinstance(whole, Digest) else whole
         if self._socket is not None and message is not None:
             with tolerating("a message cannot be sent", OSError, aiohttp.ClientError, asyncio.TimeoutError):
                 await asyncio.wait_for(self._socket.send_bytes(msgspec.msgpack.encode(message)), SILENCE_SECONDS)
@@ -101,7 +106,8 @@ class Uplink:
                 self._is_at_fault = False
             except Exception as error:
                 tasks.report_internal_error(error.fault if isinstance(error, _OwnError) else error)
-                self._is_at_fault, self.trouble = True, "this node's agent has an internal error"
+                self._is_at_fault = True
+                self.trouble = "this node's agent has an internal error"
             await asyncio.sleep(self._pause)
             self._pause = min(1.5 * self._pause, LONGEST_PAUSE_SECONDS)
 
@@ -111,7 +117,8 @@ class Uplink:
             urls, token = await asyncio.wait_for(finding, CONNECT_SECONDS)
         except (tcp_store.StoreError, asyncio.TimeoutError, ValueError, KeyError, TypeError) as error:
             log.info("the aggregator cannot be found", exc_info=error)
-            urls, token, self.trouble = [], "", str(error) or "the store does not answer"
+            self.trouble = str(error) or "the store does not answer"
+            return
         for url in urls:
             try:
                 await self._talk(url, token)
@@ -125,11 +132,13 @@ class Uplink:
             finally:
                 if self.url is not None:
                     self._pause = FIRST_PAUSE_SECONDS
-                self._socket = self.url = None
+                self._socket = None
+                self.url = None
 
     async def _trust(self) -> ssl.SSLContext | bool:
         """Read anew for each connection, as certificates are renewed. While their files hang, the last ones serve."""
-        cert, authority = self._settings.tls_cert, self._settings.tls_ca
+        cert = self._settings.tls_cert
+        authority = self._settings.tls_ca
         if path := authority or cert:
             try:
                 self._trusted = await storage.call(path, lambda: tls.client_context(cert, authority), CONNECT_SECONDS)
@@ -146,7 +155,8 @@ class Uplink:
             trust = await self._trust()
             connecting = client.ws_connect(url + LINK_ROUTE, heartbeat=heartbeat, timeout=closing, ssl=trust)
             async with await asyncio.wait_for(connecting, CONNECT_SECONDS) as connection:
-                self._socket, self.trouble = connection, f"{url} stopped answering"
+                self._socket = connection
+                self.trouble = f"{url} stopped answering"
                 self.delta_encoder = DeltaEncoder()
                 with _own_work():
                     await self.send(self._digest())
@@ -158,7 +168,8 @@ class Uplink:
 
     def _receive(self, message: Downward, url: str) -> None:
         if isinstance(message, Welcome):
-            self.url, self.welcome = url, message
+            self.url = url
+            self.welcome = message
             self._on_welcome(message)
         elif isinstance(message, Refusal):
             self.trouble = f"{url} refused this node: {message.reason}"

@@ -30,6 +30,8 @@ class Frontend:
 
 
 class Context(Protocol):
+    """The part of `service.base.Service` that routes may use. `job` and `watch` change when a new job begins."""
+
     settings: Settings
     job: Job
     watch: Watch
@@ -38,7 +40,8 @@ class Context(Protocol):
     control_token: str
     read_token: str
     aggregator_url: str | None
-    on_scrape: Callable[[], None]
+
+    def on_scrape(self) -> None: ...
 
     def admit(self, digest: Digest, link: Link) -> Welcome: ...
 

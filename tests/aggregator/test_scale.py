@@ -87,15 +87,15 @@ def digest(world_size, **state):
 
 def test_deltas_keep_the_aggregators_view_current_and_news_comes_whole():
     delta_encoder, roster, link = DeltaEncoder(), Roster(), SimpleNamespace(address="elsewhere", closed=False)
-    roster.accept(delta_encoder.thin(digest(512, host="host")), link)
+    roster.accept(delta_encoder.shorten(digest(512, host="host")), link)
     moved = digest(512, host="host", steps=7, idle=4.0, waiting=("0", 3), channels={"0": Channel("0", "collective", 3)})
-    delta = delta_encoder.thin(moved)
+    delta = delta_encoder.shorten(moved)
     assert isinstance(delta, Delta) and delta.stillness == 4
     assert not roster.accept_delta("node", delta, SimpleNamespace())
     assert roster.accept_delta("node", delta, link)
     assert roster.states()[0] == {0: moved.ranks[0]}
-    assert isinstance(delta_encoder.thin(digest(512, ending=Ending(code=1))), Digest)
-    assert all(isinstance(delta_encoder.thin(digest(256)), Digest) for _ in range(2))
+    assert isinstance(delta_encoder.shorten(digest(512, ending=Ending(code=1))), Digest)
+    assert all(isinstance(delta_encoder.shorten(digest(256)), Digest) for _ in range(2))
 
     roster.accept_delta("node", Delta(0.0, msgspec.Raw(msgspec.msgpack.encode([]))), link)
     states, (lost,) = roster.states()

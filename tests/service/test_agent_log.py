@@ -100,7 +100,7 @@ def test_a_round_that_awaits_something_cancelled_is_not_the_last():
 
     async def work():
         service, _ = await serving(said)
-        repeating = service.spawn(service.repeat(one_round, 0.01))
+        repeating = service.guard.repeat(one_round, 0.01)
         await until(lambda: len(rounds) > 1)
         repeating.cancel()
         await until(repeating.cancelled)
@@ -114,7 +114,7 @@ def test_a_loop_that_is_woken_and_cancelled_at_once_ends():
     async def work():
         service, _ = await serving([])
         early = asyncio.Event()
-        repeating = service.spawn(service.repeat(mock.AsyncMock(), 3600, early))
+        repeating = service.guard.repeat(mock.AsyncMock(), 3600, early)
         await until(lambda: early._waiters)
         early.set()
         await asyncio.sleep(0)
@@ -131,7 +131,7 @@ def test_a_fault_of_the_uplink_is_not_blamed_on_the_aggregator_and_it_connects_a
         node.rank(1)
         agent = await node.agent(DISTOBS_AGGREGATOR=f"127.0.0.1:{port}", DISTOBS_TOKEN="t")
         agent.report_faults(None)
-        link = agent.uplink
+        link = agent.follower.uplink
         await until(lambda: link.url)
         link.welcome.ranks = [0]
         digest, link._digest = link._digest, break_down

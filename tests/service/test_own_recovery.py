@@ -17,7 +17,7 @@ AGGREGATOR = Welcome("run", 3, "token", "node0", [0])
 
 
 async def connect(agent):
-    agent.uplink._receive(AGGREGATOR, "http://node0")
+    agent.follower.uplink._receive(AGGREGATOR, "http://node0")
     agent._reported = None
     await agent.report()
 
@@ -28,9 +28,10 @@ def test_each_loss_of_the_aggregator_leaves_a_bundle(node, tmp_path):
         agent = await node.agent()
         for losses in (1, 2):
             await connect(agent)
-            agent.uplink.url, agent.uplink.connected_at = None, time.monotonic() - LOST_SECONDS
+            agent.follower.uplink.url = None
+            agent.follower.uplink.connected_at = time.monotonic() - LOST_SECONDS
             for _ in range(2):
-                await agent._look_if_in_charge()
+                await agent.look()
             assert len(list(tmp_path.glob("out/run/*.zip"))) == losses
 
     asyncio.run(lose_it_twice())

@@ -38,7 +38,7 @@ def node(tmp_path):
 
     async def agent(**variables):
         agents.append(new := Agent(config.load({"DISTOBS_DIR": str(tmp_path / "out")} | variables), folder))
-        new.console.say, new._pauses.is_catching_up = said.extend, lambda: False
+        new.console.say, new.pauses.is_catching_up = said.extend, lambda: False
         await new.report()
         return new
 
