@@ -53,6 +53,7 @@ _add("rank", "collective_wait_seconds_total", "Time that the host was seen to wa
 _add("rank", "compiles_total", "Frames compiled by torch.compile, recompilations included.")
 _add("rank", "recompiles_total", "Compilations of a frame that had been compiled before.")
 _add("rank", "compile_seconds_total", "Time spent in torch.compile.")
+# SHIM: from here to torchscript_calls_total, cuda_*, knob_*, dumper_* and probe_*
 _add("rank", "compile_phase_seconds_total", "Time spent in torch.compile by phase; no moment counts twice.", "phase")
 _add("rank", "recompile_seconds_total", "Time spent on compiling frames that had been compiled before.")
 _add("rank", "recompile_limit_hits_total", "Times that torch refused to compile a frame again.")

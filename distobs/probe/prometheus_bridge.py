@@ -6,9 +6,8 @@ import sys
 from time import monotonic
 from typing import Any
 
-from distobs.probe.log import warn
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.base import Source
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.user_metrics import MAX_SERIES
 
 COPY_SECONDS = 1.0
@@ -42,4 +41,4 @@ class RegistryBridge:
             families, complete = families[:-1], False
         if not complete:
             message = f"prometheus_client's registry has over {MAX_SERIES} series or 128 KiB; some are left out."
-            warn("registry", message, Source.node)
+            attachment.warn("registry", message)

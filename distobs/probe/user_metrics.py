@@ -9,11 +9,10 @@ from typing import Any, ClassVar, TypeVar
 
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.probe.hooks import interrupts, passive
-from distobs.probe.log import warn
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.metrics import Labels, SeriesWriter
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.base import Source
+from distobs.probe.sources.attachment import attachment
 from distobs.protocol.layout import SERIES_DROPPED
 
 MAX_SERIES = 1000  # per rank; each bucket of a histogram is one
@@ -107,7 +106,7 @@ class _Metric(SeriesWriter):
 
     def _drop(self, reason: str) -> None:
         recorder.cells[SERIES_DROPPED] += 1
-        warn(f"metric {self._name}", f"an update of the metric {self._name} is dropped: {reason}.", Source.node)
+        attachment.warn(f"metric {self._name}", f"an update of the metric {self._name} is dropped: {reason}.")
 
 
 class Counter(_Metric):

@@ -11,8 +11,8 @@ import torch
 
 from distobs.agent.metrics.gpu import Gpus
 from distobs.agent.rank import history
-from distobs.agent.rank.history import count_incomplete
 from distobs.dumper.storage import buffers
+from distobs.model.flight_recorder import count_incomplete
 from distobs.probe.hooks.readback import Readback
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import cuda as cuda_source
@@ -162,7 +162,7 @@ def test_a_capture_on_another_stream_stops_our_queries_and_the_agents(gpu, monke
         asked.append(name)
         return SimpleNamespace(reason="timeout")
 
-    monkeypatch.setattr(cuda_source, "session", SimpleNamespace(publish_identity=identity.update))
+    monkeypatch.setattr(cuda_source, "attachment", SimpleNamespace(publish_identity=identity.update))
     rank = SimpleNamespace(gone=False, identity=identity, cells=recorder.cells, call=call)
     gpu.readback.after(SimpleNamespace(query=lambda: asked.append("query")), None)
     for change, expected in ((1, []), (-1, ["query", "dump_nccl_trace_json"])):

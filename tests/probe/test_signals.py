@@ -18,7 +18,7 @@ AT_RANDOM = """
     from distobs.protocol import layout
     from distobs.probe.sources.collectives.channels import channels
     from distobs.probe.shm.recorder import recorder
-    from distobs.probe.sources.base import Source
+    from distobs.probe.session import session
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = nn.parallel.DistributedDataParallel(toy.network(), bucket_cap_mb=1e-4)
@@ -68,7 +68,7 @@ AT_RANDOM = """
         after.add((*(now - then for now, then in zip(counters(), before)), *position, torch.is_grad_enabled()))
     reached(
         "done", lost=[repr(error) for error in caught + raised if not (error in raised and error in caught)],
-        after=list(after), off=[name for name, source in Source.all.items() if not source.on], places=list(places),
+        after=list(after), off=[name for name, source in session.sources.items() if not source.on], places=list(places),
         uncounted=dist.group.WORLD._get_sequence_number_for_group() - channels.collective[0].issued,
     )
 """

@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 
 import distobs.probe
-from distobs.probe.hooks.torch_requirements import NEEDS, PROFILER_NEEDS
+from distobs.model.source_list import SOURCES
+from distobs.probe.hooks.torch_requirements import PROFILER_NEEDS
+from distobs.probe.sources.loading import import_source
 from support.jobs import Job
 
+NEEDS = {listed.name: import_source(listed).needs for listed in SOURCES}
 PATHS = sorted({path for paths in NEEDS.values() for path in paths})
 # Importing torch is what costs, so one process does it, and forks a rank for each interface. They share an agent.
 SCRIPT = """
@@ -18,7 +21,7 @@ import distobs
 from distobs.protocol import layout
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.session import session
-from distobs.probe.sources.base import Source
+from distobs.probe.sources.attachment import attachment
 
 def start_without(path):
     # torch itself needs most of them, so it gets each back, as if under another name.
@@ -56,8 +59,8 @@ def rank(number, path):
         (loss := model(inputs).sum()).backward()
         optimizer.step()
     reached(
-        "trained", path=path, loss=loss.item(), steps=recorder.cells[layout.STEPS], blind=session.identity["blind"],
-        off=[name for name, source in Source.all.items() if not source.on],
+        "trained", path=path, loss=loss.item(), steps=recorder.cells[layout.STEPS], blind=attachment.identity["blind"],
+        off=[name for name, source in session.sources.items() if not source.on],
         said=os.pread(said.fileno(), 10_000, 0).decode(), **({} if path else renamed_arguments()),
     )
     gate()

@@ -8,12 +8,12 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from distobs import config
 from distobs.agent.metrics.gpu import Gpus
 from distobs.agent.rank.rank import Rank
 from distobs.export.prometheus import Samples
 from distobs.host.log import log
 from distobs.model.catalogue import PREFIX, STEP_BUCKETS
+from distobs.model.source_list import OPTIONAL_SOURCES
 from distobs.protocol import layout
 
 MAX_WAIT_COUNTERS = 64
@@ -62,16 +62,13 @@ class Collectors:
         samples.add("rank_up", not rank.gone and rank.process.is_alive())
         versions = {name: setup.get(name, "") for name in ("torch", "python")}
         samples.add("rank_info", 1, rank_host=self._host, local_rank=local_rank, **versions)
-        for source in config.SOURCES:
+        for source in OPTIONAL_SOURCES:
             samples.add("source_up", source not in identity.get("blind", ()), source=source)
 
     async def _gpu(self, rank: Rank, samples: Samples) -> None:
         device = rank.file.slot("device")
         if not device or rank.gone:
             return
-        for name, value in device.items():
-            if name.startswith("cuda_"):
-                samples.add(name, value)
         # A hung GPU can block NVML for good; then the one read that is stuck is all there will be.
         read = self._gpu_reads.get(device["uuid"])
         if read is None or read.done():

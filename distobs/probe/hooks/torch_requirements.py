@@ -1,68 +1,15 @@
-"""The private interfaces of torch that each source needs. A source that lacks one stays off."""
+"""Looks up torch's private interfaces. Each source lists those that it needs, and stays off if one is missing."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-_C10D = "distributed.distributed_c10d"
 # Without these, torch.compile would trace a hook.
-_HIDING = tuple(
+HIDING = tuple(
     f"_C._dynamo.eval_frame.{name}" for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
 )
-_STEPS = (
-    *_HIDING,
-    "_C._current_graph_task_id",
-    "_C._is_torch_function_mode_enabled",
-    "_C._is_tracing",
-    "autograd._engine_run_backward",
-    "nn.Module._call_impl",
-    "nn.Module._compiled_call_impl",
-    "nn.Module._wrapped_call_impl",
-    "optim.Optimizer._patch_step_function",
-    "optim.Optimizer.profile_hook_step",
-    "utils.data.dataloader._BaseDataLoaderIter",
-)
-# By their paths below `torch`. What only an instance has, such as an iterator's `_dataset`, cannot be looked up
-# beforehand: there the source turns off at its first use.
-NEEDS: dict[str, tuple[str, ...]] = {
-    "groups": (
-        *_HIDING,
-        f"{_C10D}._get_default_store",
-        f"{_C10D}._new_process_group_helper",
-        f"{_C10D}._update_default_pg",
-        f"{_C10D}._world",
-        "distributed.ProcessGroup._get_sequence_number_for_group",
-    ),
-    "steps": _STEPS,
-    "collectives": (
-        *_HIDING,
-        "_C._DispatchOperatorHandle.redispatch_boxed",
-        "_C._current_graph_task_id",
-        "_C._dispatch_keyset_full_after",
-        "_C._is_torch_function_mode_enabled",
-        "_subclasses.FakeTensor",
-        f"{_C10D}._world",
-        "distributed.ProcessGroup.unbox",
-        "ops._c10d_functional.wait_tensor.default._handle",
-    ),
-    # The steps' hooks call it.
-    "numerics": (*_STEPS, "_C._DisableAutocast", "_C._autograd._profiler_enabled", "_C._len_torch_dispatch_stack"),
-    "compile": (*_HIDING, "_utils_internal.log_compilation_event", "_utils_internal.signpost_event"),
-    "cuda": _HIDING,
-    "handlers": (
-        "autograd.profiler._is_profiler_enabled",
-        "autograd.profiler._prepare_profiler",
-        "autograd.profiler._run_on_profiler_start",
-        "autograd.profiler._run_on_profiler_stop",
-    ),
-    "knobs": (
-        *_HIDING,
-        "_guards.TracingContext.try_get",
-        "_utils_internal.justknobs_check",
-        "_utils_internal.justknobs_getval_int",
-    ),
-}
 # Without one of these there is no /profile, but the other handlers work.
 PROFILER_NEEDS = (
     "_C._profiler._ExperimentalConfig",
@@ -79,23 +26,24 @@ def find(path: str, default: Any = None) -> Any:
     """For a module's top level, which must load whatever torch lacks: other sources import it too."""
     found: Any = sys.modules["torch"]
     for name in path.split("."):
-        if (found := getattr(found, name, _ABSENT)) is _ABSENT:
+        found = getattr(found, name, _ABSENT)
+        if found is _ABSENT:
             return default
     return found
 
 
-def lacking(source: str) -> str | None:
-    for path in NEEDS.get(source, ()):
+def first_missing(paths: Iterable[str]) -> str | None:
+    for path in paths:
         # A build without torch.distributed has no groups or collectives to miss.
         unbuilt = path.startswith(("distributed.", "ops._c10d")) and not find("distributed.is_available")()
-        hides_otherwise = path in _HIDING and find("_C._dynamo.eval_frame.skip_code")  # torch 2.6
+        hides_otherwise = path in HIDING and find("_C._dynamo.eval_frame.skip_code")  # torch 2.6
         if not unbuilt and not hides_otherwise and find(path, _ABSENT) is _ABSENT:
             return path
     return None
 
 
-def explain(path: str) -> str:
-    *others, last = (source for source, paths in NEEDS.items() if path in paths)
+def explain(path: str, sources: Sequence[str]) -> str:
+    *others, last = sources
     off = f"{', '.join(others)} and {last} sources are" if others else f"{last} source is"
     return f"torch {find('__version__')} has no torch.{path}, so the {off} off"
 

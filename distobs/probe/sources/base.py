@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
-from distobs.probe.hooks import interrupts, torch_requirements
-from distobs.probe.log import warn
+from distobs.probe.hooks import interrupts
+from distobs.probe.identity import Position
+from distobs.probe.shm.metrics import RankMetric
+from distobs.probe.sources.attachment import attachment
 
 MAX_REASON = 200  # characters; those of all sources share one slot of the rank's file
 
 
-class Source:
-    """Hooks on the hot path stay in place for the life of the process and check `on`.
+class RankSigns(Protocol):
+    """Where a source reports what shows this process to be a rank."""
 
-    Taking one out would race with threads that are inside it, and would make torch.compile recompile.
+    def claim(self) -> None: ...
+
+    def join(self, position: Position, store: str) -> None: ...
+
+
+class Source:
+    """A subclass declares the attributes below and fills in the methods that it needs. Its module makes one instance.
+
+    Hooks on the hot path stay in place for the life of the process and check `on`. Taking one out would race with
+    threads that are inside it, and would make torch.compile recompile.
     """
 
-    all: ClassVar[dict[str, Source]] = {}
-    on_failure: ClassVar[Callable[[], None]] = staticmethod(lambda: None)
-    node: ClassVar[str] = ""
+    name: str  # as in the list of sources
+    records = ""  # for the table in docs/settings.md
+    # torch's private interfaces, by their paths below `torch`; without one, the source stays off. What only an instance
+    # has, such as an iterator's `_dataset`, cannot be looked up beforehand: there it turns off at its first use.
+    needs: tuple[str, ...] = ()
+    while_dormant = False  # on before the process is known to be a rank; only for a source that merely watches
+    metrics: tuple[RankMetric, ...] = ()
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    session: RankSigns  # set when the source is loaded
+
+    all: ClassVar[dict[str, Source]] = {}  # SHIM
+    node: ClassVar[str] = ""  # SHIM
+
+    def __init__(self) -> None:
         self.on = False
         self.failed = False
-        self.reason = ""  # why it has failed
         self.installed = False
-        Source.all[name] = self
 
     def install(self) -> None:
         """Put the hooks in place; called once."""
@@ -44,15 +60,10 @@ class Source:
     def turn_on(self) -> None:
         if self.on or self.failed:
             return
-        try:
-            if not self.installed:
-                if path := torch_requirements.lacking(self.name):
-                    return self._turn_off(path, torch_requirements.explain(path))
-                self._install()
-            self.resume()
-            self.on = True
-        except Exception as error:
-            self.fail(error)
+        if not self.installed:
+            self._install()
+        self.resume()
+        self.on = True
 
     def _install(self) -> None:
         try:
@@ -60,7 +71,7 @@ class Source:
             self.install()
         except BaseException as error:
             if interrupts.is_interruption(error):  # some hooks are in place, and a second try would double them
-                self._turn_off(f"source {self.name}", f"the {self.name} source is off, as its start was interrupted")
+                self.turn_off(f"source {self.name}", f"the {self.name} source is off, as its start was interrupted")
             raise
 
     def fail(self, error: BaseException) -> None:
@@ -69,11 +80,13 @@ class Source:
         reason = type(error).__name__
         with interrupts.suppress(Exception):
             reason += f": {error}"
-        self._turn_off(f"source {self.name}", f"the {self.name} source is off after {reason}")
+        self.turn_off(f"source {self.name}", f"the {self.name} source is off after {reason}")
 
-    def _turn_off(self, topic: str, message: str) -> None:
-        self.on, self.failed = False, True
-        self.reason = message[:MAX_REASON]
+    def turn_off(self, topic: str, message: str) -> None:
+        """For good, with one warning for each topic on the node."""
+        self.on = False
+        self.failed = True
+        attachment.failures[self.name] = message[:MAX_REASON]
         with interrupts.suppress(Exception):
-            warn(topic, f"{message}. Training goes on.", Source.node)
-            Source.on_failure()
+            attachment.warn(topic, f"{message}. Training goes on.")
+            attachment.publish_identity()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -13,8 +14,10 @@ from distobs.probe.hooks import model_reading
 from distobs.probe.hooks.keep_alive import keep_forever
 from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.hooks.readback import MAX_PENDING, readback
-from distobs.probe.session import session
+from distobs.probe.hooks.torch_requirements import HIDING
+from distobs.probe.shm.metrics import RankMetric
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
@@ -23,18 +26,32 @@ from distobs.protocol import layout
 MAX_TIMED_EVENTS = 4096
 TRACKED_OPERATIONS = 512
 _STALL_SECONDS = 1.0
+_allocator_metric = partial(RankMetric, while_alive=True)
+# By their keys in `torch.cuda.memory_stats`.
 _ALLOCATOR = {
-    "cuda_allocated_bytes": "allocated_bytes.all.current",
-    "cuda_reserved_bytes": "reserved_bytes.all.current",
-    "cuda_peak_allocated_bytes": "allocated_bytes.all.peak",
-    "cuda_allocation_retries_total": "num_alloc_retries",
-    "cuda_out_of_memory_total": "num_ooms",
+    "allocated_bytes.all.current": _allocator_metric(
+        "cuda_allocated_bytes", "Memory in tensors, by torch's CUDA allocator."
+    ),
+    "reserved_bytes.all.current": _allocator_metric("cuda_reserved_bytes", "Memory that torch's CUDA allocator holds."),
+    "allocated_bytes.all.peak": _allocator_metric("cuda_peak_allocated_bytes", "The most memory in tensors so far."),
+    "num_alloc_retries": _allocator_metric(
+        "cuda_allocation_retries_total", "Allocations that had to empty the cache first."
+    ),
+    "num_ooms": _allocator_metric("cuda_out_of_memory_total", "Allocations that failed."),
 }
 
 
 class Cuda(Source):
+    """Owns the events of the step being timed and of recent operations. Only `_check_progress` runs outside a hook."""
+
+    name = "cuda"
+    records = "Everything that needs a CUDA call"
+    needs = HIDING
+    while_dormant = True
+    metrics = tuple(_ALLOCATOR.values())
+
     def __init__(self) -> None:
-        super().__init__("cuda")
+        super().__init__()
         self._timeline: list[tuple[int, Any]] = []
         self._tail: Any = None
         self._operations: deque[tuple[int, Any]] = deque()
@@ -77,7 +94,7 @@ class Cuda(Source):
         forwards.on_model.append(self._meet)
         clock.after_step[self._after_step] = None
         collectives.on_device_op = self._before_operation
-        session.chores.append(self._check_progress)
+        attachment.periodic_tasks.append(self._check_progress)
 
     def after_fork(self) -> None:
         """Destroying an event calls CUDA, which throws in a forked child, and from a destructor."""
@@ -88,7 +105,7 @@ class Cuda(Source):
     def _count_captures(self, change: int) -> None:
         with self._capture_lock:
             self._capturing = max(0, self._capturing + change)
-        session.publish_identity(capturing=bool(self._capturing))  # a dump of NCCL's recorder queries events too
+        attachment.publish_identity(capturing=bool(self._capturing))  # a dump of NCCL's recorder queries events too
 
     def _meet(self, module: torch.nn.Module) -> None:
         """A script need not call set_device, and using the current device would then create a context on GPU 0."""
@@ -160,9 +177,14 @@ class Cuda(Source):
         recorder.cells[layout.DEVICE_STEPS] += 1
 
     def _publish_memory(self) -> None:
-        stats, about = torch.cuda.memory_stats(self._device), torch.cuda.get_device_properties(self._device)
-        figures = {name: stats[key] for name, key in _ALLOCATOR.items() if key in stats}
-        recorder.publish("device", {"uuid": str(getattr(about, "uuid", "")), "total": about.total_memory, **figures})
+        stats = torch.cuda.memory_stats(self._device)
+        for key, metric in _ALLOCATOR.items():
+            if key in stats:
+                metric.set(stats[key])
+        about = torch.cuda.get_device_properties(self._device)
+        uuid = str(getattr(about, "uuid", ""))
+        allocated = stats.get("allocated_bytes.all.current", 0)
+        recorder.publish("device", {"uuid": uuid, "total": about.total_memory, "cuda_allocated_bytes": allocated})
 
     def _before_operation(self, index: int, device: torch.device) -> None:
         """A hung GPU has issued all that its peers have. Only an event before each operation tells it apart."""

@@ -12,9 +12,9 @@ from typing import Any
 
 from distobs.probe.hooks import passive
 from distobs.probe.hooks.stand_ins import listen
-from distobs.probe.session import session
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout
 
@@ -29,8 +29,13 @@ def _is_multiprocessing(caller: FrameType | None) -> bool:
 
 
 class Exits(Source):
+    """Owns the ending slot and the crash file. Its hooks run on the thread that exits."""
+
+    name = "exits"
+    records = "The exception, the call to exit, or the Python stack at a native crash"
+
     def __init__(self) -> None:
-        super().__init__("exits")
+        super().__init__()
         self._ending: dict[str, Any] = {}
         self._crash_file: int | None = None
 
@@ -53,8 +58,9 @@ class Exits(Source):
 
     def resume(self) -> None:
         self._ending = {}
-        if session.folder and (self._crash_file or not faulthandler.is_enabled()):
-            self._crash_file = os.open(session.folder / f"{session.file_stem}.crash", os.O_WRONLY | os.O_CREAT, 0o600)
+        if attachment.folder and (self._crash_file or not faulthandler.is_enabled()):
+            path = attachment.folder / f"{attachment.file_stem}.crash"
+            self._crash_file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             faulthandler.enable(self._crash_file, all_threads=False)
         if util := sys.modules.get("multiprocessing.util"):
             # A forked multiprocessing child runs these finalizers, but no atexit handlers.

@@ -11,8 +11,8 @@ from operator import itemgetter
 from time import monotonic
 from typing import Any
 
-from distobs.probe.session import session
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.protocol.layout import GC_COUNTS, GC_EVENT, GC_SECONDS, STEPS
 
@@ -43,13 +43,18 @@ def _callbacks(pauses: deque[Pause]) -> list[Callable[..., Any]]:
 
 
 class GcPauses(Source):
+    """The collector's callbacks queue each pause, on whichever thread it runs, and `record` empties the queue."""
+
+    name = "gc"
+    records = "Pauses of the garbage collector"
+
     def __init__(self) -> None:
-        super().__init__("gc")
+        super().__init__()
         self.unrecorded: deque[Pause] = deque(maxlen=MAX_UNRECORDED)
 
     def install(self) -> None:
         gc.callbacks.extend(_callbacks(self.unrecorded))
-        session.chores.append(self.record)
+        attachment.periodic_tasks.append(self.record)
 
     def resume(self) -> None:
         self.unrecorded.clear()

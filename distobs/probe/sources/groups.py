@@ -17,9 +17,10 @@ import torch.distributed as dist
 from distobs.probe import identity
 from distobs.probe.hooks import interrupts, passive
 from distobs.probe.hooks.patching import opaque, wrap
-from distobs.probe.session import session
+from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import versions
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.steps.clock import clock
@@ -28,6 +29,17 @@ from distobs.protocol import layout
 
 class Groups(Source):
     """Hooks the functions behind `init_process_group` and `new_group`, which a script may have imported by name."""
+
+    name = "groups"
+    needs = (
+        *HIDING,
+        "distributed.distributed_c10d._get_default_store",
+        "distributed.distributed_c10d._new_process_group_helper",
+        "distributed.distributed_c10d._update_default_pg",
+        "distributed.distributed_c10d._world",
+        "distributed.ProcessGroup._get_sequence_number_for_group",
+    )
+    while_dormant = True
 
     def install(self) -> None:
         if not dist.is_available():
@@ -64,7 +76,7 @@ class Groups(Source):
         wrap(c10d, "_update_default_pg", replacing)
 
     def resume(self) -> None:
-        if session.folder and recorder.cells[layout.MEMBERSHIP] == layout.JOINING:
+        if attachment.folder and recorder.cells[layout.MEMBERSHIP] == layout.JOINING:
             return
         if dist.is_available() and dist.is_initialized():
             self.on = True
@@ -77,7 +89,7 @@ class Groups(Source):
                 members = dist.get_process_group_ranks(group)
                 channels.add_group(channels.group_key(group.group_name), members, group.group_desc, prior, None)
             position = identity.Position(dist.get_rank(), dist.get_world_size())
-            session.join(position, _address(c10d._get_default_store()))
+            self.session.join(position, _address(c10d._get_default_store()))
             self._default_changed(dist.group.WORLD)
 
     def _leaving_on_error(self, meeting: Iterator[Any]) -> Iterator[Any]:
@@ -102,7 +114,7 @@ class Groups(Source):
 
     def _join(self, position: identity.Position, store: str, frame: FrameType) -> None:
         recorder.cells[layout.MEMBERSHIP] = layout.JOINING
-        session.join(position, store)
+        self.session.join(position, store)
         channels.reset(channels.generation + 1)
         self._enter("init_process_group", "0", list(range(position.world_size)), "default_pg", frame)
 
@@ -122,7 +134,7 @@ class Groups(Source):
             self.fail(error)
 
     def _enter(self, op: str, name: str, members: list[int], label: str, frame: FrameType) -> None:
-        key, member = channels.group_key(name), session.identity.get("rank") in members
+        key, member = channels.group_key(name), attachment.identity.get("rank") in members
         channels.add_group(key, members, label, 0 if member else -1, frame)
         if not member:
             del channels.members[key]
@@ -148,7 +160,7 @@ class Groups(Source):
         try:
             recorder.cells[layout.MEMBERSHIP] = layout.LEFT if group is None else layout.JOINED
             if group is not None:
-                session.join(identity.Position(group.rank(), group.size()), "")
+                self.session.join(identity.Position(group.rank(), group.size()), "")
                 versions.publish()
         except Exception as error:
             self.fail(error)
@@ -162,4 +174,4 @@ def _address(store: Any) -> str:
     return f"file:{store.path}" if passive.is_a(store, dist.FileStore) else ""
 
 
-groups = Groups("groups")
+groups = Groups()

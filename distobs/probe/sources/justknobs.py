@@ -15,6 +15,7 @@ from distobs.model.knobs import is_torchs
 from distobs.probe import knobs
 from distobs.probe.hooks import interrupts
 from distobs.probe.hooks.patching import opaque, redirect
+from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.sources.base import Source
 
 
@@ -74,8 +75,20 @@ def _backed(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class JustKnobs(Source):
+    """Owns the changes to `torch._utils_internal`, which `distobs.stop()` undoes. Any thread may read a knob."""
+
+    name = "knobs"
+    records = "torch's JustKnobs, and changes of knobs at run time"
+    needs = (
+        *HIDING,
+        "_guards.TracingContext.try_get",
+        "_utils_internal.justknobs_check",
+        "_utils_internal.justknobs_getval_int",
+    )
+    while_dormant = True
+
     def __init__(self) -> None:
-        super().__init__("knobs")
+        super().__init__()
         self._undo: list[Callable[[], None]] = []
 
     def resume(self) -> None:

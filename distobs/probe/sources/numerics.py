@@ -18,16 +18,17 @@ from torch.optim.optimizer import Optimizer
 from distobs.probe.hooks import interrupts, model_reading, passive
 from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.hooks.readback import readable, readback
-from distobs.probe.session import session
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import versions
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.steps.backward import backwards
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
 from distobs.probe.sources.steps.optimizers import optimizers
+from distobs.probe.sources.steps.source import Steps
 from distobs.protocol.layout import COLLECTIVES, LOSS, LOSS_SEEN, OP_BYTES
 
 SAMPLED_PARAMETERS = 12
@@ -88,8 +89,15 @@ def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
 
 
 class Numerics(Source):
+    """Owns what is known of the model and of its first value that is not finite. The steps' hooks call it."""
+
+    name = "numerics"
+    records = "The loss, and sampled weights, gradients and hyperparameters"
+    needs = (*Steps.needs, "_C._DisableAutocast", "_C._autograd._profiler_enabled", "_C._len_torch_dispatch_stack")
+    while_dormant = True
+
     def __init__(self) -> None:
-        super().__init__("numerics")
+        super().__init__()
         self._wrappers: list[weakref.ref[torch.nn.Module]] = []
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._scaled: tuple[int, Any] | None = None
@@ -279,8 +287,8 @@ class Numerics(Source):
             "steps_locally": self._steps_locally or "noop" in hooks,
             "frames": self._model["frames"],
         }
-        if model != session.identity.get("model"):
-            session.publish_identity(model=model)
+        if model != attachment.identity.get("model"):
+            attachment.publish_identity(model=model)
             versions.publish()
 
 

@@ -8,8 +8,8 @@ from time import monotonic, thread_time
 from typing import Any
 
 from distobs.probe.hooks.patching import opaque
-from distobs.probe.session import session
-from distobs.probe.shm.metrics import record_metric
+from distobs.probe.shm.metrics import RankMetric
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.source import collectives
 from distobs.probe.sources.steps.backward import Backwards
@@ -23,17 +23,25 @@ LEAST_OPERATIONS_PER_SECOND = 100
 LIGHT_SHARE, OFF_SHARE = 0.01, 0.05
 _HOOKS = [(kind, name) for kind in (Loaders, Forwards, Backwards, Optimizers) for name in ("begin", "end")]
 _KEEP = "DISTOBS_DISABLE=overhead keeps everything on"
+OVERHEAD = RankMetric(
+    "probe_overhead_ratio", "Share of the time that the probe's hooks took in the last 30 s; an estimate."
+)
+LIGHT = RankMetric("probe_light", "1 if the probe records less because it cost too much.")
 
 
 class Overhead(Source):
     """Runs on the heartbeat thread. Between windows the step hooks are the plain ones, and cost nothing more."""
+
+    name = "overhead"
+    records = "What the probe costs. Without it, a [flood of collectives](running.md#overhead) turns no source off"
+    metrics = (OVERHEAD, LIGHT)
 
     def install(self) -> None:
         self._plain = {hook: getattr(*hook) for hook in _HOOKS}
         self._timed = {hook: self._time(function) for hook, function in self._plain.items()}
         self._windows: deque[tuple[float, float, float]] = deque(maxlen=WINDOWS)  # all, collectives, their rate
         self._beats, self._began, self._seconds = 0, 0.0, 0.0
-        session.chores.append(self._beat)
+        attachment.periodic_tasks.append(self._beat)
 
     def suspend(self) -> None:
         if self.installed and not self.failed:
@@ -65,9 +73,9 @@ class Overhead(Source):
             passed = monotonic() - self._began
             theirs = collectives.metered_seconds / passed
             self._windows.append((self._seconds / passed + theirs, theirs, collectives.metered_calls / passed))
-            record_metric("probe_overhead_ratio", sum(share for share, _, _ in self._windows) / len(self._windows))
+            OVERHEAD.set(sum(share for share, _, _ in self._windows) / len(self._windows))
             self._lighten()
-            record_metric("probe_light", collectives.light)
+            LIGHT.set(1 if collectives.light else 0)
         elif self._beats % BEATS_PER_WINDOW == 0:
             self._began, self._seconds = monotonic(), 0.0
             collectives.metered_seconds, collectives.metered_calls = 0.0, 0
@@ -88,4 +96,4 @@ class Overhead(Source):
         self._windows.clear()
 
 
-overhead = Overhead("overhead")
+overhead = Overhead()

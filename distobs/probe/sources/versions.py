@@ -9,7 +9,7 @@ import re
 import torch
 
 from distobs.model.secrets import mask_value
-from distobs.probe.session import session
+from distobs.probe.sources.attachment import attachment
 
 _SHARED = re.compile(r"(NCCL|TORCH_NCCL|TORCH_DISTRIBUTED|RCCL)_\w+|NVIDIA_TF32_OVERRIDE|CUDA_LAUNCH_BLOCKING")
 # These name a node's own hardware or files, or only change what is logged.
@@ -32,4 +32,4 @@ def publish() -> None:
         setup["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     names = sorted(name for name in os.environ if _SHARED.fullmatch(name) and not _LOCAL.search(name))
     setup |= {name[:80]: mask_value(name, os.environ[name])[:100] for name in names[:_MOST_VARIABLES]}
-    session.publish_identity(setup=setup)
+    attachment.publish_identity(setup=setup)

@@ -32,9 +32,10 @@ from distobs.probe.hooks.model_reading import (
     unseen,
 )
 from distobs.probe.hooks.patching import opaque
-from distobs.probe.log import warn
+from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.channels import Channel, channels
 from distobs.probe.sources.collectives.waits import UNKNOWN, waits
@@ -123,8 +124,24 @@ def _note_functional_wait(args: tuple[Any, ...]) -> Noted | None:
 
 
 class Collectives(Source):
+    """Owns the kernels, which run on any thread that issues, and the call sites and kinds of tensor that they met."""
+
+    name = "collectives"
+    records = "Collectives, sends, receives and the waits for them"
+    needs = (
+        *HIDING,
+        "_C._DispatchOperatorHandle.redispatch_boxed",
+        "_C._current_graph_task_id",
+        "_C._dispatch_keyset_full_after",
+        "_C._is_torch_function_mode_enabled",
+        "_subclasses.FakeTensor",
+        "distributed.distributed_c10d._world",
+        "distributed.ProcessGroup.unbox",
+        "ops._c10d_functional.wait_tensor.default._handle",
+    )
+
     def __init__(self) -> None:
-        super().__init__("collectives")
+        super().__init__()
         self.on_device_op: Callable[[int, torch.device], None] | None = None
         self.light = self.metering = False
         self.metered_seconds, self.metered_calls = 0.0, 0
@@ -148,12 +165,13 @@ class Collectives(Source):
 
     def lighten(self, why: str) -> None:
         self.light = True
-        warn("light", why, Source.node)
+        attachment.warn("light", why)
 
     def leave(self, why: str) -> None:
         self.on, self.failed = False, True
-        warn("collectives off", why, Source.node)
-        Source.on_failure()
+        attachment.warn("collectives off", why)
+        attachment.failures[self.name] = ""
+        attachment.publish_identity()
         # torch does not guard its kernels against removal, so no thread may be in one or about to enter.
         # Without `get_kernel` a removed one cannot be kept alive, so there they stay, switched off.
         if not self._other_threads_issue and hasattr(torch.library, "get_kernel"):

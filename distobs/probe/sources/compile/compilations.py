@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from distobs.probe import spans
-from distobs.probe.shm.metrics import record_metric
 from distobs.probe.sources.compile import dynamo_messages as texts
+from distobs.probe.sources.compile import series
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest, record_spans
 from distobs.probe.sources.compile.report import Compilation, Document, Place, Report
 from distobs.probe.sources.compile.usage import instant
@@ -48,7 +48,7 @@ def hit_the_limit(metrics: Any) -> bool:
 
 
 def recompile_reason(metrics: Any, place: Place | None) -> str:
-    """The guard that failed. torch 2.6 leaves it out of the record, and lists it under the function's code."""
+    """The guard that failed. torch 2.6 leaves it out of the metrics, and lists it under the function's code."""
     if hasattr(metrics, "recompile_reason"):
         return str(metrics.recompile_reason or "")
     for code, reasons in reversed(list(_dynamo("guard_failures", {}).items())):
@@ -145,7 +145,7 @@ class Frames:
     def log_cache_bypass(self, cache: object = "", reason: object = "", *_: Any, **__: Any) -> None:
         bypass = str(cache).removeprefix("bypass_")[:40], texts.short(reason or "no reason given")
         if bypass not in self._thread.bypasses:
-            instant("compile.cache_bypass", "compile_cache_total", cache=bypass[0], result="bypass")
+            instant("compile.cache_bypass", series.CACHE, cache=bypass[0], result="bypass")
             if self._thread.open:
                 self._thread.bypasses.add(bypass)
 
@@ -204,7 +204,7 @@ class Frames:
     def _note_counted_lookups(self, done: Compilation) -> None:
         lookups = _cache_lookups()
         for (cache, result), count in (lookups - self._lookups_seen).items():
-            record_metric("compile_cache_total", count, cache=cache, result=result)
+            series.CACHE.add(count, cache=cache, result=result)
             done.caches[result] += count
         self._lookups_seen = lookups
 
@@ -213,7 +213,7 @@ class Frames:
             for tier, suffix in (("local", ""), ("remote", "_remote")):
                 for result in ("hit", "miss"):
                     if count := fact(f"{prefix}_{tier}_cache_{result}_count"):
-                        record_metric("compile_cache_total", count, cache=cache + suffix, result=result)
+                        series.CACHE.add(count, cache=cache + suffix, result=result)
                         done.caches[result] += count
         bypasses, self._thread.bypasses = self._thread.bypasses, set()
         done.caches["bypass"] += len(bypasses)
@@ -255,12 +255,12 @@ def _note_failure(done: Compilation, fact: Callable[[str], Any]) -> None:
 
 def _count(done: Compilation) -> None:
     for stage, seconds in done.stages.items():
-        record_metric("compile_phase_seconds_total", seconds, phase=stage)
+        series.PHASE_SECONDS.add(seconds, phase=stage)
     for each in done.graph_breaks:
-        record_metric("compile_graph_breaks_total", reason=each["reason"])
+        series.GRAPH_BREAKS.add(reason=each["reason"])
     if done.failure:
-        record_metric("compile_failures_total", type=done.failure["type"])
+        series.FAILURES.add(type=done.failure["type"])
     if done.kind == "recompile":
-        record_metric("recompile_seconds_total", done.seconds)
+        series.RECOMPILE_SECONDS.add(done.seconds)
     elif done.kind == "limit":
-        record_metric("recompile_limit_hits_total")
+        series.LIMIT_HITS.add()

@@ -11,10 +11,11 @@ from typing import Any
 import torch._utils_internal
 
 from distobs.probe.hooks.patching import opaque, redirect
+from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
-from distobs.probe.sources.compile import usage
+from distobs.probe.sources.compile import series, usage
 from distobs.probe.sources.compile.compilations import Frames, hit_the_limit, recompile_reason
 from distobs.probe.sources.compile.report import Place
 from distobs.probe.sources.steps.clock import clock
@@ -25,8 +26,16 @@ PUBLISHED_FUNCTIONS = 8
 
 
 class Compiles(Source):
+    """Owns the filled hooks and the list of recompiled functions. The hooks run on any thread that compiles."""
+
+    name = "compile"
+    records = "Compilations by `torch.compile`"
+    needs = (*HIDING, "_utils_internal.log_compilation_event", "_utils_internal.signpost_event")
+    while_dormant = True
+    metrics = series.ALL
+
     def __init__(self) -> None:
-        super().__init__("compile")
+        super().__init__()
         self._functions: dict[Place, dict[str, Any]] = {}
         self._frames = Frames()
         self._undo: dict[str, Callable[[], None]] = {}

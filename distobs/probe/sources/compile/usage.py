@@ -10,7 +10,8 @@ from time import monotonic
 from typing import Any
 
 from distobs.probe import spans
-from distobs.probe.shm.metrics import MAX_LABEL_LENGTH, record_metric
+from distobs.probe.shm.metrics import MAX_LABEL_LENGTH, RankMetric
+from distobs.probe.sources.compile import series
 from distobs.probe.sources.compile.dynamo_messages import short
 
 _exporting = threading.local()
@@ -20,30 +21,30 @@ def _label(value: object) -> str:
     return short(value, MAX_LABEL_LENGTH)
 
 
-def instant(span: str, metric: str, failed: bool = False, /, **labels: str) -> None:
-    record_metric(metric, **labels)
+def instant(span: str, metric: RankMetric, failed: bool = False, /, **labels: str) -> None:
+    metric.add(**labels)
     spans.record(span, monotonic(), 0.0, {f"distobs.{name}": value for name, value in labels.items()}, failed)
 
 
 def signpost_event(category: object = "", name: object = "", *_: Any, **__: Any) -> None:
-    instant("torch.signpost", "torch_signposts_total", category=_label(category), event=_label(name))
+    instant("torch.signpost", series.SIGNPOSTS, category=_label(category), event=_label(name))
 
 
 def add_mlhub_insight(category: object = "", *_: Any, **__: Any) -> None:
-    instant("compile.insight", "compile_insights_total", category=_label(category))
+    instant("compile.insight", series.INSIGHTS, category=_label(category))
 
 
 def log_triton_builds(fail: object = None, *_: Any, **__: Any) -> None:
     failed = fail is not None
-    instant("compile.triton_build", "compile_triton_builds_total", failed, outcome="failed" if failed else "ok")
+    instant("compile.triton_build", series.TRITON_BUILDS, failed, outcome="failed" if failed else "ok")
 
 
 def log_torchscript_usage(api: object = "", *_: Any, **__: Any) -> None:
-    instant("torch.jit", "torchscript_calls_total", api=_label(api))
+    instant("torch.jit", series.TORCHSCRIPT, api=_label(api))
 
 
 def log_trace_structured_event(name: object = "", *_: Any, **__: Any) -> None:
-    record_metric("torch_trace_records_total", record=_label(name))
+    series.TRACE_RECORDS.add(record=_label(name))
 
 
 def log_export_usage(*_: Any, **facts: Any) -> None:
@@ -57,7 +58,7 @@ def log_export_usage(*_: Any, **facts: Any) -> None:
             seconds = facts.get("metrics") or (monotonic() - since if since is not None else 0.0)
             _exported("export", seconds, None if event == "export.time" else facts.get("type", "unknown"))
     else:
-        instant("torch.export.event", "torch_export_events_total", event=_label(event))
+        instant("torch.export.event", series.EXPORT_EVENTS, event=_label(event))
 
 
 def log_draft_export_usage(*_: Any, **facts: Any) -> None:
@@ -68,8 +69,8 @@ def log_draft_export_usage(*_: Any, **facts: Any) -> None:
 
 def _exported(api: str, seconds: float, error: object) -> None:
     seconds, failed = max(0.0, seconds), error is not None
-    record_metric("torch_exports_total", api=api, outcome="failed" if failed else "ok")
-    record_metric("torch_export_seconds_total", seconds, api=api)
+    series.EXPORTS.add(api=api, outcome="failed" if failed else "ok")
+    series.EXPORT_SECONDS.add(seconds, api=api)
     attributes = {"error.type": _label(str(error).rpartition(".")[2])} if failed else None
     spans.record(f"torch.{api}", monotonic() - seconds, seconds, attributes, failed)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from distobs.probe.hooks.patching import wrap
-from distobs.probe.session import session
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.handlers.handler_server import Reply, Request
 
 MAX_SECONDS = 60.0
@@ -99,7 +99,7 @@ class Profiler:
         torch.autograd._prepare_profiler(config, activities)
         torch.autograd._enable_profiler(config, activities)
         try:
-            place = {name: session.identity.get(name) for name in ("rank", "world_size")}
+            place = {name: attachment.identity.get(name) for name in ("rank", "world_size")}
             torch.autograd._add_metadata_json("distributedInfo", json.dumps(place))
             self._end_early.wait(seconds)
             # torch reads the threads' records without a lock, so those must first have stopped writing them.

@@ -19,9 +19,9 @@ from distobs.probe.control import control
 from distobs.probe.hooks import torch_requirements
 from distobs.probe.hooks.hidden_threads import without_signals
 from distobs.probe.hooks.keep_alive import keep_forever
-from distobs.probe.session import session
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.handlers.handler_server import HandlerServer, Reply, Request
 from distobs.probe.sources.handlers.profiler import Profiler, without_cpp_warnings
@@ -32,8 +32,21 @@ _RECORDS_BY_DEFAULT = "2.11"  # the first release whose flight recorder is on fo
 
 
 class Handlers(Source):
+    """Owns both servers and the profiler. Each request is answered on a thread of its own."""
+
+    name = "handlers"
+    records = (
+        "Requests to a rank: flight recorder, wait counters, profiler, knob changes, live dumps and your own handlers"
+    )
+    needs = (
+        "autograd.profiler._is_profiler_enabled",
+        "autograd.profiler._prepare_profiler",
+        "autograd.profiler._run_on_profiler_start",
+        "autograd.profiler._run_on_profiler_stop",
+    )
+
     def __init__(self) -> None:
-        super().__init__("handlers")
+        super().__init__()
         self._profiler = Profiler()
         self._dumping = threading.Lock()
         self._server: HandlerServer | None = None
@@ -44,10 +57,10 @@ class Handlers(Source):
         atexit.register(self._at_exit)
 
     def resume(self) -> None:
-        assert session.folder
+        assert attachment.folder
         self._pid = os.getpid()
-        self._start_servers(session.folder / session.file_stem)
-        session.publish_identity(absent=torch_requirements.absent_features())
+        self._start_servers(attachment.folder / attachment.file_stem)
+        attachment.publish_identity(absent=torch_requirements.absent_features())
 
     def _start_servers(self, stem: Path) -> None:
         own = {

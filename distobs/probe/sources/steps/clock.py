@@ -10,6 +10,7 @@ from typing import Any
 
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
+from distobs.probe.sources.base import Source
 from distobs.probe.sources.gc_pauses import gc_pauses
 from distobs.protocol import layout
 from distobs.protocol.layout import (
@@ -34,6 +35,7 @@ KEPT_MARKS = 6
 
 class Clock:
     def __init__(self) -> None:
+        self.source: Source | None = None  # that of the steps, once it is installed
         self.thread = main_thread().ident
         self.phase = OTHER
         self.since = 0.0
@@ -58,6 +60,10 @@ class Clock:
         self.mark: dict[str, Any] | None = {"step": 1}  # set during a sampled step
         self._marks: list[dict[str, Any]] = []
         self._next_mark, self._marked_at = 1, (0, 0.0)
+
+    @property
+    def is_counting(self) -> bool:
+        return self.source is not None and self.source.on
 
     def switch(self, phase: int) -> int:
         """Enter a phase, and return the one that is left. Only the training thread may call this."""

@@ -20,7 +20,6 @@ from torch import nn
 
 from distobs.probe.hooks import model_reading, passive, torch_requirements
 from distobs.probe.hooks.patching import opaque, transparent
-from distobs.probe.session import session
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
@@ -130,7 +129,7 @@ class Forwards:
         if not owners:
             self._called[key] = called
             return called
-        session.claim()
+        self.source.session.claim()
         layers = model_reading.layers(module).values()
         called.batch_first = all(passive.fields(layer).get("batch_first") is not False for layer in layers)
         if called.batch_first and not torch._C._is_tracing():

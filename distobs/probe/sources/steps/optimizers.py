@@ -15,7 +15,6 @@ from torch.optim.optimizer import Optimizer
 from distobs.probe.hooks import model_reading, passive
 from distobs.probe.hooks.patching import opaque, transparent, wrap
 from distobs.probe.hooks.readback import readable
-from distobs.probe.session import session
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
@@ -31,6 +30,7 @@ class Optimizers:
     source: Source
 
     def __init__(self) -> None:
+        self.on_begin: Callable[[Optimizer], None] | None = None  # a live capture's; for any optimizer; never raises
         self.before_step: Callable[[Optimizer], None] | None = None
         self.on_scale: Callable[[Any, Any], None] | None = None
         self.wants_each_step = False  # else `before_step` is called in sampled steps only
@@ -43,6 +43,8 @@ class Optimizers:
 
     @opaque
     def begin(self, optimizer: Optimizer) -> int | None:
+        if self.on_begin is not None:
+            self.on_begin(optimizer)
         if not self.source.on:
             return None
         try:
@@ -96,7 +98,7 @@ class Optimizers:
             clock.end_step()
 
     def _elect(self, optimizer: Optimizer) -> bool:
-        session.claim()
+        self.source.session.claim()
         current = self._counted()
         steps = self._others[id(optimizer)] = self._others.get(id(optimizer), 0) + 1
         if current is not None and steps < _STEPS_TO_TAKE_OVER:

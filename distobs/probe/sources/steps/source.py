@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distobs.probe import spans
-from distobs.probe.session import session
+from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps import backward, forward, loaders, optimizers
 from distobs.probe.sources.steps.clock import clock
@@ -11,14 +11,32 @@ from distobs.protocol.layout import BY_CALL
 
 
 class Steps(Source):
+    name = "steps"
+    records = "Steps, phases, forward passes, samples and the learning rate. `numerics` and the GPU's times need it"
+    needs = (
+        *HIDING,
+        "_C._current_graph_task_id",
+        "_C._is_torch_function_mode_enabled",
+        "_C._is_tracing",
+        "autograd._engine_run_backward",
+        "nn.Module._call_impl",
+        "nn.Module._compiled_call_impl",
+        "nn.Module._wrapped_call_impl",
+        "optim.Optimizer._patch_step_function",
+        "optim.Optimizer.profile_hook_step",
+        "utils.data.dataloader._BaseDataLoaderIter",
+    )
+    while_dormant = True
+
     def install(self) -> None:
+        clock.source = self
         for hooks in (loaders, forward, backward, optimizers):
             hooks.install(self)
         spans.hide_from_compiler()
 
     def explicit_step(self) -> None:
         try:
-            session.claim()
+            self.session.claim()
             clock.adopt_thread()
             clock.count_by(BY_CALL)
             clock.switch(clock.phase)
@@ -27,4 +45,4 @@ class Steps(Source):
             self.fail(error)
 
 
-steps = Steps("steps")
+steps = Steps()

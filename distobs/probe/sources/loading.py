@@ -1,0 +1,47 @@
+"""Imports the listed sources by name, so that one that cannot be imported fails alone, and turns them on."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+
+from distobs.model.catalogue import Metric
+from distobs.model.source_list import SOURCES, ListedSource
+from distobs.probe.hooks import torch_requirements
+from distobs.probe.sources.base import Source
+
+
+def import_source(listed: ListedSource) -> Source:
+    module = importlib.import_module(f"distobs.probe.sources.{listed.module}")
+    for value in vars(module).values():
+        if isinstance(value, Source) and value.name == listed.name:
+            return value
+    raise LookupError(f"{module.__name__} makes no source named {listed.name}")
+
+
+def load(listed: ListedSource) -> Source:
+    """The source, or a failed one in its place."""
+    try:
+        return import_source(listed)
+    except Exception as error:
+        stand_in = Source()
+        stand_in.name = listed.name
+        stand_in.fail(error)
+        return stand_in
+
+
+def turn_on(source: Source, loaded: Iterable[Source]) -> None:
+    """If torch lacks what it needs, one warning names all of `loaded` that need the same."""
+    try:
+        missing = None if source.installed or source.failed else torch_requirements.first_missing(source.needs)
+        if missing:
+            needy = [other.name for other in loaded if missing in other.needs]
+            source.turn_off(missing, torch_requirements.explain(missing, needy))
+        source.turn_on()
+    except Exception as error:
+        source.fail(error)
+
+
+def source_metrics() -> list[Metric]:
+    """Those of all sources, for the docs and the dashboards. This imports torch."""
+    return [metric.declared for listed in SOURCES for metric in import_source(listed).metrics]
