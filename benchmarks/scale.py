@@ -20,7 +20,7 @@ PAGES = ("/", "/metrics", "/metrics?level=job", "/node/metrics", "/sd", "/stacks
 
 
 def _request_ms(job, path, rounds, is_whole):
-    """The aggregator's least CPU time during one request: the others have a survey of the ranks in them."""
+    """The aggregator's least CPU time during one request: the others have a full refresh of the ranks in them."""
     spent = []
     for _ in range(rounds):
         time.sleep(

@@ -45,14 +45,19 @@ class File:
         identity = {"rank": rank, "world_size": grid.world_size, "local_rank": rank % PER_NODE, "setup": SETUP}
         identity |= {"process": NO_SUCH_PID + rank, "started_at": progress.began, "confirmed": True}
         self._slots = {"identity": identity | {"job_key": "simulated", "model": model | {"frames": FRAMES["update"]}}}
-        self.slot = self._slots.get
         self.mark()
 
     def mark(self):
         self._slots["marks"] = self.progress.marks(self._groups)
 
+    def slot(self, slot):
+        return self._slots.get(getattr(slot, "name", slot))  # SHIM: the string
+
+    def unchecked_slot(self, name):
+        return self._slots.get(name)
+
     def records(self, kind):
-        return self._table.get(kind, {})
+        return self._table.get(getattr(kind, "name", kind), {})  # SHIM: the string
 
     def events(self):
         return self.progress.events()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import socket
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distobs.agent import control, dump_listing, handlers, sampling, stacks, tcp_store
+from distobs.agent import dump_listing, handlers, sampling, stacks, tcp_store
 from distobs.agent.metrics.collectors import Collectors
 from distobs.agent.rank import history, state
 from distobs.agent.rank.history_limits import detail_among
@@ -26,8 +27,9 @@ from distobs.model import stacks as model_stacks
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
 from distobs.model.stacks import StackGroup
-from distobs.protocol import requests
-from distobs.protocol.requests import BusyRank, Listing, RankEnvironment
+from distobs.protocol import control, requests
+from distobs.protocol.dump_listing import DumpListing
+from distobs.protocol.requests import BusyRank, RankEnvironment
 from distobs.protocol.wire import Answer, Digest, Piece, Profile
 
 R = TypeVar("R")
@@ -160,14 +162,15 @@ class Node(Census):
 
     @_answers(requests.ReadSlot)
     async def _slot(self, request: requests.ReadSlot, ranks: list[Rank], timeout: float) -> dict[int, object]:
-        return {rank.number: rank.file.slot(request.name) for rank in ranks}
+        return {rank.number: rank.file.unchecked_slot(request.name) for rank in ranks}
 
     @_answers(requests.SendControl)
     async def _control(self, request: requests.SendControl, ranks: list[Rank], timeout: float) -> dict[int, Answer]:
-        return await _each(ranks, lambda rank: control.deliver(rank, dict(request.message), timeout))
+        body = json.dumps(request.message).encode()
+        return await _each(ranks, lambda rank: rank.call(control.HANDLER, "", timeout, body))
 
     @_answers(requests.ListDumps)
-    async def _dumps(self, request: requests.ListDumps, ranks: list[Rank], timeout: float) -> dict[int, Listing]:
+    async def _dumps(self, request: requests.ListDumps, ranks: list[Rank], timeout: float) -> dict[int, DumpListing]:
         return await _each(ranks, lambda rank: dump_listing.listing(rank, request.capture, request.containing, timeout))
 
     @_answers(requests.ListStore)

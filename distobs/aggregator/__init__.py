@@ -1,1 +1,1 @@
-"""The job: roster, fan-out, federation, watch loop and incidents."""
+"""What a process knows and does about a job, all reached from `job.Job`. It runs on the event loop."""

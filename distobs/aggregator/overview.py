@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 
 from distobs.aggregator.job import Job
 from distobs.diagnosis.analysis import endings
@@ -26,7 +27,8 @@ ENDINGS = {"finished": "finished", "failed": "failed", "cancelled": "was cancell
 def live_overview(job: Job, snapshot: Snapshot) -> Overview:
     job.progress.note(snapshot, time.monotonic())  # an agent that is not the aggregator has no watch loop to do it
     shown = overview(job.verdict, snapshot)
-    shown.caveats, shown.recent = caveats(job), job.progress.recent()
+    shown.caveats = caveats(job)
+    shown.recent = job.progress.recent()
     return shown
 
 
@@ -62,22 +64,28 @@ def rank_letters(diagnosis: Diagnosis, snapshot: Snapshot) -> dict[int, str]:
     named = {rank for finding in diagnosis.findings for rank in finding.ranks}
     waiting = {rank for finding in diagnosis.findings if finding.costs_everything for rank in finding.waiting_ranks}
     lost = (rank for node in snapshot.lost for rank in node.ranks)
+    ranks = sorted({*snapshot.ranks, *lost}) if snapshot.partial else range(snapshot.world_size)
     letters = {}
-    for rank in sorted({*snapshot.ranks, *lost}) if snapshot.partial else range(snapshot.world_size):
+    for rank in ranks:
         state = snapshot.ranks.get(rank)
-        letters[rank] = model.NAMED if rank in named else _state(state, rank in waiting) if state else model.SILENT
+        if rank in named:
+            letters[rank] = model.NAMED
+        else:
+            letters[rank] = _state(state, rank in waiting) if state else model.SILENT
     return letters
 
 
 def _nodes(diagnosis: Diagnosis, snapshot: Snapshot) -> list[NodeStates]:
     lost = {rank: (node.host, f"lost {place}") for place, node in enumerate(snapshot.lost) for rank in node.ranks}
-    nodes: dict[tuple[str, str], tuple[list[int], list[str]]] = {}
-    for rank, letter in rank_letters(diagnosis, snapshot).items():
+    letters = rank_letters(diagnosis, snapshot)
+    nodes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)  # by host and node
+    for rank in letters:
         state = snapshot.ranks.get(rank)
-        ranks, letters = nodes.setdefault((state.host, state.node) if state else lost.get(rank, ("", "")), ([], []))
-        ranks.append(rank)
-        letters.append(letter)
-    return [NodeStates(host, to_runs(ranks), "".join(letters)) for (host, _), (ranks, letters) in nodes.items()]
+        node = (state.host, state.node) if state else lost.get(rank, ("", ""))
+        nodes[node].append(rank)
+    return [
+        NodeStates(host, to_runs(ranks), "".join(map(letters.__getitem__, ranks))) for (host, _), ranks in nodes.items()
+    ]
 
 
 def job_phase_shares(states: list[RankState]) -> dict[str, float]:
@@ -97,14 +105,14 @@ def phase_shares(states: list[RankState]) -> dict[str, float]:
 
 
 def caveats(job: Job) -> list[Caveat]:
-    members, now = job.roster.members, time.monotonic()
+    members = job.roster.members
+    now = time.monotonic()
     if members and all(member.has_ended for member in members):
         age = min(
             (s.ending.age + now - member.heard_at for member in members for s in member.states if s.ending),
             default=0.0,
         )
-        how = ENDINGS.get(job.verdict.state, "ended")
-        what = job.role.describe_end(how)
+        what = job.role.describe_end(ENDINGS.get(job.verdict.state, "ended"))
         return [Caveat("ended", f"{what} {duration(max(1.0, age))} ago. This is the last that was seen of it.")]
     found = []
     policy = policy_for(job.roster.world_size)

@@ -8,6 +8,8 @@ KEPT_SECONDS = 600.0
 
 
 class Profiles:
+    """The last profile's traces, for a while, and whether one is being taken. Used on the event loop."""
+
     def __init__(self) -> None:
         self.traces: dict[int, bytes] = {}  # each rank's latest
         self.is_profiling = False

@@ -7,8 +7,15 @@ from msgspec import Struct
 from distobs.model.findings import Diagnosis
 from distobs.model.ranks import Runs
 
-NAMED, FAILED, STOPPED, SILENT, WAITING, ENDED, RUNNING, SEEN = "!xs?we.o"
-# The most telling first. A rank that a finding names is NAMED, whatever else is true of it.
+NAMED = "!"
+FAILED = "x"
+STOPPED = "s"
+SILENT = "?"
+WAITING = "w"
+ENDED = "e"
+RUNNING = "."
+SEEN = "o"
+# The most informative first. A rank that a finding names is NAMED, whatever else is true of it.
 STATE_NAMES = {
     NAMED: "named by a finding",
     FAILED: "failed",

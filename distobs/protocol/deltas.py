@@ -19,7 +19,7 @@ _POSITIONS = msgspec.msgpack.Decoder(list[Position])
 
 
 class DeltaEncoder:
-    """Decides what one connection carries."""
+    """Decides what one connection carries, from the last whole digest that it sent. Used on the event loop."""
 
     def __init__(self) -> None:
         self._shape: object = None
@@ -37,14 +37,15 @@ class DeltaEncoder:
         if shape != self._shape:
             self._shape = shape
             return digest
-        self._skipped = 0 if self.is_due(digest.world_size) else self._skipped + 1
-        if self._skipped:
+        if not self.is_due(digest.world_size):
+            self._skipped += 1
             return None
+        self._skipped = 0
         positions = msgspec.msgpack.encode([_position_of(state) for state in digest.ranks])
-        return Delta(stillness(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
+        return Delta(longest_idle(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
 
 
-def stillness(states: list[RankState]) -> float:
+def longest_idle(states: list[RankState]) -> float:
     """The longest time for which one of these ranks has made no progress. Infinite if one is stopped or has ended."""
     return max((math.inf if s.stopped_for or s.ending else s.idle for s in states), default=0.0)
 

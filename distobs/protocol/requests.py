@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 from itertools import chain
-from typing import Any, ClassVar, Generic, NamedTuple, TypedDict, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import msgspec
 
@@ -16,6 +16,7 @@ from distobs.model.snapshot import Frames, RankDetail, RankState
 from distobs.model.spans import RankSpans
 from distobs.model.stacks import StackGroup
 from distobs.protocol import validation
+from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.validation import UnsoundError
 from distobs.protocol.wire import Answer, Piece, Profile
 
@@ -205,7 +206,7 @@ class CallHandler(PerRankRequest[Answer], frozen=True):
 
 
 class SendControl(PerRankRequest[Answer], frozen=True):
-    """Hands a control message to the ranks. The agent passes it on unread."""
+    """Hands a `control.ControlMessage` to the ranks. The agent passes it on unread, so that it drops no key."""
 
     method = "control"
     message: Mapping[str, object]
@@ -215,7 +216,7 @@ class SendControl(PerRankRequest[Answer], frozen=True):
 
 
 class ReadSlot(PerRankRequest[object], frozen=True):
-    """A document in the rank's file, or None if it has written none. The agent passes it on unread."""
+    """One of `slots.py`, or None until it is written. `read_slots` checks each, so a bad one costs only its rank."""
 
     method = "slot"
     name: str
@@ -225,24 +226,7 @@ class ReadSlot(PerRankRequest[object], frozen=True):
         return self.name
 
 
-class _Row(TypedDict):  # SHIM
-    step: int
-    dump_index: int
-    name: str
-    kind: str
-    tags: str
-    bytes: int
-    file: str | None
-    stats: dict[str, Any] | None
-
-
-class Listing(TypedDict):  # SHIM
-    rows: list[_Row]
-    more: bool
-    error: str
-
-
-class ListDumps(PerRankRequest[Listing], frozen=True):
+class ListDumps(PerRankRequest[DumpListing], frozen=True):
     """The latest tensors that the ranks have dumped."""
 
     method = "dumps"

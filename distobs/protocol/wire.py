@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from distobs.model.snapshot import Channel, Ending, Frame, NonFinite, RankDetail, RankState
 
@@ -20,7 +20,7 @@ class Digest(Struct, tag=True):
     node: str
     host: str
     port: int
-    epoch: str  # the node's generation: it changes when the node's ranks are restarted
+    generation: str = field(name="epoch")  # changes when the node's ranks are restarted
     world_size: int
     ranks: list[RankState]
     job: str = ""  # tells two jobs apart
@@ -56,18 +56,22 @@ class Position(Struct, array_like=True, gc=False):
 class Delta(Struct, tag="Pulse"):  # the tag that released agents send
     """Agent to aggregator in a large job, in place of a digest whose other fields are those of the last one."""
 
-    stillness: float  # the longest time for which one of its ranks has made no progress
+    longest_idle: float = field(name="stillness")  # the longest time for which one of its ranks has made no progress
     positions: Raw  # a list of Position, which is decoded only if someone looks at the ranks
     slow_steps: list[int] = []
 
 
 class Reply(Struct, tag=True):
+    """Agent to aggregator: the encoded result of the Request with this id, or why there is none."""
+
     id: int
     result: Raw = Raw(b"\xc0")
     error: str = ""
 
 
 class Welcome(Struct, tag=True):
+    """Aggregator to agent, on its first digest and whenever one of these changes."""
+
     run_id: str
     attempt: int
     read_token: str

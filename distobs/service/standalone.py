@@ -40,7 +40,7 @@ class Standalone(Service):
 
     def _meet(self, digest: Digest) -> None:
         key = digest.job, digest.run_id
-        running = any(member.is_fresh and not member.has_ended for member in self.job.roster.members)
+        running = any(member.is_running for member in self.job.roster.members)
         if key != self._job_key and running:
             raise RefusedError(f"it is watching another job, {self.job.run_id}")
         # The same command, run again after a clean end, is a new run rather than a restart.

@@ -5,15 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import RefusedError, Roster
 from distobs.model.snapshot import Ending, RankState
 from distobs.protocol.wire import Digest
 
-LINK = SimpleNamespace(address="elsewhere", closed=False)
+LINK = RemoteLink(None, "elsewhere")
 
 
-def digest(node, epoch, rank, world_size, ending=None):
-    return Digest(node, node, 1, epoch, world_size, [RankState(rank, node=node, ending=ending)])
+def digest(node, generation, rank, world_size, ending=None):
+    return Digest(node, node, 1, generation, world_size, [RankState(rank, node=node, ending=ending)])
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))))

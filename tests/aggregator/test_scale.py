@@ -14,6 +14,7 @@ import msgspec
 import pytest
 
 from distobs import config
+from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.control import knobs
 from distobs.aggregator.control.coordinator import Change, Coordinator
@@ -86,11 +87,11 @@ def digest(world_size, **state):
 
 
 def test_deltas_keep_the_aggregators_view_current_and_news_comes_whole():
-    delta_encoder, roster, link = DeltaEncoder(), Roster(), SimpleNamespace(address="elsewhere", closed=False)
+    delta_encoder, roster, link = DeltaEncoder(), Roster(), RemoteLink(None, "elsewhere")
     roster.accept(delta_encoder.shorten(digest(512, host="host")), link)
     moved = digest(512, host="host", steps=7, idle=4.0, waiting=("0", 3), channels={"0": Channel("0", "collective", 3)})
     delta = delta_encoder.shorten(moved)
-    assert isinstance(delta, Delta) and delta.stillness == 4
+    assert isinstance(delta, Delta) and delta.longest_idle == 4
     assert not roster.accept_delta("node", delta, SimpleNamespace())
     assert roster.accept_delta("node", delta, link)
     assert roster.states()[0] == {0: moved.ranks[0]}
@@ -105,9 +106,10 @@ def test_deltas_keep_the_aggregators_view_current_and_news_comes_whole():
 def test_changes_are_no_longer_followed_once_serve_has_moved_on_to_another_job():
     async def follow():
         service, said = Standalone(config.load({})), []
-        service.job.roster.accept(digest(1), SimpleNamespace(address="gone", closed=True))
+        service.job.roster.accept(digest(1), SimpleNamespace(is_remote=True, closed=True))
         coordinator, change = Coordinator(service.job.fan_out, said.append), Change("knob", {}, "knob lr = 1", 0)
-        following = asyncio.gather(coordinator._follow(change), knobs._say_when_lost(coordinator, 0, {"lr"}))
+        coordinator.knobs_set[0] = {"lr"}
+        following = asyncio.gather(coordinator._follow(change), knobs._say_when_lost(coordinator, 0))
         await asyncio.sleep(0)
         service.begin_job("next", 0, STANDALONE)
         await asyncio.wait_for(following, 60)

@@ -4,12 +4,12 @@ import json
 import pickle
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
 
 from distobs import config
+from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import RefusedError
 from distobs.aggregator.incidents import bundle
 from distobs.aggregator.job import Job
@@ -77,18 +77,18 @@ def message_seeds():
             if rank in snapshot.details:
                 digests[rank % 2].details[rank] = snapshot.details[rank]
         positions = [deltas._position_of(state) for state in digests[1].ranks]
-        yield trees.encode([*digests, {"type": "Delta", "stillness": 0.0, "positions": positions}][: 2 + number % 2])
+        yield trees.encode([*digests, Delta(0.0, msgspec.Raw(trees.encode(positions)))][: 2 + number % 2])
 
 
 def messages(data, folder):
     """A list of what agents send. What the roster accepts must not stop the rules, the metrics or the overview."""
     job, sent = Job(config.load({}), "fuzz", 0), trees.decode(data)
-    link, node = SimpleNamespace(address="127.0.0.1", closed=False), ""
+    link, node = RemoteLink(None, "127.0.0.1"), ""
     for frame in map(trees.encode, sent[:8]) if isinstance(sent, list) else [data]:
         try:
             message = msgspec.msgpack.decode(frame, type=Upward)
             if isinstance(message, Digest):
-                link, node = SimpleNamespace(address="127.0.0.1", closed=False), message.node
+                link, node = RemoteLink(None, "127.0.0.1"), message.node
                 job.roster.accept(message, link)
             elif isinstance(message, Delta):
                 job.roster.accept_delta(node, message, link)

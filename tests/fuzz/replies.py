@@ -14,7 +14,6 @@ from distobs import config
 from distobs.agent.node import Node
 from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import RefusedError
-from distobs.aggregator.control.coordinator import Coordinator
 from distobs.aggregator.control.coordinator import RefusedError as ControlRefusedError
 from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
@@ -23,7 +22,7 @@ from distobs.aggregator.watch.loop import Watch
 from distobs.diagnosis import diagnose
 from distobs.host import tasks
 from distobs.model.findings import Finding
-from distobs.protocol import deltas
+from distobs.protocol import control, deltas
 from distobs.protocol.requests import read_request
 from distobs.protocol.wire import Delta, Digest, Reply, Request
 from distobs.web import server
@@ -74,10 +73,9 @@ async def _choose_traced(job):
 
 
 async def _change(job):
-    coordinator = Coordinator(job.fan_out, lambda _: None)
     earlier = set(tasks._running)
     with contextlib.suppress(ControlRefusedError):
-        await coordinator.propose("knob", {"name": "scale", "text": "2"}, "a change", now=True)
+        await job.coordinator.propose(control.KNOB, {"name": "scale", "text": "2"}, "a change", now=True)
     following = list(tasks._running - earlier)
     for task in following and (await asyncio.wait(following, timeout=0.01))[1]:
         task.cancel()

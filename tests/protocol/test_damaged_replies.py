@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from fuzz import replies, trees
 
-from distobs.aggregator.control.coordinator import Coordinator
+from distobs.protocol import control
 
 FLAME, SPANS = "/flame?duration=1&focus=0", "/timeline?format=otlp"
 
@@ -63,7 +63,7 @@ def test_a_change_is_called_off_if_a_ranks_position_cannot_be_read(seeds):
     job = replies.job_of(msgspec.msgpack.decode(trees.encode(tree), type=replies.Case))
 
     async def propose():
-        return await Coordinator(job.fan_out, print).propose("knob", {}, "a change", now=True)
+        return await job.coordinator.propose(control.KNOB, {}, "a change", now=True)
 
     change = asyncio.run(propose())
     assert (change.state, change.ranks, "cannot be read" in change.message) == ("called_off", [1], True)

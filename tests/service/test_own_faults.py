@@ -28,7 +28,7 @@ def tear_when_told(*_):
         for half in (0, 1):
             page = (base + start + half * size + size // 2) // mmap.PAGESIZE * mmap.PAGESIZE
             assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ) == 0
-        recorder.publish("identity", "x" * (size - 100))
+        recorder.publish(slots.IDENTITY, "x" * (size - 100))
 nn.modules.module.register_module_forward_pre_hook(tear_when_told)
 """
 GROUPS = """

@@ -7,7 +7,7 @@ import pytest
 
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import Snapshot
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 from distobs.protocol.wire import Welcome
 from distobs.service import periodic_dumps
 from distobs.service.uplink import LOST_SECONDS
@@ -65,7 +65,7 @@ def test_a_rank_that_died_before_its_sibling_was_seen_is_kept(node, agent_is_lat
         slower = node.process()
         first = node.rank(1)
         agent = None if agent_is_late else await node.agent()
-        first.publish("ending", {"at": time.monotonic(), "orderly": True})
+        first.publish(slots.ENDING, {"at": time.monotonic(), "orderly": True})
         first.end()
         second = node.rank(0, slower)
         if not sibling_lives:
@@ -82,7 +82,7 @@ def test_a_rank_that_died_before_its_sibling_was_seen_is_kept(node, agent_is_lat
 def test_a_late_agent_blames_no_rank_for_the_order_in_which_it_found_them(node, monkeypatch, how, culprit):
     def raised(rank, kind, message, at):
         error = {"type": kind, "message": message, "causes": [], "frames": [], "step": 0}
-        rank.publish("ending", {"at": at, "error": error, "orderly": True})
+        rank.publish(slots.ENDING, {"at": at, "error": error, "orderly": True})
 
     async def blamed():
         processes = [node.process(), node.process()]
@@ -123,16 +123,16 @@ def test_a_restart_that_renumbers_the_ranks_replaces_them(node, change):
 def test_handlers_that_are_gone_are_no_trouble_if_the_script_is_stopping(
     node, tmp_path, monkeypatch, stops_in_round, warns
 ):
-    wish = {"port": 0, "worker_port": 0, "fetch_timeout": 1, "routes": [], "links": [], "dump_interval": 0.01}
-    wish |= {"dump_dir": str(tmp_path), "dumps": ["own"], "own_dumps": ["own"], "socket": str(tmp_path / "gone")}
+    request = {"port": 0, "worker_port": 0, "fetch_timeout": 1, "routes": [], "links": [], "dump_interval": 0.01}
+    request |= {"dump_dir": str(tmp_path), "dumps": ["own"], "own_dumps": ["own"], "socket": str(tmp_path / "gone")}
     (tmp_path / "gone").touch()
     rank, rounds, dump = node.rank(0), [], periodic_dumps.dump
-    rank.publish("frontend", wish)
+    rank.publish(slots.FRONTEND, request)
 
     async def counted(*arguments, **options):
         rounds.append(None)
         if len(rounds) == stops_in_round:
-            rank.publish("frontend", None)
+            rank.publish(slots.FRONTEND, None)
         await dump(*arguments, **options)
 
     async def go_on():

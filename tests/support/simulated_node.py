@@ -30,6 +30,7 @@ def node(tmp_path):
         writer.cells[layout.HEARTBEAT] = time.monotonic()
         identity = {"rank": number, "world_size": world_size, "local_rank": 0, "all_local": False, "confirmed": True}
         identity |= {"lone": False, "process": key, "launcher": launcher, "parent": "", "restart": "", "run_socket": ""}
+        identity |= {"store": "", "job": None, "job_key": ""}
         writer.attach(folder / f"{key}-0{layout.RANK_SUFFIX}", identity | {"started_at": time.monotonic()})
         crash = (folder / f"{key}-0.crash").write_text
         return SimpleNamespace(

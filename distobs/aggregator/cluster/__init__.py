@@ -1,1 +1,1 @@
-"""The job's nodes, and how they are asked."""
+"""The job's nodes: who they are (roster), the way to each (links), and asking many at once (fanout)."""

@@ -32,8 +32,9 @@ def collect_seldom() -> None:
 def share_frames(details: Iterable[RankDetail], seen: dict[Frames, Frames]) -> None:
     """Ranks stand at the same lines, and a copy of those for each rank would be most of the memory."""
     for detail in details:
-        for thread in detail.stacks.threads if detail.stacks else ():
-            thread.frames = seen.setdefault(thread.frames, thread.frames)
+        if detail.stacks:
+            for thread in detail.stacks.threads:
+                thread.frames = seen.setdefault(thread.frames, thread.frames)
         for group in detail.creations.values():
             group.frames = seen.setdefault(group.frames, group.frames)
         for number, call in detail.calls.items():

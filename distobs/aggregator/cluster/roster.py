@@ -6,6 +6,7 @@ import statistics
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from distobs.aggregator.cluster import process_limits
 from distobs.aggregator.cluster.links import Link
@@ -32,7 +33,7 @@ class Member:
     heard_at: float
     attempt: int
     evidence: dict[int, RankDetail]
-    stillness: float  # the longest time for which one of its ranks had made no progress
+    longest_idle: float  # the longest time for which one of its ranks had made no progress
     delta: Delta | None = None  # until it has been read
 
     @cached_property
@@ -42,7 +43,8 @@ class Member:
     @property
     def states(self) -> list[RankState]:
         if self.delta is not None:
-            delta, self.delta = self.delta, None
+            delta = self.delta
+            self.delta = None
             try:
                 self.digest.ranks = deltas.advance(self.digest.ranks, delta)
             except ValueError as error:
@@ -53,27 +55,40 @@ class Member:
     def refresh(self, states: list[RankState]) -> None:
         """With whole states, unless its ranks have changed, which its next digest will tell."""
         if [(state.rank, state.pid) for state in states] == [(state.rank, state.pid) for state in self.digest.ranks]:
-            self.digest.ranks, self.delta = states, None
+            self.digest.ranks = states
+            self.delta = None
 
     @cached_property
-    def patience(self) -> float:
+    def silence_seconds(self) -> float:
         """After this long without a report, nothing is known of its living ranks."""
         return FRESH_SECONDS + policy_for(self.digest.world_size).grace_seconds
 
     @property
     def is_fresh(self) -> bool:
-        return not self.link.closed and time.monotonic() - self.heard_at < self.patience
+        return not self.link.closed and time.monotonic() - self.heard_at < self.silence_seconds
 
     @property
     def is_out_of_sight(self) -> bool:
-        return bool(self.link.address) and not self.is_fresh
+        """This process's own node never is, however late its report."""
+        return self.link.is_remote and not self.is_fresh
+
+    @property
+    def is_running(self) -> bool:
+        return self.is_fresh and not self.has_ended
 
     @cached_property
     def has_ended(self) -> bool:
         return not any(state.alive for state in self.digest.ranks)
 
 
+class RankStates(NamedTuple):
+    known: dict[int, RankState]
+    lost: list[LostNode]
+
+
 class Roster:
+    """Owns the members of one job, and knows which of them holds each rank. Used on the event loop."""
+
     def __init__(self, attempt: int = 0) -> None:
         self.attempt = attempt
         self._members: dict[str, Member] = {}
@@ -102,7 +117,7 @@ class Roster:
     def own_ranks(self) -> list[int]:
         """Those on the aggregator's own node, which is the first to report."""
         first = next((member for member in self._members.values() if member.attempt == self.attempt), None)
-        return first.ranks if first and not first.link.address else []
+        return first.ranks if first and not first.link.is_remote else []
 
     def is_at(self, attempt: int) -> bool:
         return self.attempt == attempt and not self.is_abandoned
@@ -115,44 +130,39 @@ class Roster:
 
     def falling_silent(self) -> list[Member]:
         """Also those that have missed two reports which the others made, for that is not this process being busy."""
-        members, gap = self.members, max(FRESH_SECONDS, 2 * policy_for(self.world_size).report_seconds)
+        members = self.members
+        gap = max(FRESH_SECONDS, 2 * policy_for(self.world_size).report_seconds)
         usual = statistics.median(member.heard_at for member in members) if members else 0.0
         return [member for member in members if not member.is_fresh or member.heard_at < usual - gap]
 
     def accept(self, digest: Digest, link: Link) -> None:
         """torchrun's restart count differs between nodes, so an attempt ends when a rank gets a new holder."""
-        if digest.protocol != PROTOCOL:
-            raise RefusedError("its distobs speaks another protocol than the aggregator's")
-        if not 0 <= digest.world_size <= MAX_WORLD_SIZE or any(
-            not 0 <= s.rank < digest.world_size for s in digest.ranks
-        ):
-            raise RefusedError("it reports ranks outside its world size")
-        try:
-            if link.address:  # this process made the others
-                validation.check_digest(digest)
-        except validation.UnsoundError as error:
-            raise RefusedError(f"its report is not valid: {error}") from None
+        _check(digest, link)
         known = self._members.get(digest.node)
         ranks = [state.rank for state in digest.ranks]
-        if known is not None and known.digest.epoch == digest.epoch:
-            attempt, evidence = known.attempt, digest.details or known.evidence
+        if known is not None and known.digest.generation == digest.generation:
+            attempt = known.attempt
+            evidence = digest.details or known.evidence
         else:
-            rivals = {rank: member for rank in ranks if (member := self.holder(rank)) and member is not known}
-            if taken := [rank for rank, member in rivals.items() if member.is_fresh and not member.has_ended]:
+            holders = {rank: self.holder(rank) for rank in ranks}
+            rivals = {rank: member for rank, member in holders.items() if member and member is not known}
+            if taken := [rank for rank, member in rivals.items() if member.is_running]:
                 raise RefusedError(f"another node has {name_ranks(taken)}; do two jobs share one aggregator?")
             if rivals or (known is not None and known.attempt == self.attempt and known.digest.ranks):
                 self._next_attempt(digest)
-            attempt, evidence = self.attempt, digest.details
+            attempt = self.attempt
+            evidence = digest.details
         if attempt == self.attempt:
-            for rank in known.ranks if known else ():
-                if self._holders.get(rank) == digest.node:
-                    del self._holders[rank]
+            if known:
+                for rank in known.ranks:
+                    if self._holders.get(rank) == digest.node:
+                        del self._holders[rank]
             self._holders |= dict.fromkeys(ranks, digest.node)
-        stillness = deltas.stillness(digest.ranks)
-        self._members[digest.node] = Member(link, digest, time.monotonic(), attempt, evidence, stillness)
+        longest_idle = deltas.longest_idle(digest.ranks)
+        self._members[digest.node] = Member(link, digest, time.monotonic(), attempt, evidence, longest_idle)
         if known is None or (known.attempt, known.digest.world_size) != (attempt, digest.world_size):
             self._world_size = None
-        if link.address and policy_for(digest.world_size).sends_deltas:
+        if link.is_remote and policy_for(digest.world_size).sends_deltas:
             process_limits.collect_seldom()
 
     def accept_delta(self, node: str, delta: Delta, link: Link) -> bool:
@@ -160,7 +170,9 @@ class Roster:
         member = self._members.get(node)
         if member is None or member.link is not link:
             return False
-        member.delta, member.stillness, member.heard_at = delta, delta.stillness, time.monotonic()
+        member.delta = delta
+        member.longest_idle = delta.longest_idle
+        member.heard_at = time.monotonic()
         member.digest.slow_steps = delta.slow_steps
         return True
 
@@ -168,18 +180,20 @@ class Roster:
         """Take the aggregator's number for the current attempt."""
         for member in self.members:
             member.attempt = attempt
-        self.attempt, self._world_size = attempt, None
+        self.attempt = attempt
+        self._world_size = None
 
     def _next_attempt(self, first: Digest) -> None:
         # A node that the job has gained takes no rank from another, and may have reported before this one.
-        early = [m for m in self.members if m.is_fresh and not m.has_ended and m.digest.world_size == first.world_size]
-        self.attempt, self._world_size = self.attempt + 1, None
+        early = [m for m in self.members if m.is_running and m.digest.world_size == first.world_size]
+        self.attempt += 1
+        self._world_size = None
         self._holders = {rank: member.digest.node for member in early for rank in member.ranks}
         for member in early:
             member.attempt = self.attempt
         self._members = {name: member for name, member in self._members.items() if not member.link.closed}
 
-    def states(self) -> tuple[dict[int, RankState], list[LostNode]]:
+    def states(self) -> RankStates:
         """A silent node's living ranks are unknown now. What it said of its dead ones stays true."""
         states: dict[int, RankState] = {}
         lost = []
@@ -191,4 +205,17 @@ class Roster:
             states |= {state.rank: state for state in reported if state.ending is not None}
             if unknown := [rank for rank in member.ranks if rank not in states]:
                 lost.append(LostNode(member.digest.host, unknown, time.monotonic() - member.heard_at))
-        return {rank: states[rank] for rank in sorted(states)}, lost
+        return RankStates({rank: states[rank] for rank in sorted(states)}, lost)
+
+
+def _check(digest: Digest, link: Link) -> None:
+    if digest.protocol != PROTOCOL:
+        raise RefusedError("its distobs speaks another protocol than the aggregator's")
+    size = digest.world_size
+    if not 0 <= size <= MAX_WORLD_SIZE or any(not 0 <= state.rank < size for state in digest.ranks):
+        raise RefusedError("it reports ranks outside its world size")
+    try:
+        if link.is_remote:  # this process made the others
+            validation.check_digest(digest)
+    except validation.UnsoundError as error:
+        raise RefusedError(f"its report is not valid: {error}") from None

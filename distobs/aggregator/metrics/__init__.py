@@ -1,1 +1,1 @@
-"""The whole job's metrics."""
+"""The whole job's metrics: the nodes' series joined, and the job's own. It keeps no state."""

@@ -19,18 +19,20 @@ from distobs.protocol.wire import JOB_STATES
 
 
 def _job_series(job: Job, down: Iterable[int]) -> Samples:
-    samples, snapshot = Samples(job.run_id), job.snapshot()
+    samples = Samples(job.run_id)
+    snapshot = job.snapshot()
     for rank in down:
         samples.of(rank).add("rank_up", 0)
     if not job.role.has_node:
         exporter.add_counters(samples, "aggregator")
     if not job.role.sees_whole_job or not snapshot.world_size:
         return samples
-    states, state = snapshot.ranks.values(), "failed" if job.verdict.state == "failed" else job_state(snapshot)
-    failed = sum(endings.failed(each.ending) for each in states) if state != "cancelled" else 0
+    states = snapshot.ranks.values()
+    state = "failed" if job.verdict.state == "failed" else job_state(snapshot)
+    failed = [each for each in states if endings.failed(each.ending)] if state != "cancelled" else []
     samples.add("world_size", snapshot.world_size)
-    samples.add("ranks_up", sum(each.alive for each in states))
-    samples.add("failed_ranks", failed + sum(len(node.ranks) for node in snapshot.lost))
+    samples.add("ranks_up", sum(1 for each in states if each.alive))
+    samples.add("failed_ranks", len(failed) + sum(len(node.ranks) for node in snapshot.lost))
     samples.add("restarts_total", snapshot.attempt)
     if exporter.sends("traces"):
         samples.add("trace_steps_lost_total", job.trace_steps_lost)
@@ -59,7 +61,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
 
 def _pages_url(job: Job) -> str | None:
     """The address that the aggregator announces."""
-    own = (member.digest.port for member in job.roster.members if not member.link.address)
+    own = (member.digest.port for member in job.roster.members if not member.link.is_remote)
     port = next(own, job.settings.port)
     return own_url(job.settings, port) if port else None
 

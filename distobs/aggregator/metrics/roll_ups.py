@@ -34,10 +34,17 @@ _FIGURES = (
 
 
 def _figures(state: RankState) -> tuple[float | None, ...]:
-    """All at one visit: the states of a large job do not fit the processor's cache, and each pass fetches them anew."""
-    seconds = waited = loading = 0.0
+    """The values of _FIGURES, as a plain tuple for speed: this runs for every rank of a large job at each scrape.
+
+    All are taken at one visit, since the states do not fit the processor's cache, and each pass fetches them anew.
+    """
+    seconds = 0.0
+    waited = 0.0
+    loading = 0.0
     for window in state.windows[-RECENT_WINDOWS:]:
-        seconds, waited, loading = seconds + window.seconds, waited + window.wait, loading + window.input
+        seconds += window.seconds
+        waited += window.wait
+        loading += window.input
     return (
         state.steps if state.steps or state.step_mode != "forward" else None,
         state.step_seconds,

@@ -61,6 +61,8 @@ class Episode:
 
 
 class Episodes:
+    """Owns a job's open and recent episodes, and the time lost to each cause. Used on the event loop."""
+
     def __init__(self) -> None:
         self.lost_seconds: defaultdict[str, float] = defaultdict(float)
         self._latest: dict[Identity, Episode] = {}
@@ -94,7 +96,8 @@ class Episodes:
 
     def note(self, findings: list[Finding]) -> list[Episode]:
         """Returns the episodes that are new, have become graver, or have moved to another cause or line."""
-        now, news = time.monotonic(), []
+        now = time.monotonic()
+        news = []
         for finding in findings:
             episode = self._latest.pop(_identity(finding), None)
             if episode is None or episode.cleared:
@@ -102,7 +105,8 @@ class Episodes:
             elif finding is not episode.finding:  # else it is only being held
                 if _symptom(finding) != _symptom(episode.finding):
                     episode.changed_at = now
-                episode.finding, episode.seen_at = finding, now
+                episode.finding = finding
+                episode.seen_at = now
             if not episode.told or _is_graver(episode) or _has_moved(episode):
                 self._tell(episode)
                 news.append(episode)

@@ -14,11 +14,11 @@ from pathlib import Path
 import msgspec
 
 from distobs.aggregator.incidents import saving as incidents
-from distobs.aggregator.job import Job
+from distobs.aggregator.job import Job, Say
 from distobs.aggregator.traces.tracer import Tracer
 from distobs.aggregator.watch.episodes import REPEATS_FOR_ROUTINE, Episode
 from distobs.aggregator.watch.evidence import Evidence
-from distobs.aggregator.watch.schedule import Pacing
+from distobs.aggregator.watch.schedule import Schedule
 from distobs.aggregator.watch.webhook import Webhook
 from distobs.diagnosis import diagnose
 from distobs.diagnosis.analysis import endings
@@ -34,14 +34,17 @@ SAVE_SECONDS = 10.0  # the folder may be on the very file system that the job ha
 
 
 class Watch:
-    def __init__(
-        self, job: Job, say: Callable[[list[str], list[int]], None], warn: Callable[[str], None], node: str
-    ) -> None:
-        """`say` takes lines, and the ranks whose nodes should print them too."""
-        self._job, self._say, self._warn, self._node = job, say, warn, node
+    """Judges one job, a round at a time on the event loop, and saves and announces what is found."""
+
+    def __init__(self, job: Job, say: Say, warn: Callable[[str], None], node: str) -> None:
+        self._job = job
+        self._say = say
+        self._warn = warn
+        self._node = node
         self.webhook = Webhook(job.settings.webhook, warn) if job.settings.webhook else None
         self.tracer = Tracer(job)
-        self._episodes, self._pacing = job.episodes, Pacing(job)
+        self._episodes = job.episodes
+        self._schedule = Schedule(job)
         self.last_incident: Path | None = None
         # For the overview, which must not touch a file system that may hang.
         self.saved: deque[incidents.Saved] = deque(maxlen=job.settings.keep_incidents)
@@ -50,15 +53,17 @@ class Watch:
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
-        self._attempt, self._evidence = self._job.roster.attempt, Evidence(self._job)
+        self._attempt = self._job.roster.attempt
+        self._evidence = Evidence(self._job)
         self.proven: list[Finding] = []
-        self._concluded = self.aborted = False
+        self._concluded = False
+        self.aborted = False
         for episode in self._episodes.clear([]):
             self._announce(episode)
 
     async def look(self, final: bool = False) -> None:
         async with self._lock:
-            if not final and not await self._pacing.is_due():
+            if not final and not await self._schedule.is_due():
                 return
             digests = self._job.snapshot()
             self._job.progress.note(digests, time.monotonic())
@@ -69,9 +74,10 @@ class Watch:
             if self._attempt != self._job.roster.attempt or revived:
                 self._begin_attempt()
             if self.aborted or self._concluded:
-                self._pacing.note_round(digests)
+                self._schedule.note_round(digests)
                 return
-            self._processes, ended = processes, not any(state.alive for state in states)
+            self._processes = processes
+            ended = not any(state.alive for state in states)
             ages = [state.ending.age for state in states if state.ending and endings.failed(state.ending)]
             over = final or (ended and 0 < len(states) == len(self._job.all_ranks))
             if ages and not over:
@@ -80,7 +86,7 @@ class Watch:
             snapshot = await self._evidence.snapshot(digests, force=over)
             if snapshot is not None and snapshot.attempt == self._attempt:
                 await self._judge(snapshot, over)
-            self._pacing.note_round(digests)
+            self._schedule.note_round(digests)
 
     async def _judge(self, snapshot: Snapshot, over: bool) -> None:
         snapshot.proven = self.proven
@@ -90,14 +96,19 @@ class Watch:
         self.proven = self.proven or lasting(verdict.findings)
         # What was open when the job ended or was cancelled has not cleared.
         goes_on = not over and verdict.state != "cancelled"
-        if goes_on and (held := self._episodes.held(verdict.findings)):
-            verdict.findings, verdict.status = held + verdict.findings, WARNING
+        held = self._episodes.held(verdict.findings)
+        if goes_on and held:
+            verdict.findings = held + verdict.findings
+            verdict.status = WARNING
         passed = self._episodes.clear(verdict.findings) if goes_on or verdict.findings else []
         news = self._episodes.note(verdict.findings)
-        self._job.verdict, self._concluded = verdict, over
+        self._job.verdict = verdict
+        self._concluded = over
         if self._deserves_a_bundle(news, failed=over and verdict.state == "failed"):
             await self._save(snapshot, verdict)
-        for episode in (*passed, *news) if goes_on else news:
+        if goes_on:
+            news = passed + news
+        for episode in news:
             self._announce(episode)
         for episode in self._episodes.open:
             if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
@@ -136,7 +147,7 @@ class Watch:
             episode.incident = self.last_incident
 
     def _announce(self, episode: Episode) -> None:
-        """Only the job's own log is spared routine warnings."""
+        """To the job's log, the traces and the webhook. Only the log is spared routine warnings."""
         worth_printing = episode.printed if episode.cleared else not episode.is_routine
         if worth_printing:
             self._print(episode)
@@ -146,7 +157,8 @@ class Watch:
             self.webhook.post("cleared" if episode.cleared else "found", self._job.run_id, episode.finding, incident)
 
     def _print(self, episode: Episode) -> None:
-        finding, repeats = episode.finding, len(episode.earlier_seconds)
+        finding = episode.finding
+        repeats = len(episode.earlier_seconds)
         if episode.cleared:
             lines = [printable(f"cleared after {duration(episode.seconds)}: {finding.summary}")]
         else:
@@ -162,7 +174,7 @@ class Watch:
         self._say(lines, finding.ranks if finding.severity == CRITICAL else [])
 
     def abort_is_due(self) -> Finding | None:
-        """An unreachable node alone may be a healthy one that we cannot see."""
+        """The finding to end the job for. Not an unreachable node, which may be a healthy one that we cannot see."""
         after = self._job.settings.abort_after
         if after is None or self.aborted or self._concluded or self._job.verdict.state == "cancelled":
             return None
@@ -174,12 +186,13 @@ class Watch:
         if not any(member.digest.supervised for member in self._job.roster.members):
             self._warn("the job cannot be aborted: that takes `distobs run` on its nodes.")
             return None
-        self.aborted, self._job.verdict.state = True, "failed"
+        self.aborted = True
+        self._job.verdict.state = "failed"
         return finding
 
 
 def lasting(findings: list[Finding]) -> list[Finding]:
-    """A mismatch that hangs nothing stays a fact after its operations have left the rings."""
+    """The mismatches that hang nothing. Each stays a fact after its operations have left the rings."""
     return [f for f in findings if f.kind == "collective_mismatch" and f.severity == CRITICAL and not f.lost_share]
 
 

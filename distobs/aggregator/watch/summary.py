@@ -20,12 +20,14 @@ def pace_lines(snapshot: Snapshot) -> list[str]:
     states = [state for state in snapshot.ranks.values() if state.steps]
     if not states:
         return ["No step was seen."]
-    fewest, most = (pick(state.steps for state in snapshot.ranks.values()) for pick in (min, max))
+    fewest = min(state.steps for state in snapshot.ranks.values())
+    most = max(state.steps for state in states)
     pace = statistics.median(state.step_seconds or sum(state.phase_seconds.values()) / state.steps for state in states)
     steps = plural(most, "step") if fewest == most else f"{fewest} to {most} steps"
     line = f"{steps}, {duration(pace)} each"
-    if samples := sum(state.samples / state.steps for state in states):
-        line += f", {samples / pace:,.0f} samples/s" if pace else ""
+    samples = sum(state.samples / state.steps for state in states)
+    if samples and pace:
+        line += f", {samples / pace:,.0f} samples/s"
     phases = {name: sum(state.phase_seconds.get(name, 0) for state in states) for name in states[0].phase_seconds}
     total = sum(phases.values()) or 1
     ordered = sorted(phases, key=lambda name: -phases[name])
@@ -39,9 +41,8 @@ def summary(job: Job, watch: Watch) -> list[str]:
     snapshot = job.snapshot()
     state = "was aborted" if watch.aborted else ENDINGS.get(job_state(snapshot), "still has running ranks")
     uptime = max((each.uptime for each in snapshot.ranks.values()), default=0.0)
-    ranks = job.role.describe_ranks(snapshot)
     restarts = f", {plural(snapshot.attempt, 'restart')}" if snapshot.attempt else ""
-    lines = [f"run {job.run_id} {state} after {duration(uptime)} ({ranks}{restarts})"]
+    lines = [f"run {job.run_id} {state} after {duration(uptime)} ({job.role.describe_ranks(snapshot)}{restarts})"]
     lines += pace_lines(snapshot)
     episodes = sorted(job.episodes.all, key=lambda e: (e.cleared, e.finding.severity != CRITICAL, -e.seen_at))
     lines += [

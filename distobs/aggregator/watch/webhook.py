@@ -19,8 +19,11 @@ TIMEOUT_SECONDS = 5.0
 
 
 class Webhook:
+    """Owns a queue of posts, and a task on the event loop that sends them."""
+
     def __init__(self, url: str, warn: Callable[[str], None]) -> None:
-        self._url, self._warn = url, warn
+        self._url = url
+        self._warn = warn
         self._queue: deque[bytes] = deque()
         # It ends with the queue, so a job that `distobs serve` has moved on from leaves no task behind.
         self._sender: asyncio.Task[None] | None = None
@@ -46,13 +49,14 @@ class Webhook:
             body = self._queue.popleft()
             for attempt in range(TRIES):
                 await asyncio.sleep(attempt)
-                if not (trouble := await self._send(body)):
+                trouble = await self._send(body)
+                if not trouble:
                     break
             else:
                 self._warn(f"the webhook did not take a finding: {trouble}")
 
     async def _send(self, body: bytes) -> str:
-        """The URL is a secret, so the reason names only the kind of failure."""
+        """Returns what went wrong, if anything: only the kind of failure, since the URL is a secret."""
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as client,

@@ -21,7 +21,9 @@ async def link(request: web.Request) -> web.WebSocketResponse:
     context = request.app[CONTEXT]
     socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, receive_timeout=60, timeout=1)
     await socket.prepare(request)
-    node, name, welcomed = RemoteLink(socket, request.remote or "unknown"), "", None
+    node = RemoteLink(socket, request.remote or "unknown")
+    name = ""
+    welcomed = None
     try:
         async for frame in socket:
             if frame.type is not aiohttp.WSMsgType.BINARY:
@@ -32,8 +34,10 @@ async def link(request: web.Request) -> web.WebSocketResponse:
                     break  # it connects again, and begins with a whole digest
             elif isinstance(message, Digest):
                 name = message.node
-                if (welcome := context.admit(message, node)) != welcomed:
-                    await node.send(welcomed := welcome)
+                welcome = context.admit(message, node)
+                if welcome != welcomed:
+                    welcomed = welcome
+                    await node.send(welcome)
             else:
                 node.deliver(message)
             del frame, message  # else each link holds its last reply until the next message
