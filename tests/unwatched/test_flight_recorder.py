@@ -10,8 +10,7 @@ import sys
 
 import pytest
 
-from distobs.unwatched.flight_recorder import RecordingError, examine, holds_dumps, readers
-from distobs.unwatched.flight_recorder import decoding as plain
+from distobs.unwatched.flight_recorder import RecordingError, decoding, examine, holds_dumps, readers
 from support.recorders import START, TIMEOUT, TORCH, Recorder, as_json, as_torch_pickle, write
 from support.torchfrtrace import torchfrtrace
 
@@ -336,11 +335,11 @@ def test_a_file_cut_short_proves_a_mismatch_but_no_absence(tmp_path, encode):
 def test_whatever_is_salvaged_is_the_start_of_the_dump(tmp_path, encode):
     path, data = tmp_path / "dump", encode(job(steps=2)[0].dump())
     path.write_bytes(data)
-    entries = plain.load(path)[0]["entries"]
+    entries = decoding.load(path).content["entries"]
     for length in range(0, len(data), 37):
         path.write_bytes(data[:length])
-        with contextlib.suppress(plain.Unreadable):
-            saved = plain.load(path)[0]["entries"]
+        with contextlib.suppress(decoding.UnreadableDump):
+            saved = decoding.load(path).content["entries"]
             assert saved == entries[: len(saved)]
 
 
@@ -376,7 +375,7 @@ def colliding_keys():
 def test_a_bad_file_is_named_and_the_rest_are_judged(tmp_path, monkeypatch, content, problem):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(readers, "MAX_CPU_SECONDS", 0.5)
-    monkeypatch.setattr(plain, "MAX_FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 1 << 20)
     path = write(tmp_path, job(late)) / "nccl_trace_rank_3"
     path.write_bytes(content)
     os.utime(path, (START + TIMEOUT,) * 2)

@@ -1,4 +1,7 @@
-"""A verdict from torch's own flight-recorder dumps, for jobs that ran without distobs. Imports no torch."""
+"""A verdict from torch's own flight-recorder dumps, for jobs that ran without distobs. Imports no torch.
+
+Child processes condense the files; the calling thread matches them across ranks and runs the rules.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,9 @@ from pathlib import Path
 
 from distobs.model.text import plural, printable
 from distobs.unwatched.flight_recorder.files import DumpSet, RecordingError, dump_files, find_sets
-from distobs.unwatched.flight_recorder.verdict import Examination, examine_set
+from distobs.unwatched.flight_recorder.verdict import DumpVerdict, examine_set
 
-__all__ = ["Examination", "RecordingError", "examine", "holds_dumps"]
+__all__ = ["DumpVerdict", "RecordingError", "examine", "holds_dumps"]
 
 SAME_MOMENT_SECONDS = 2.0
 MAX_SETS_EXAMINED = 4
@@ -23,12 +26,12 @@ def holds_dumps(path: Path) -> bool:
         return False
 
 
-def examine(path: Path) -> Examination:
+def examine(path: Path) -> DumpVerdict:
     """The newest set of dumps in a folder, or the set to which a file belongs. Forks processes to read them."""
     sets = find_sets(path)
     # Gloo and NCCL each have a recorder, so one moment can leave several sets.
     newest = [each for each in sets if sets[0].written - each.written <= SAME_MOMENT_SECONDS][:MAX_SETS_EXAMINED]
-    results: list[tuple[Examination, DumpSet]] = []
+    results: list[tuple[DumpVerdict, DumpSet]] = []
     for each in newest:
         try:
             results.append((examine_set(each), each))

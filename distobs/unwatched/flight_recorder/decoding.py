@@ -19,79 +19,73 @@ _ENTRIES = re.compile(r'"entries"\s*:\s*\[|^\s*\[')
 _BETWEEN = re.compile(r"[\s,]*")
 
 
-class Unreadable(Exception):
+class UnreadableDump(Exception):
     """The message continues a sentence about the file."""
 
 
-class Decoded(NamedTuple):
+class DecodedFile(NamedTuple):
     content: Any  # whatever the file holds
     whole: bool
 
 
-def _refuse(module: str, name: str) -> NoReturn:
-    raise Unreadable(f"names the Python object {module[:60]}.{name[:60]}, and a dump holds only plain data")
-
-
-class _Plain(pickle.Unpickler):
+class _PlainUnpickler(pickle.Unpickler):
     """With no class or function to be had, a pickle can call nothing."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
-        _refuse(module, name)
+        raise UnreadableDump(f"names the Python object {module[:60]}.{name[:60]}, and a dump holds only plain data")
 
 
-class _Salvaging(pickle._Unpickler):
-    """The slow unpickler, whose stacks can be read after it has failed."""
+class _SalvagingUnpickler(pickle._Unpickler):
+    """The slow unpickler, whose stacks can be read after it has failed. No public interface gives what it had read."""
 
     stack: list[Any]
     metastack: list[list[Any]]
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        _refuse(module, name)
+    find_class = _PlainUnpickler.find_class  # type: ignore[assignment]
 
 
 def unzip(data: bytes, most: int) -> bytes:
-    """Unlike the gzip module, gives what there is of a stream that ends early."""
+    """Unpacks up to `most` bytes. Unlike the gzip module, it gives what there is of a stream that ends early."""
     return zlib.decompressobj(wbits=31).decompress(data, most)
 
 
-def load(path: Path) -> Decoded:
+def load(path: Path) -> DecodedFile:
     """Reads a dump. Call it only in a process whose memory and time are limited."""
     with path.open("rb") as file:
         data = file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
     if data.startswith(GZIP):
         data = unzip(data, MAX_FILE_BYTES + 1)
     if not data:
-        raise Unreadable("is empty")
+        raise UnreadableDump("is empty")
     if len(data) > MAX_FILE_BYTES:
-        raise Unreadable(f"is larger than {MAX_FILE_BYTES >> 20} MiB")
+        raise UnreadableDump(f"is larger than {MAX_FILE_BYTES >> 20} MiB")
     content, whole = _decode(data)
     if isinstance(content, bytes | str):  # torch returns a dump encoded, and the script encoded it again
         content, whole = _decode(content.encode() if isinstance(content, str) else content)
     if isinstance(content, list):  # the first format had nothing but entries
         content = {"entries": content}
     if not whole and not content.get("entries"):
-        raise Unreadable("is cut short or damaged before its first entry")
+        raise UnreadableDump("is cut short or damaged before its first entry")
     if not isinstance(content, dict) or not content.keys() & {"entries", "pg_config", "pg_status"}:
-        raise Unreadable("is not a flight-recorder dump")
-    return Decoded(content, whole)
+        raise UnreadableDump("is not a flight-recorder dump")
+    return DecodedFile(content, whole)
 
 
-def _decode(data: bytes) -> Decoded:
+def _decode(data: bytes) -> DecodedFile:
     if data.startswith(b"\x80"):
         try:
             # Without a buffer to peek into, the unpickler would call read() for each opcode.
-            return Decoded(_Plain(io.BufferedReader(io.BytesIO(data), 1 << 17)).load(), whole=True)
+            return DecodedFile(_PlainUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 17)).load(), whole=True)
         except (pickle.UnpicklingError, EOFError, ValueError):
-            return Decoded(_salvage_pickle(data), whole=False)
+            return DecodedFile(_salvage_pickle(data), whole=False)
     data = data.removeprefix(b"\xef\xbb\xbf")
     try:
-        return Decoded(msgspec.json.decode(data), whole=True)
+        return DecodedFile(msgspec.json.decode(data), whole=True)
     except ValueError:
-        return Decoded(_salvage_json(data.decode(errors="replace")), whole=False)
+        return DecodedFile(_salvage_json(data.decode(errors="replace")), whole=False)
 
 
 def _salvage_pickle(data: bytes) -> dict[str, Any]:
-    unpickler = _Salvaging(io.BytesIO(data))
+    unpickler = _SalvagingUnpickler(io.BytesIO(data))
     with contextlib.suppress(Exception):
         unpickler.load()
     # Each container that is still open has a level: the dump itself, then its fields, then its entries.
@@ -112,7 +106,8 @@ def _finished(entries: list[Any]) -> list[Any]:
 def _salvage_json(text: str) -> dict[str, Any]:
     entries: list[Any] = []
     if start := _ENTRIES.search(text):
-        decoder, place = json.JSONDecoder(), start.end()
+        decoder = json.JSONDecoder()
+        place = start.end()
         with contextlib.suppress(ValueError):
             while gap := _BETWEEN.match(text, place):
                 entry, place = decoder.raw_decode(text, gap.end())

@@ -15,7 +15,7 @@ from msgspec import Struct
 from distobs.model import flight_recorder as recorder
 from distobs.model.flight_recorder import MAX_NAME, EntryRing, RecordedSite, RecorderDump
 from distobs.model.ranks import MAX_WORLD_SIZE, Runs, to_runs
-from distobs.unwatched.flight_recorder.decoding import Unreadable
+from distobs.unwatched.flight_recorder.decoding import UnreadableDump
 
 KEPT_BEFORE = 32
 KEPT_AFTER = 16
@@ -24,7 +24,7 @@ MAX_STREAMS = 16_384
 Focus = dict[str, list[int]]  # per group, further collectives around which to keep the operations
 
 
-class Record(Struct, array_like=True, gc=False):
+class OpRecord(Struct, array_like=True, gc=False):
     place: int  # in the ring
     seq: int
     site: int
@@ -38,7 +38,7 @@ class Record(Struct, array_like=True, gc=False):
     retired: bool
 
 
-class Stream(Struct):
+class OpStream(Struct):
     """A group's collectives, or one direction of a pair."""
 
     group: str
@@ -47,12 +47,12 @@ class Stream(Struct):
     issued: int
     completed: int
     met: int = 0  # the last completed operation that proves that every partner had reached it
-    records: list[Record] = []
+    records: list[OpRecord] = []
     seqs: bytes = b""
     checksums: bytes = b""
 
 
-class Dump(Struct):
+class CondensedDump(Struct):
     whole: bool
     entries: int
     wrapped: bool  # older entries are gone
@@ -62,7 +62,7 @@ class Dump(Struct):
     least_world_size: int
     renumbered: list[str]  # groups in whose numbers this version of torch counted transfers too
     unusable: int  # entries without a group name or a peer
-    streams: list[Stream]
+    streams: list[OpStream]
     sites: list[RecordedSite]
     oldest: float
     newest: float
@@ -77,23 +77,23 @@ class _Condenser:
         self.ring = ring
         self.sites: dict[RecordedSite, int] = {}
 
-    def streams(self, focus: Focus) -> list[Stream]:
+    def streams(self, focus: Focus) -> list[OpStream]:
         streams = []
         for key, group in self.ring.groups.items():
             name = key[:MAX_NAME]
             if group.places:
-                stream = Stream(name, "collective", None, 0, 0)
+                stream = OpStream(name, "collective", None, 0, 0)
                 stream.seqs = array("q", group.seqs).tobytes()
                 stream.checksums = recorder.checksums(list(map(self.ring.entries.__getitem__, group.places)))
                 self._fill(stream, group.places, group.seqs, focus.get(name, []))
                 streams.append(stream)
             for (kind, peer), places in group.transfers.items():
-                stream = Stream(name, kind, peer, 0, 0)
+                stream = OpStream(name, kind, peer, 0, 0)
                 self._fill(stream, places, list(range(1, len(places) + 1)), [])
                 streams.append(stream)
         return streams
 
-    def _fill(self, stream: Stream, places: list[int], seqs: list[int], focus: list[int]) -> None:
+    def _fill(self, stream: OpStream, places: list[int], seqs: list[int], focus: list[int]) -> None:
         # A stream runs in order, so an early entry that was never marked is over too.
         done = len(places)
         while done and not recorder.is_finished(self.ring.state(places[done - 1]), self.ring.on_host):
@@ -110,11 +110,11 @@ class _Condenser:
             kept.update(range(max(0, middle - before), min(len(places), middle + KEPT_AFTER)))
         stream.records = [self._record(places[index], seqs[index]) for index in sorted(kept)]
 
-    def _record(self, place: int, seq: int) -> Record:
+    def _record(self, place: int, seq: int) -> OpRecord:
         entries = self.ring.entries
         entry = entries[place]
         state = self.ring.state(place)
-        return Record(
+        return OpRecord(
             place,
             seq,
             self.sites.setdefault(self.ring.site(place), len(self.sites)),
@@ -131,23 +131,23 @@ def _members(content: RecorderDump) -> dict[str, list[int]]:
     members = {name: ranks for name, ranks in recorder.group_members(content).items() if ranks}
     for ranks in members.values():
         if set(map(type, ranks)) != {int} or min(ranks) < 0 or max(ranks) >= MAX_WORLD_SIZE:
-            raise Unreadable(f"lists members of a group that are not ranks below {MAX_WORLD_SIZE:,}")
+            raise UnreadableDump(f"lists members of a group that are not ranks below {MAX_WORLD_SIZE:,}")
     return members
 
 
-def condense(content: RecorderDump, whole: bool, focus: Focus) -> Dump:
+def condense(content: RecorderDump, whole: bool, focus: Focus) -> CondensedDump:
     entries = content.get("entries") or []
     if len(entries) > MAX_ENTRIES:
-        raise Unreadable(f"has more than {MAX_ENTRIES:,} entries")
+        raise UnreadableDump(f"has more than {MAX_ENTRIES:,} entries")
     ring = EntryRing(entries)
     if sum(1 + len(group.transfers) for group in ring.groups.values()) > MAX_STREAMS:
-        raise Unreadable(f"has more than {MAX_STREAMS:,} groups and pairs")
+        raise UnreadableDump(f"has more than {MAX_STREAMS:,} groups and pairs")
     condenser = _Condenser(ring)
     streams = condenser.streams(focus)
     members = _members(content)
     highest_member = max(map(max, members.values()), default=-1)
     gaps = sorted(later - earlier for earlier, later in pairwise(map(recorder.created, entries[-200:])))
-    return Dump(
+    return CondensedDump(
         whole=whole,
         entries=len(entries),
         wrapped=recorder.has_wrapped(content),

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from distobs.model.ranks import MAX_WORLD_SIZE
 from distobs.unwatched.flight_recorder.decoding import GZIP, unzip
@@ -42,8 +43,15 @@ class DumpFile:
         return bool(_TORCH_NAME.search(_ENDINGS.sub("", self.path.name)))
 
 
+class _RankInName(NamedTuple):
+    rank: int | None
+    pattern: str
+
+
 @dataclass
 class DumpSet:
+    """The dumps that one job's ranks wrote at one time."""
+
     root: Path
     word: str  # what stands before the rank in its names
     files: dict[int, list[DumpFile]] = field(default_factory=dict)  # a rank's copies, the best first
@@ -66,7 +74,8 @@ def dump_files(path: Path) -> Iterator[DumpFile]:
         except OSError:
             continue
         if stat.S_ISREG(status.st_mode):
-            head, (rank, pattern) = _head(found), _rank_in(found)
+            head = _head(found)
+            rank, pattern = _rank_in(found)
             is_dump = bool(_START.match(head) and _FIELDS.search(head))
             if is_dump or rank is not None:
                 yield DumpFile(found, rank, pattern, status.st_mtime, is_dump, head.startswith(b"\x80"))
@@ -92,23 +101,31 @@ def _head(path: Path) -> bytes:
         return b""
 
 
-def _rank_in(path: Path) -> tuple[int | None, str]:
-    """After `rank` in its name, or in a folder such as rank_3; failing that, the last number of its name."""
+def _rank_in(path: Path) -> _RankInName:
+    """The number after `rank` in its name, or in a folder such as rank_3; failing that, the last number of its name."""
     name = _ENDINGS.sub("", path.name)
     in_folder = f"{path.parent.name}/{name}" if _NAMED_RANK.fullmatch(path.parent.name) else ""
     for text, expression in ((name, _NAMED_RANK), (in_folder, _NAMED_RANK), (name, _NUMBER)):
         if matches := list(expression.finditer(text)):
             start, end = matches[-1].span(1)
             rank = int(matches[-1][1])
-            return rank if rank < MAX_WORLD_SIZE else None, f"{text[:start]}*{text[end:]}"
-    return None, name
+            return _RankInName(rank if rank < MAX_WORLD_SIZE else None, f"{text[:start]}*{text[end:]}")
+    return _RankInName(None, name)
 
 
 def find_sets(path: Path) -> list[DumpSet]:
-    """The newest first. For a file, its own set alone."""
+    """The sets of dumps in a folder, the newest first. For a file, its own set alone."""
     if not path.exists():
         raise RecordingError(f"{path} does not exist")
-    root, paths = (path, [path]) if path.is_dir() else _neighbours(path)
+    if path.is_dir():
+        root = path
+        paths = [path]
+    elif "/" in _rank_in(path).pattern:  # each rank has a folder
+        root = path.parent.parent
+        paths = [each for each in _walk(root, depth=1) if each.name == path.name]
+    else:
+        root = path.parent
+        paths = list(_walk(root, depth=0))
     files = [file for each in paths for file in dump_files(each)]
     patterns = {file.pattern for file in files if file.is_dump or file.has_torch_name}
     families: dict[tuple[Path, str], DumpSet] = {}
@@ -129,14 +146,6 @@ def find_sets(path: Path) -> list[DumpSet]:
     for each in sets:
         each.unnumbered = unnumbered
     return sets
-
-
-def _neighbours(file: Path) -> tuple[Path, list[Path]]:
-    """The folder of a file's set, and the files that may be in that set."""
-    if "/" not in _rank_in(file)[1]:
-        return file.parent, list(_walk(file.parent, depth=0))
-    root = file.parent.parent  # each rank has a folder
-    return root, [each for each in _walk(root, depth=1) if each.name == file.name]
 
 
 def _merge_upwards(root: Path, families: dict[tuple[Path, str], DumpSet]) -> list[DumpSet]:

@@ -5,18 +5,19 @@ from __future__ import annotations
 from array import array
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distobs.model.ranks import Runs, from_runs, to_runs
-from distobs.unwatched.flight_recorder.dump import Dump, Focus, Record, Stream
+from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus, OpRecord, OpStream
 
 
 @dataclass
-class Link:
+class StreamLink:
     """The streams whose operations belong together: a group's collectives, or a send and its receive."""
 
     group: str
     members: Runs
-    streams: dict[int, Stream] = field(default_factory=dict)
+    streams: dict[int, OpStream] = field(default_factory=dict)
     pair: tuple[int, int] | None = None  # sender and receiver
     exact: bool = True  # whether equal numbers are known to mean the same operation
 
@@ -25,9 +26,18 @@ class Link:
         return list(self.pair) if self.pair else from_runs(self.members)
 
 
-class Job:
-    def __init__(self, dumps: dict[int, Dump], highest_rank: int) -> None:
+class UnfinishedOp(NamedTuple):
+    rank: int
+    link: StreamLink
+    record: OpRecord
+
+
+class RecordedJob:
+    """Owns the ranks' dumps, and what is known of the groups and the world size from them. One thread reads it."""
+
+    def __init__(self, dumps: dict[int, CondensedDump], highest_rank: int, file_problems: list[str]) -> None:
         self.dumps = dumps
+        self.file_problems = file_problems
         self.world_size = max(highest_rank + 1, *(dump.least_world_size for dump in dumps.values()))
         self.default_group = next((dump.default_group for dump in dumps.values() if dump.default_group), "0")
         users: dict[str, set[int]] = {}
@@ -43,7 +53,7 @@ class Job:
         self.links = self._link()
 
     def members(self, rank: int, group: str) -> Runs:
-        """split_group gives one name to several groups, so the rank's own word comes first."""
+        """The members of a rank's group. Its own dump comes first, as split_group gives several groups one name."""
         if own := self.dumps[rank].members.get(group):
             return own
         for runs in self._stated.get(group, ()):
@@ -51,27 +61,30 @@ class Job:
                 return list(runs)
         return [(0, self.world_size, 1)] if group == self.default_group else self.inferred.get(group, [])
 
-    def _link(self) -> list[Link]:
-        links: dict[Hashable, Link] = {}
+    def _link(self) -> list[StreamLink]:
+        links: dict[Hashable, StreamLink] = {}
         for rank, dump in self.dumps.items():
             for stream in dump.streams:
-                members, pair = self.members(rank, stream.group), None
+                members = self.members(rank, stream.group)
+                pair = None
                 if stream.peer is not None:
                     peer = None if stream.group in self.inferred else _nth(members, stream.peer)
                     if peer is None:
                         continue
                     pair = (rank, peer) if stream.kind == "send" else (peer, rank)
                 if members and not (pair and pair[0] == pair[1]):
-                    link = links.setdefault((stream.group, tuple(members), pair), Link(stream.group, members, {}, pair))
+                    key = (stream.group, tuple(members), pair)
+                    link = links.setdefault(key, StreamLink(stream.group, members, {}, pair))
                     link.streams[rank] = stream
-                    link.exact &= bool(pair) or not (dump.wrapped and stream.group in dump.renumbered)
+                    if not pair and dump.wrapped and stream.group in dump.renumbered:
+                        link.exact = False
         for link in links.values():
             if link.pair and any(rank in self.dumps and self.dumps[rank].wrapped for rank in link.pair):
                 self._line_up(link)
         return list(links.values())
 
-    def _line_up(self, link: Link) -> None:
-        """torch numbers no pair. With the start of the count gone, both ends are taken to have completed as many."""
+    def _line_up(self, link: StreamLink) -> None:
+        """Renumbers a wrapped pair as if both ends had completed equally many, since torch numbers no pair."""
         link.exact = False
         completed = max(stream.completed for stream in link.streams.values())
         for stream in link.streams.values():
@@ -79,23 +92,25 @@ class Job:
             stream.records = [record for record in stream.records if record.seq > stream.completed]
             for record in stream.records:
                 record.seq += shift
-            stream.issued, stream.completed, stream.met = stream.issued + shift, completed, 0
+            stream.issued += shift
+            stream.completed = completed
+            stream.met = 0
         for rank, kind in zip(link.ranks, ("send", "recv"), strict=True):
             if rank in self.dumps:
-                link.streams.setdefault(rank, Stream(link.group, kind, None, completed, completed))
+                link.streams.setdefault(rank, OpStream(link.group, kind, None, completed, completed))
 
-    def issued(self, link: Link, rank: int) -> int | None:
-        """None if that is not known."""
+    def issued(self, link: StreamLink, rank: int) -> int | None:
+        """How many of the link's operations the rank has issued, or None if that is not known."""
         if rank in link.streams:
             return link.streams[rank].issued
         return 0 if rank in self.dumps and not self.dumps[rank].wrapped else None
 
-    def unfinished(self) -> Iterator[tuple[int, Link, Record]]:
-        """The oldest such operation of each stream."""
+    def unfinished(self) -> Iterator[UnfinishedOp]:
+        """The oldest operation of each stream that has not completed."""
         for link in self.links:
             for rank, stream in link.streams.items():
                 if record := next((each for each in stream.records if each.seq > stream.completed), None):
-                    yield rank, link, record
+                    yield UnfinishedOp(rank, link, record)
 
     def undescribed_conflicts(self) -> Focus:
         """Each group's first collective on which checksums differ, unless every rank has its record already."""
@@ -111,13 +126,14 @@ class Job:
         return focus
 
 
-def _describes(stream: Stream, seq: int) -> bool:
+def _describes(stream: OpStream, seq: int) -> bool:
     return seq > stream.issued or any(record.seq == seq for record in stream.records)
 
 
 def _nth(members: Runs, index: int) -> int | None:
     for run in members:
-        if index < len(ranks := range(*run)):
+        ranks = range(*run)
+        if index < len(ranks):
             return ranks[index]
         index -= len(ranks)
     return None

@@ -5,29 +5,32 @@ from __future__ import annotations
 import statistics
 
 from distobs.model.text import plural
-from distobs.unwatched.flight_recorder.dump import Dump, Focus
+from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus
 from distobs.unwatched.flight_recorder.files import DumpSet, RecordingError
-from distobs.unwatched.flight_recorder.job import Job
+from distobs.unwatched.flight_recorder.job import RecordedJob
 from distobs.unwatched.flight_recorder.readers import read_all
 
 MAX_NAMED_FILES = 10
 LEFT_OVER_SECONDS = 3600.0
 
 
-def load_job(files: DumpSet) -> tuple[Job, list[str]]:
-    job, problems = _load(files, {})
-    if focus := job.undescribed_conflicts():
-        job, problems = _load(files, focus)
-    problems += [f"{files.name(path)} has no rank in its name, and was skipped" for path in files.unnumbered]
-    if len(problems) > MAX_NAMED_FILES:
-        problems[MAX_NAMED_FILES:] = [
-            f"{plural(len(problems) - MAX_NAMED_FILES, 'more file')} could not be read in full"
-        ]
-    return job, [f"{problem}." for problem in problems]
+def load_job(files: DumpSet) -> RecordedJob:
+    """Reads the files, and once more if ranks disagree at an operation that the first reading did not describe."""
+    job = _load(files, {})
+    focus = job.undescribed_conflicts()
+    return _load(files, focus) if focus else job
 
 
-def _load(files: DumpSet, focus: Focus) -> tuple[Job, list[str]]:
-    dumps: dict[int, Dump] = {}
+def notes_on_files(files: DumpSet, job: RecordedJob) -> list[str]:
+    unnumbered = [f"{files.name(path)} has no rank in its name, and was skipped" for path in files.unnumbered]
+    problems = job.file_problems + unnumbered
+    if rest := problems[MAX_NAMED_FILES:]:
+        problems[MAX_NAMED_FILES:] = [f"{plural(len(rest), 'more file')} could not be read in full"]
+    return [f"{problem}." for problem in problems]
+
+
+def _load(files: DumpSet, focus: Focus) -> RecordedJob:
+    dumps: dict[int, CondensedDump] = {}
     problems: list[tuple[int, str]] = []
     strangers: set[int] = set()
     for copy in range(max(map(len, files.files.values()))):
@@ -48,7 +51,8 @@ def _load(files: DumpSet, focus: Focus) -> tuple[Job, list[str]]:
             if not dump.whole:
                 saved = plural(dump.entries, "entry", "entries")
                 problems.append((rank, f"{files.name(path)} is cut short after {saved}, so its newest are lost"))
-            dump.written, dumps[rank] = written, dump
+            dump.written = written
+            dumps[rank] = dump
     if not dumps:
         raise RecordingError(f"none of the dumps in {files.root} can be read: {min(problems)[1]}")
     left_over = _left_over(dumps)
@@ -56,11 +60,11 @@ def _load(files: DumpSet, focus: Focus) -> tuple[Job, list[str]]:
         del dumps[rank]
         problems.append((rank, f"{files.name(files.files[rank][0].path)} is from an earlier time, and was skipped"))
     highest = max([*dumps, *(files.files.keys() - left_over - strangers)])
-    return Job(dict(sorted(dumps.items())), highest), [text for _, text in sorted(problems)]
+    return RecordedJob(dict(sorted(dumps.items())), highest, [text for _, text in sorted(problems)])
 
 
-def _left_over(dumps: dict[int, Dump]) -> list[int]:
-    """A rank that writes no dump leaves that of an earlier run in place. Its file and its entries are both old."""
+def _left_over(dumps: dict[int, CondensedDump]) -> list[int]:
+    """The ranks that wrote no dump and left that of an earlier run in place: its file and its entries are old."""
     last = max(dump.written for dump in dumps.values())
     fresh = [dump.oldest for dump in dumps.values() if last - dump.written < LEFT_OVER_SECONDS]
     begun = statistics.median(fresh)

@@ -19,17 +19,18 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import msgspec
+import psutil
 
-from distobs.unwatched.flight_recorder.decoding import Unreadable, load
-from distobs.unwatched.flight_recorder.dump import Dump, Focus, condense
+from distobs.unwatched.flight_recorder.decoding import UnreadableDump, load
+from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus, condense
 
 MAX_READERS = 8
 MAX_MEMORY_BYTES = 2 << 30
 MAX_CPU_SECONDS = 30.0
-_decode = msgspec.msgpack.Decoder(Dump | str).decode
+_decode = msgspec.msgpack.Decoder(CondensedDump | str).decode
 
 
-def read_all(paths: list[Path], focus: Focus) -> Iterator[tuple[Path, Dump | str]]:
+def read_all(paths: list[Path], focus: Focus) -> Iterator[tuple[Path, CondensedDump | str]]:
     """Each file's dump, or what is wrong with the file."""
     left = list(enumerate(paths))[::-1]
     processes: dict[Connection, BaseProcess] = {}
@@ -65,8 +66,8 @@ def read_all(paths: list[Path], focus: Focus) -> Iterator[tuple[Path, Dump | str
                 except msgspec.DecodeError as error:
                     yield path, f"has a field of the wrong type ({error})"
     finally:
-        for connection in processes:
-            _end(connection, processes[connection])
+        for connection, reader in processes.items():
+            _end(connection, reader)
 
 
 def _end(connection: Connection, process: BaseProcess) -> None:
@@ -83,9 +84,9 @@ def _serve(connection: Connection, inherited: list[Connection], paths: list[Path
     faulthandler.disable()
     gc.disable()  # it would take longer than the unpickling
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError, ValueError):  # a lower limit is in force already
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + MAX_MEMORY_BYTES,) * 2)
+    with contextlib.suppress(OSError, ValueError, psutil.Error):  # a lower limit is in force already
+        limit = psutil.Process().memory_info().vms + MAX_MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     with contextlib.suppress(EOFError, OSError):
         while True:
             path = paths[connection.recv()]
@@ -97,7 +98,7 @@ def _serve(connection: Connection, inherited: list[Connection], paths: list[Path
 def _read(path: Path, focus: Focus) -> bytes:
     try:
         return msgspec.msgpack.encode(condense(*load(path), focus))
-    except Unreadable as error:
+    except UnreadableDump as error:
         problem = str(error)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"

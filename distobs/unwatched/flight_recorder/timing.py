@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from distobs.unwatched.flight_recorder.dump import Dump, Record
-from distobs.unwatched.flight_recorder.job import Job, Link
+from distobs.unwatched.flight_recorder.dump import CondensedDump, OpRecord
+from distobs.unwatched.flight_recorder.job import RecordedJob, StreamLink
 
 LEAST_WAIT_SECONDS = 0.9
 USUAL_GAPS = 2
@@ -30,7 +30,9 @@ class Doubt:
 
 
 @dataclass
-class Timing:
+class DumpTiming:
+    """What the dumps' times and counts say of whether the job stands still."""
+
     timeouts: dict[int, float] = field(default_factory=dict)  # rank: the seconds that ran out
     outdated: set[int] = field(default_factory=set)  # others' dumps prove that these ranks got further
     in_flight: set[int] = field(default_factory=set)
@@ -38,9 +40,9 @@ class Timing:
     doubts: list[Doubt] = field(default_factory=list)
 
 
-def judge(job: Job) -> Timing:
-    """Also corrects which of gloo's operations count as completed."""
-    timing = Timing()
+def judge(job: RecordedJob) -> DumpTiming:
+    """Decides whether the job stands still. On the way it corrects which of gloo's operations count as completed."""
+    timing = DumpTiming()
     for link in job.links:
         if link.exact:
             _close_finished(job, link)
@@ -55,26 +57,27 @@ def judge(job: Job) -> Timing:
         waited = _waited_at_most(dump, record)
         if _ran_out(record, waited) or (record.retired and not dump.on_host):
             timing.timeouts[rank] = record.timeout
-        long_wait |= waited is None or waited >= max(LEAST_WAIT_SECONDS, USUAL_GAPS * dump.usual_gap)
+        if waited is None or waited >= max(LEAST_WAIT_SECONDS, USUAL_GAPS * dump.usual_gap):
+            long_wait = True
     newest = max(dump.newest for dump in job.dumps.values())
     moving = any(newest - job.dumps[rank].newest < SAME_ROUND_SECONDS for rank in timing.outdated)
     timing.standing = bool(timing.timeouts) or (long_wait and not moving)
     return timing
 
 
-def _waited_at_most(dump: Dump, record: Record) -> float | None:
+def _waited_at_most(dump: CondensedDump, record: OpRecord) -> float | None:
     seconds = dump.written - record.created
     return seconds if record.created and seconds > -_CLOCK_SLACK_SECONDS else None
 
 
-def _ran_out(record: Record, waited: float | None, delay: float = DUMP_DELAY_SECONDS) -> bool:
+def _ran_out(record: OpRecord, waited: float | None, delay: float = DUMP_DELAY_SECONDS) -> bool:
     if waited is None or not record.timeout:
         return False
     return -_CLOCK_SLACK_SECONDS <= waited - record.timeout <= delay
 
 
-def _close_finished(job: Job, link: Link) -> None:
-    """Gloo retires an operation a moment after its caller has gone on, so one member's success speaks for all."""
+def _close_finished(job: RecordedJob, link: StreamLink) -> None:
+    """Lets one member's success speak for all, as gloo retires an operation only after its caller has gone on."""
     issued = min(stream.issued for stream in link.streams.values())
     completed = min(issued, max(stream.completed for stream in link.streams.values()))
     for rank, stream in link.streams.items():
@@ -82,8 +85,8 @@ def _close_finished(job: Job, link: Link) -> None:
             stream.completed = max(stream.completed, completed)
 
 
-def _reopen_failed(job: Job, link: Link, timing: Timing) -> None:
-    """Gloo marks a timeout as it marks success. The first operation that some member lacks may be either."""
+def _reopen_failed(job: RecordedJob, link: StreamLink, timing: DumpTiming) -> None:
+    """Takes the first operation that a member lacks for unfinished if it timed out, which gloo marks as success."""
     streams = {rank: stream for rank, stream in link.streams.items() if job.dumps[rank].on_host}
     if not streams:
         return
@@ -93,7 +96,7 @@ def _reopen_failed(job: Job, link: Link, timing: Timing) -> None:
         return
     # Where all have issued the same, the last one may have timed out for want of a rank that left no dump.
     lacking = len(known) < len(link.ranks) and min(known) == max(known)
-    seq = min(known) + (not lacking)
+    seq = min(known) if lacking else min(known) + 1
     records = {rank: each for rank, stream in streams.items() for each in stream.records if each.seq == seq}
     retired = {rank: record for rank, record in records.items() if record.retired}
     waits = {
@@ -113,11 +116,15 @@ def _reopen_failed(job: Job, link: Link, timing: Timing) -> None:
         timing.doubts.append(Doubt(sorted(retired), behind, job.dumps[rank].sites[record.site].op, late))
 
 
-def _overtaken(job: Job, link: Link) -> set[int]:
+def _overtaken(job: RecordedJob, link: StreamLink) -> set[int]:
+    """The ranks that have since taken part in an operation which their dumps do not reach."""
     met = max(stream.met for stream in link.streams.values())
+    if not met:
+        return set()
     overtaken = set()
-    for rank in link.ranks if met else ():
-        issued, stream = job.issued(link, rank), link.streams.get(rank)
+    for rank in link.ranks:
+        issued = job.issued(link, rank)
+        stream = link.streams.get(rank)
         if issued is None or not job.dumps[rank].whole:
             continue
         # On a device it cannot have taken part in one operation before it had finished the one before.

@@ -12,24 +12,26 @@ from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, plural, printable
 from distobs.unwatched.flight_recorder.files import DumpSet
-from distobs.unwatched.flight_recorder.job import Job
-from distobs.unwatched.flight_recorder.loading import load_job
+from distobs.unwatched.flight_recorder.job import RecordedJob
+from distobs.unwatched.flight_recorder.loading import load_job, notes_on_files
 from distobs.unwatched.flight_recorder.snapshots import snapshot
-from distobs.unwatched.flight_recorder.timing import Timing, judge
+from distobs.unwatched.flight_recorder.timing import DumpTiming, judge
 
 MAX_DOUBTS = 3
 
 
 @dataclass
-class Examination:
+class DumpVerdict:
     diagnosis: Diagnosis
     snapshot: Snapshot
     notes: list[str]  # files skipped or cut short, and what these dumps cannot show
 
 
-def examine_set(files: DumpSet) -> Examination:
-    job, notes = load_job(files)
-    timing, run_id = judge(job), printable(files.root.resolve().name)
+def examine_set(files: DumpSet) -> DumpVerdict:
+    job = load_job(files)
+    notes = notes_on_files(files, job)
+    timing = judge(job)
+    run_id = printable(files.root.resolve().name)
     whole = {rank for rank, dump in job.dumps.items() if dump.whole}
     current = whole - timing.outdated
     # A dump that ends too early can still prove a mismatch, but says nothing of where its rank stands.
@@ -50,11 +52,11 @@ def examine_set(files: DumpSet) -> Examination:
         doubtful = timing.standing or any(doubt.may_have_timed_out for doubt in timing.doubts)
         diagnosis.status = "unknown" if doubtful or len(whole) < job.world_size or not job.links else "healthy"
         notes += _why_no_finding(job, timing)
-    return Examination(diagnosis, state, [*notes, *_limits(job, timing)])
+    return DumpVerdict(diagnosis, state, [*notes, *_limits(job, timing)])
 
 
-def _is_shown(job: Job, finding: Finding) -> bool:
-    """That every member has issued an operation can be said only if every member, and its count, is known."""
+def _is_shown(job: RecordedJob, finding: Finding) -> bool:
+    """Whether the dumps bear the finding out. `job_stalled` needs every member, and its count, to be known."""
     return finding.kind != "job_stalled" or all(
         link.group not in job.inferred
         and (link.exact or link.pair)
@@ -63,7 +65,8 @@ def _is_shown(job: Job, finding: Finding) -> bool:
     )
 
 
-def _qualify(job: Job, timing: Timing, finding: Finding) -> None:
+def _qualify(job: RecordedJob, timing: DumpTiming, finding: Finding) -> None:
+    """Sets the finding's severity and length by whether a timeout has run out."""
     timed_out = [rank for rank in (*finding.ranks, *finding.waiting_ranks) if rank in timing.timeouts]
     finding.seconds = max((timing.timeouts[rank] for rank in timed_out), default=0.0)
     culprits = set(finding.ranks)
@@ -79,7 +82,7 @@ def _qualify(job: Job, timing: Timing, finding: Finding) -> None:
         finding.evidence.append("Dumps do not show how long this has lasted. If later ones are the same, it is a hang.")
 
 
-def _why_no_finding(job: Job, timing: Timing) -> Iterator[str]:
+def _why_no_finding(job: RecordedJob, timing: DumpTiming) -> Iterator[str]:
     if not any(dump.entries for dump in job.dumps.values()):
         yield "The dumps have no entries. Set TORCH_FR_BUFFER_SIZE above 0, and dump with the collectives included."
     if timing.standing:
@@ -96,7 +99,7 @@ def _why_no_finding(job: Job, timing: Timing) -> Iterator[str]:
         )
 
 
-def _limits(job: Job, timing: Timing) -> Iterator[str]:
+def _limits(job: RecordedJob, timing: DumpTiming) -> Iterator[str]:
     dumps = job.dumps.values()
     if timing.outdated and not timing.doubts:
         yield f"{subject(sorted(timing.outdated))} dumped earlier than others, which had got further."
