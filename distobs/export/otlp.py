@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
+from distobs.export.finding_logs import LogEntry
 from distobs.export.otlp_settings import Destination, OtlpSettings
 from distobs.export.outbox import Outbox, Receipt, Send
 from distobs.export.points import Point
@@ -17,16 +17,6 @@ from distobs.model.secrets import mask_text
 from distobs.model.spans import Attributes, Span
 
 _loading = threading.Lock()
-
-
-class LogEntry(NamedTuple):
-    time: int
-    severity: str  # info, warning or critical
-    event: str
-    body: str
-    attributes: Attributes
-    trace_id: str = ""
-    span_id: str = ""
 
 
 def _connect(signal: str, destination: Destination, resource: Mapping[str, str]) -> Send:
@@ -39,36 +29,38 @@ def _connect(signal: str, destination: Destination, resource: Mapping[str, str])
 
 
 class Exporter:
+    """Owns the OTLP settings, and an outbox for each signal that has an endpoint. Call it on the event loop."""
+
     def __init__(self) -> None:
         self.settings = OtlpSettings({}, print)
         self._outboxes: dict[str, Outbox] = {}
 
     def start(self, environ: Mapping[str, str], warn: Callable[[str], None]) -> None:
-        self.settings = settings = OtlpSettings(environ, warn)
-        loop, failed = asyncio.get_running_loop(), threading.Event()
+        self.settings = OtlpSettings(environ, warn)
+        loop = asyncio.get_running_loop()
+        failed = threading.Event()
 
         def on_failure(signal: str, reason: str) -> None:
             if not failed.is_set():
                 failed.set()
-                where = settings.destinations[signal].endpoint
+                where = self.settings.destinations[signal].endpoint
                 message = f"{signal} for {where} are being dropped: {reason[:300].rstrip('.')}. Training goes on."
                 loop.call_soon_threadsafe(warn, mask_text(message))
 
-        for signal, destination in settings.destinations.items():
-            connect = partial(_connect, signal, destination, settings.resource)
-            self._outboxes[signal] = Outbox(
-                connect, partial(on_failure, signal), settings.queue_size, settings.batch_size
-            )
+        for signal, destination in self.settings.destinations.items():
+            connect = partial(_connect, signal, destination, self.settings.resource)
+            failure = partial(on_failure, signal)
+            self._outboxes[signal] = Outbox(connect, failure, self.settings.queue_size, self.settings.batch_size)
 
     def sends(self, signal: str) -> bool:
         return signal in self._outboxes and not (signal == "traces" and self.settings.sampler == "always_off")
 
     def spans(self, resource: Attributes, spans: Sequence[Span], receipt: Receipt | None = None) -> bool:
-        """False if there is no room. `receipt` is called, on another thread, once the first has been accepted."""
+        """Queues them, unless the queue is full. `receipt` is called, on another thread, once the first is accepted."""
         return self.sends("traces") and self._outboxes["traces"].put([(resource, span) for span in spans], receipt)
 
     def root(self, resource: Attributes, span: Span) -> None:
-        """Its children are already on their way, and may be what has filled the queue."""
+        """Queues a trace's root even if the queue is full: its children are on their way, and may have filled it."""
         self._outboxes["traces"].put([(resource, span)], overdraw=True)
 
     def points(self, resource: Attributes, points: Sequence[Point]) -> None:
@@ -87,9 +79,11 @@ class Exporter:
 
     async def flush(self, deadline: float) -> int:
         """Waits until that time of `monotonic` at most. Returns how much is still unsent."""
-        while (pending := sum(outbox.pending for outbox in self._outboxes.values())) and time.monotonic() < deadline:
+        while True:
+            pending = sum(outbox.pending for outbox in self._outboxes.values())
+            if not pending or time.monotonic() >= deadline:
+                return pending
             await asyncio.sleep(0.02)
-        return pending
 
 
 exporter = Exporter()

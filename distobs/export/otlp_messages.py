@@ -19,13 +19,18 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2 as trace
 
 from distobs import __version__
-from distobs.export.otlp import LogEntry
+from distobs.export.finding_logs import LogEntry
 from distobs.export.points import Point
 from distobs.model.spans import Attributes, Span
 
 _SCOPE = InstrumentationScope(name="distobs", version=__version__)
 # The conventions keep the name "opentelemetry" for the official SDK.
 _SDK = {"telemetry.sdk.name": "distobs", "telemetry.sdk.language": "python", "telemetry.sdk.version": __version__}
+_REQUESTS: dict[str, Any] = {
+    "traces": ExportTraceServiceRequest,
+    "metrics": ExportMetricsServiceRequest,
+    "logs": ExportLogsServiceRequest,
+}
 _SEVERITIES = {
     "info": logs.SEVERITY_NUMBER_INFO,
     "warning": logs.SEVERITY_NUMBER_WARN,
@@ -40,16 +45,20 @@ def encode(signal: str, common: Mapping[str, str], batch: list[tuple[Attributes,
     by_resource: dict[tuple[tuple[str, Any], ...], list[Any]] = {}
     for attributes, item in batch:
         by_resource.setdefault(tuple(attributes.items()), []).append(item)
-    groups = [
-        (Resource(attributes=_pairs({**_SDK, **common, **dict(attributes)})), items)
-        for attributes, items in by_resource.items()
-    ]
-    request: Any = {"traces": _trace_request, "metrics": _metrics_request, "logs": _logs_request}[signal]
-    return bytes(request(groups).SerializeToString())
+    request = _REQUESTS[signal]()
+    for own, items in by_resource.items():
+        resource = Resource(attributes=_pairs({**_SDK, **common, **dict(own)}))
+        if isinstance(request, ExportTraceServiceRequest):
+            request.resource_spans.add(resource=resource).scope_spans.add(scope=_SCOPE, spans=map(_span, items))
+        elif isinstance(request, ExportLogsServiceRequest):
+            request.resource_logs.add(resource=resource).scope_logs.add(scope=_SCOPE, log_records=map(_log, items))
+        else:
+            request.resource_metrics.add(resource=resource).scope_metrics.add(scope=_SCOPE, metrics=_metrics(items))
+    return bytes(request.SerializeToString())
 
 
 def _text(text: str) -> str:
-    """protobuf takes only UTF-8, and a file's name may be anything."""
+    """Escapes what is not UTF-8: protobuf takes nothing else, and a file's name may be anything."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -67,13 +76,6 @@ def _pairs(attributes: Mapping[str, str | int | float | bool]) -> list[KeyValue]
     return [KeyValue(key=_text(key), value=_value(value)) for key, value in attributes.items()]
 
 
-def _trace_request(groups: list[tuple[Resource, list[Span]]]) -> ExportTraceServiceRequest:
-    request = ExportTraceServiceRequest()
-    for resource, spans in groups:
-        request.resource_spans.add(resource=resource).scope_spans.add(scope=_SCOPE, spans=map(_span, spans))
-    return request
-
-
 def _span(span: Span) -> trace.Span:
     status = trace.Status()
     if span.error:
@@ -89,13 +91,6 @@ def _span(span: Span) -> trace.Span:
         attributes=_pairs(span.attributes),
         status=status,
     )
-
-
-def _logs_request(groups: list[tuple[Resource, list[LogEntry]]]) -> ExportLogsServiceRequest:
-    request = ExportLogsServiceRequest()
-    for resource, entries in groups:
-        request.resource_logs.add(resource=resource).scope_logs.add(scope=_SCOPE, log_records=map(_log, entries))
-    return request
 
 
 def _log(entry: LogEntry) -> logs.LogRecord:
@@ -117,15 +112,11 @@ def _log(entry: LogEntry) -> logs.LogRecord:
     return record
 
 
-def _metrics_request(groups: list[tuple[Resource, list[Point]]]) -> ExportMetricsServiceRequest:
-    request = ExportMetricsServiceRequest()
-    for resource, points in groups:
-        by_name: dict[str, list[Point]] = {}
-        for point in points:
-            by_name.setdefault(point.name, []).append(point)
-        scopes = request.resource_metrics.add(resource=resource).scope_metrics
-        scopes.add(scope=_SCOPE, metrics=map(_metric, by_name.values()))
-    return request
+def _metrics(points: list[Point]) -> list[metrics.Metric]:
+    by_name: dict[str, list[Point]] = {}
+    for point in points:
+        by_name.setdefault(point.name, []).append(point)
+    return list(map(_metric, by_name.values()))
 
 
 def _metric(points: list[Point]) -> metrics.Metric:

@@ -12,9 +12,8 @@ SIGNALS = ("traces", "metrics", "logs")
 BOUNDED = "bounded"
 _LONGEST_TIMEOUT_MILLISECONDS = 2**31 - 1  # also stands for 0, which means no limit
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+=[ -~]*", re.ASCII)
-_SAMPLERS = tuple(
-    f"{parent}{name}" for parent in ("", "parentbased_") for name in ("always_on", "always_off", "traceidratio")
-)
+_OWN_SAMPLERS = ("always_on", "always_off", "traceidratio")
+_SAMPLERS = (BOUNDED, *_OWN_SAMPLERS, *(f"parentbased_{name}" for name in _OWN_SAMPLERS))
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,11 @@ class Destination:
 
 
 class OtlpSettings:
-    """A bad value is one warning and the default, as the specification asks."""
+    """The variables, read once. A bad value gives one warning and the default, as the specification asks."""
 
     def __init__(self, environ: Mapping[str, str], warn: Callable[[str], None]) -> None:
-        self._environ, self._warn = environ, warn
+        self._environ = environ
+        self._warn = warn
         found = {signal: self._destination(signal) for signal in SIGNALS}
         self.destinations = {signal: destination for signal, destination in found.items() if destination}
         self.service = self._text("SERVICE_NAME") or "distobs"
@@ -45,15 +45,16 @@ class OtlpSettings:
             self.resource["service.name"] = self.service
         if "metrics" in self.destinations:
             self._choice("EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", ("cumulative",))
-        sampler = self._choice("TRACES_SAMPLER", (BOUNDED, *_SAMPLERS))
-        self.sampler, self.follows_parent = sampler.removeprefix("parentbased_"), sampler not in _SAMPLERS[:3]
+        sampler = self._choice("TRACES_SAMPLER", _SAMPLERS)
+        self.sampler = sampler.removeprefix("parentbased_")
+        self.follows_parent = sampler not in _OWN_SAMPLERS
         self.ratio = self._number("TRACES_SAMPLER_ARG", 1, 0, 1) if self.sampler == "traceidratio" else 1.0
         self.metric_interval = self._number("METRIC_EXPORT_INTERVAL", 60_000, 100, 1e9) / 1000
         self.queue_size = int(self._number("BSP_MAX_QUEUE_SIZE", 32768, 1, 1 << 20))
         self.batch_size = int(self._number("BSP_MAX_EXPORT_BATCH_SIZE", 512, 1, 2048))
 
     def samples(self, trace_id: str) -> bool:
-        """The verdict of a standard sampler. The ratio reads the id as the SDK's sampler does."""
+        """Whether a standard sampler keeps the trace. The ratio reads the id as the SDK's sampler does."""
         return self.sampler != "always_off" and int(trace_id[16:], 16) < round(self.ratio * (1 << 64))
 
     def _destination(self, signal: str) -> Destination | None:

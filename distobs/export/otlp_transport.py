@@ -16,14 +16,14 @@ from distobs.export.otlp_settings import Destination
 
 MAX_TRIES = 6
 _USER_AGENT = f"distobs/{__version__}"
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = "CANCELLED DEADLINE_EXCEEDED RESOURCE_EXHAUSTED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS".split()
+_RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
+_RETRYABLE_CODES = "CANCELLED DEADLINE_EXCEEDED RESOURCE_EXHAUSTED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS".split()
 _SERVICES = {"traces": "trace.v1.TraceService", "metrics": "metrics.v1.MetricsService", "logs": "logs.v1.LogsService"}
 
 Post = Callable[[bytes, float], None]  # a request, and the seconds that it may take
 
 
-class _PassingError(ConnectionError):
+class _RetryableError(ConnectionError):
     """The collector may take the same request later, and may have said when."""
 
     def __init__(self, reason: str, pause: float | None = None) -> None:
@@ -32,6 +32,8 @@ class _PassingError(ConnectionError):
 
 
 class Transport:
+    """The connection to one signal's collector. Only that signal's outbox thread uses it."""
+
     def __init__(self, signal: str, destination: Destination) -> None:
         self._post = _over_grpc(signal, destination) if destination.grpc else _over_http(destination)
         self._timeout = destination.timeout
@@ -41,8 +43,9 @@ class Transport:
         deadline = time.monotonic() + self._timeout
         for tries in range(1, MAX_TRIES + 1):
             try:
-                return self._post(request, max(0.001, deadline - time.monotonic()))
-            except _PassingError as error:
+                self._post(request, max(0.001, deadline - time.monotonic()))
+                return
+            except _RetryableError as error:
                 # The jitter keeps a job's agents from all coming back at once.
                 pause = error.pause or 2 ** (tries - 1) * random.uniform(0.8, 1.2)
                 if tries == MAX_TRIES or time.monotonic() + pause >= deadline:
@@ -68,12 +71,12 @@ def _over_http(destination: Destination) -> Post:
         try:
             reply = session.post(destination.endpoint, body, timeout=seconds, allow_redirects=False)
         except requests.ConnectionError as error:
-            raise _PassingError(str(error)) from None
+            raise _RetryableError(str(error)) from None
         status = reply.status_code
         reason = f"the collector answers {status} {reply.reason}"
-        if status in _PASSING_STATUSES:
+        if status in _RETRYABLE_STATUSES:
             pause = reply.headers.get("Retry-After", "")
-            raise _PassingError(reason, float(pause) if pause.isdecimal() else None)
+            raise _RetryableError(reason, float(pause) if pause.isdecimal() else None)
         if status >= 400:
             raise ConnectionError(reason)
         if status >= 300:
@@ -106,7 +109,7 @@ def _over_grpc(signal: str, destination: Destination) -> Post:
         try:
             export(request, timeout=seconds, metadata=tuple(destination.headers.items()))
         except grpc.RpcError as error:
-            kind = _PassingError if error.code().name in _PASSING_CODES else ConnectionError
+            kind = _RetryableError if error.code().name in _RETRYABLE_CODES else ConnectionError
             raise kind(f"{error.code().name}: {error.details()}") from None
 
     return post

@@ -14,23 +14,27 @@ Receipt = Callable[[], None]
 
 
 class Outbox:
+    """One signal's queue and counters. Any thread may `put`; its own calls `connect`, `on_failure` and receipts."""
+
     def __init__(self, connect: Callable[[], Send], on_failure: Callable[[str], None], size: int, batch: int) -> None:
-        """`connect`, `on_failure` and the receipts are called on the outbox's thread."""
         self.exported = 0
         self.dropped = Counter({"queue_full": 0, "not_accepted": 0})
         self.pending = 0  # queued, or being sent
-        self._connect, self._on_failure, self._size, self._batch = connect, on_failure, size, batch
+        self._connect = connect
+        self._on_failure = on_failure
+        self._size = size
+        self._batch = batch
         self._queue: deque[tuple[Any, Receipt | None]] = deque()
         self._changed = threading.Condition()
         threading.Thread(target=self._send_forever, name="otlp", daemon=True).start()
 
     def put(self, items: Sequence[Any], receipt: Receipt | None = None, overdraw: bool = False) -> bool:
-        """All or nothing, so that no span is parted from its parent here. The receipt is for the first item."""
+        """Queues all or nothing, so that no span is parted from its parent. The receipt is for the first item."""
         with self._changed:
             if self.pending + len(items) > self._size * (2 if overdraw else 1):
                 self.dropped["queue_full"] += len(items)
                 return False
-            self._queue.extend((item, None if at else receipt) for at, item in enumerate(items))
+            self._queue.extend((item, receipt if at == 0 else None) for at, item in enumerate(items))
             self.pending += len(items)
             self._changed.notify()
         return True

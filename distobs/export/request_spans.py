@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distobs.export.otlp import exporter
 from distobs.export.outbox import Receipt
@@ -29,18 +30,23 @@ class _Trace:
             receipt()
 
 
-_current: ContextVar[tuple[_Trace, Span] | None] = ContextVar("span", default=None)
+class _OpenSpan(NamedTuple):
+    trace: _Trace
+    span: Span
+
+
+_current: ContextVar[_OpenSpan | None] = ContextVar("span", default=None)
 _begun: deque[float] = deque([0.0], maxlen=MAX_TRACES_PER_SECOND)
 
 
-def _open() -> tuple[_Trace, Span] | None:
+def _open() -> _OpenSpan | None:
     current = _current.get()
-    return None if current is None or current[0].sent else current
+    return None if current is None or current.trace.sent else current
 
 
 @contextlib.contextmanager
 def _inside(trace: _Trace | None, span: Span) -> Iterator[Span]:
-    token = _current.set((trace, span) if trace else None)
+    token = _current.set(_OpenSpan(trace, span) if trace else None)
     try:
         yield span
     except BaseException as error:
@@ -55,12 +61,12 @@ def _inside(trace: _Trace | None, span: Span) -> Iterator[Span]:
 
 @contextlib.contextmanager
 def root(name: str, resource: Attributes, header: str | None = None, kind: Kind = "internal") -> Iterator[Span]:
-    """A request without a caller's `traceparent` is kept only if it had to ask the nodes."""
+    """The outermost span of this process. Without a caller's `traceparent`, it is kept only if nodes were asked."""
     trace_id, parent, sampled = parse_traceparent(header) or (random_id(16), "", True)
     settings = exporter.settings
     sampled = sampled if parent and settings.follows_parent else settings.samples(trace_id)
-    has_room = len(_begun) < MAX_TRACES_PER_SECOND or time.monotonic() - _begun[0] >= 1
-    trace = _Trace() if sampled and has_room and exporter.sends("traces") else None
+    within_rate = len(_begun) < MAX_TRACES_PER_SECOND or time.monotonic() - _begun[0] >= 1
+    trace = _Trace() if sampled and within_rate and exporter.sends("traces") else None
     try:
         with _inside(trace, Span(name, trace_id, random_id(8), parent, time.time_ns(), 0, {}, kind=kind)) as span:
             yield span
@@ -75,8 +81,9 @@ def root(name: str, resource: Attributes, header: str | None = None, kind: Kind 
 @contextlib.contextmanager
 def resumed(header: str, resource: Attributes) -> Iterator[None]:
     """Puts spans under one of another process, which has already decided to keep the trace."""
-    parent, trace = parse_traceparent(header), _Trace()
-    token = _current.set((trace, Span("", parent[0], parent[1], "", 0, 0)) if parent else None)
+    parent = parse_traceparent(header)
+    trace = _Trace()
+    token = _current.set(_OpenSpan(trace, Span("", parent[0], parent[1], "", 0, 0)) if parent else None)
     try:
         yield
     finally:
@@ -85,8 +92,9 @@ def resumed(header: str, resource: Attributes) -> Iterator[None]:
 
 
 def child(name: str, attributes: Attributes, kind: Kind = "internal") -> contextlib.AbstractContextManager[Span]:
-    """Outside a trace, the span is one that nobody reads."""
-    if (current := _open()) is None:
+    """A span under the current one. Outside a trace, it is one that nobody reads."""
+    current = _open()
+    if current is None:
         return contextlib.nullcontext(Span(name, "", "", "", 0, 0, attributes))
     trace, parent = current
     span = Span(name, parent.trace_id, random_id(8), parent.span_id, time.time_ns(), 0, attributes, kind=kind)
@@ -94,16 +102,16 @@ def child(name: str, attributes: Attributes, kind: Kind = "internal") -> context
 
 
 def leave_trace() -> None:
-    """For the rest of the calling task."""
+    """Stops tracing for the rest of the calling task."""
     _current.set(None)
 
 
 def on_export(receipt: Receipt) -> None:
-    """Call it, on another thread, if the collector accepts the current trace."""
+    """Has `receipt` called, on another thread, if the collector accepts the current trace."""
     if current := _open():
-        current[0].receipts.append(receipt)
+        current.trace.receipts.append(receipt)
 
 
 def traceparent() -> str:
     current = _open()
-    return f"00-{current[1].trace_id}-{current[1].span_id}-01" if current else ""
+    return f"00-{current.span.trace_id}-{current.span.span_id}-01" if current else ""

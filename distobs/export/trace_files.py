@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from distobs import __version__
 from distobs.model.spans import Attributes, RankSpans, Span
 
 _KINDS = {"internal": 1, "server": 2, "client": 3}
 _STATUS_ERROR = 2
+
+
+class LanePlace(NamedTuple):
+    lane: int
+    depth: int
 
 
 def _value(value: object) -> dict[str, object]:
@@ -38,7 +43,7 @@ def _otlp_span(span: Span) -> dict[str, object]:
     }
 
 
-def otlp_json(service: str, groups: Iterable[tuple[Attributes, Sequence[Span]]]) -> dict[str, Any]:
+def otlp_json(service: str, groups: Iterable[tuple[Attributes, Sequence[Span]]]) -> dict[str, object]:
     scope = {"name": "distobs", "version": __version__}
     return {
         "resourceSpans": [
@@ -52,7 +57,7 @@ def otlp_json(service: str, groups: Iterable[tuple[Attributes, Sequence[Span]]])
     }
 
 
-def lanes(spans: Sequence[Span]) -> list[tuple[int, int]]:
+def lanes(spans: Sequence[Span]) -> list[LanePlace]:
     """The lane and the depth of each of a rank's spans, which are in the order of their starts.
 
     Within a lane spans nest. One that only overlaps another, as an asynchronous collective does, takes the next.
@@ -66,19 +71,20 @@ def lanes(spans: Sequence[Span]) -> list[tuple[int, int]]:
         lane = next((at for at, stack in enumerate(ends) if not stack or stack[-1] >= span.end), len(ends))
         if lane == len(ends):
             ends.append([])
-        places.append((lane, len(ends[lane])))
+        places.append(LanePlace(lane, len(ends[lane])))
         ends[lane].append(span.end)
     return places
 
 
-def perfetto(ranks: Sequence[RankSpans]) -> dict[str, Any]:
-    """Times count from the first span, since microseconds since the epoch leave a double no digits for nanoseconds."""
+def perfetto(ranks: Sequence[RankSpans]) -> dict[str, object]:
+    """The Chrome trace. Times count from the first span, as a Unix time leaves a double no digits for nanoseconds."""
     first = min((spans[0].start for rank in ranks for spans in rank.steps.values()), default=0)
-    events: list[dict[str, Any]] = []
+    events: list[dict[str, object]] = []
     for rank in ranks:
-        process, name = {"pid": rank.rank + 1}, f"rank {rank.rank} on {rank.resource.get('host.name')}"
-        events.append({"ph": "M", "name": "process_name", **process, "args": {"name": name}})
-        events.append({"ph": "M", "name": "process_sort_index", **process, "args": {"sort_index": rank.rank}})
+        pid = rank.rank + 1
+        name = f"rank {rank.rank} on {rank.resource.get('host.name')}"
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
+        events.append({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": rank.rank}})
         for step, spans in rank.steps.items():
             for span, (lane, _) in zip(spans, lanes(spans), strict=True):
                 events.append(
@@ -87,7 +93,7 @@ def perfetto(ranks: Sequence[RankSpans]) -> dict[str, Any]:
                         "name": f"step {step}" if span is spans[0] else span.name,
                         "ts": (span.start - first) / 1000,
                         "dur": (span.end - span.start) / 1000,
-                        **process,
+                        "pid": pid,
                         "tid": lane + 1,
                         "args": {**span.attributes, "error": span.error} if span.error else span.attributes,
                     }

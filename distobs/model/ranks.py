@@ -35,7 +35,8 @@ def parse_ranks(text: str, world_size: int) -> list[int]:
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?\s*", part)
         if not match:
             raise ValueError(f"{part[:20]!r} is not a rank or a range such as 0-3")
-        low, high = int(match[1]), int(match[2] or match[1])
+        low = int(match[1])
+        high = int(match[2] or low)
         if low > high:
             raise ValueError(f"the range {low}-{high} runs backwards")
         if high >= world_size:

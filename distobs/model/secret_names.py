@@ -34,7 +34,7 @@ _ATTRIBUTES = frozenset(
 
 
 def words_of(name: str) -> list[str]:
-    """Of `AWS_ACCESS_KEY`, `x-api-key` or `AccountKey`, in lower case and without digits at their ends."""
+    """The words of `AWS_ACCESS_KEY`, `x-api-key` or `AccountKey`, in lower case and without digits at their ends."""
     words = re.findall(r"[Ss]3|[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     return [word.lower() for word in words]
 
@@ -59,7 +59,8 @@ def secrecy(name: str) -> int:
 def _of_word(word: str, before: str, is_last: bool) -> int:
     for noun in ("token", "key"):
         if word.endswith(noun) and word != noun:  # written as one word, as `apikey` is
-            word, before = noun, word.removesuffix(noun)
+            before = word.removesuffix(noun)
+            word = noun
     if before in _ORDINARY_KINDS:
         return ORDINARY
     if word in ("key", "keys", "token") and before in _KEY_KINDS:
@@ -70,10 +71,10 @@ def _of_word(word: str, before: str, is_last: bool) -> int:
 
 
 def is_password(name: str) -> bool:
-    """People choose these, so they may be a number or hold spaces."""
+    """Whether people choose the value, so that it may be a number or hold spaces."""
     return any(word.endswith(_PASSWORDS) or word in ("pw", "pwd", "pass") for word in words_of(name))
 
 
 def is_header(name: str) -> bool:
-    """Its value has several words, such as `Token abc`."""
+    """Whether its value has several words, such as `Token abc`."""
     return name.lower().endswith(_HEADERS)

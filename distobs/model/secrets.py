@@ -6,6 +6,7 @@ beginning of a word, or looks a bounded way ahead.
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from distobs.model.secret_names import ORDINARY, SECRET, STEMS, is_header, is_password, secrecy, words_of
 
@@ -67,6 +68,12 @@ _WORD = r"[A-Z]{1,14}|[A-Za-z][a-z]{1,13}(?:[A-Z][a-z]{2,13}){0,4}(?:\d{1,2}[a-z
 _remembered: tuple[str, ...] = ()
 
 
+class _Argument(NamedTuple):
+    name: str  # the flag or name that it gives a value to
+    prefix: str  # its text before that value
+    value: str
+
+
 def remember(secrets: Iterable[str]) -> None:
     """From now on, this process masks these values wherever they stand."""
     global _remembered
@@ -86,32 +93,39 @@ def mask_text(text: str, known: Iterable[str] = ()) -> str:
 
 
 def _mask_named_values(text: str) -> str:
-    pieces, copied_to = [], 0
+    pieces = []
+    copied_to = 0
     for name in re.finditer(_NAME, text):
-        if name.start() >= copied_to and (value := _secret_after(name)):
-            pieces += [text[copied_to : value[0]], MASK]
-            copied_to = value[1]
+        value = _secret_after(name) if name.start() >= copied_to else None
+        if value:
+            pieces += [text[copied_to : value.start()], MASK]
+            copied_to = value.end()
     return "".join(pieces) + text[copied_to:]
 
 
-def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
-    """Where the value of that name begins and ends, if it has one and that is a secret."""
-    text, name = found.string, found[0][-128:]
+def _secret_after(found: re.Match[str]) -> re.Match[str] | None:
+    """The value of that name, if it has one and that is a secret."""
+    text = found.string
+    name = found[0][-128:]
     before = text[max(0, found.start() - 48) : found.start()]
     if before.endswith("\\") and name[0] in "nrt":  # a line break in a repr
-        name, before = name[1:], "\n"
-    if name.lower() == "key" and (kind := re.search(r"\b(?i:api|access|account|private|secret) $", before)):
-        name = kind[0] + name
+        name = name[1:]
+        before = "\n"
+    if name.lower() == "key":
+        kind = re.search(r"\b(?i:api|access|account|private|secret) $", before)
+        name = kind[0] + name if kind else name
     if secrecy(name) == ORDINARY:
         return None
     separator = re.compile(_SEPARATOR).match(text, found.end())
     if separator is None:
         return None
-    start, is_flag = separator.end(), name.startswith("-")
+    start = separator.end()
+    is_flag = name.startswith("-")
     if separator["item"] and not is_flag and not before.rstrip("\\\"'").endswith(("(", "(b")):
         return None  # a list of names, and no pair such as `("password", "...")`
     if quotes := re.compile(_OPENING_QUOTES).match(text, start):
-        start, pattern = quotes.end(), _quoted(quotes[1])
+        start = quotes.end()
+        pattern = _quoted(quotes[1])
     elif separator["comparison"] or separator["item"] or (is_flag and text.startswith("--", start)):
         return None
     elif before.endswith(";") and is_password(name):  # a connection string
@@ -123,7 +137,7 @@ def _secret_after(found: re.Match[str]) -> tuple[int, int] | None:
     beginning = re.compile(pattern).match(text, start, start + _JUDGED_LENGTH)
     if beginning is None or not _is_secret(name, beginning[0], separator, is_quoted=bool(quotes)):
         return None
-    return (re.compile(pattern).match(text, start) or beginning).span()
+    return re.compile(pattern).match(text, start) or beginning
 
 
 def _quoted(opening: str) -> str:
@@ -160,25 +174,22 @@ def _is_secret(name: str, value: str, separator: re.Match[str], is_quoted: bool)
 
 
 def _is_plain(value: str) -> bool:
-    """Made of words and small numbers, as `eval/loss` and `layer1.weight` are, and as no generated secret is."""
+    """Whether it is made of words and small numbers, as `eval/loss` is, and as no generated secret is."""
     return all(re.fullmatch(_WORD, part) for part in re.split(r"[\W_]", value)[:8])
 
 
 def _hides_value(name: str) -> bool:
-    """Of a variable, a flag or a key of the store. Their values are masked on a mere suspicion."""
+    """Whether to mask the value of a variable, a flag or a key of the store. A mere suspicion is enough."""
     return name.startswith("distobs/") or (name != "PWD" and secrecy(name[-128:]) != ORDINARY)
 
 
-def mask_value(name: str, value: str) -> str:
-    return MASK if value and _hides_value(name) else mask_text(value)
+def mask_value(name: str, value: str, known: Iterable[str] = ()) -> str:
+    return MASK if value and _hides_value(name) else mask_text(value, known)
 
 
 def mask_environment(environ: Mapping[str, str]) -> dict[str, str]:
     known = secret_values(environ)
-    return {
-        name: MASK if value and _hides_value(name) else mask_text(value, known)
-        for name, value in sorted(environ.items())
-    }
+    return {name: mask_value(name, value, known) for name, value in sorted(environ.items())}
 
 
 def mask_command(arguments: Iterable[str], known: Iterable[str] = ()) -> list[str]:
@@ -188,17 +199,17 @@ def mask_command(arguments: Iterable[str], known: Iterable[str] = ()) -> list[st
     return masked
 
 
-def _named_arguments(arguments: Iterable[str]) -> list[tuple[str, str, str]]:
-    """For each argument: the flag or name that it gives a value to, its text before that value, and the value."""
-    named, flag = [], ""
+def _named_arguments(arguments: Iterable[str]) -> list[_Argument]:
+    named = []
+    flag = ""
     for argument in arguments:
         own_name = re.match(r"[\w.+/-]+=", argument)
         if _hides_value(flag) and not argument.startswith("--"):
-            named.append((flag, "", argument))
+            named.append(_Argument(flag, "", argument))
         elif own_name:
-            named.append((own_name[0][:-1], own_name[0], argument[own_name.end() :]))
+            named.append(_Argument(own_name[0][:-1], own_name[0], argument[own_name.end() :]))
         else:
-            named.append(("", "", argument))
+            named.append(_Argument("", "", argument))
         flag = argument if re.fullmatch(r"-[\w.-]+", argument) else ""
     return named
 

@@ -1,1 +1,1 @@
-"""Verdicts on jobs that were started without distobs."""
+"""Verdicts on jobs that were started without distobs, from their processes or dumps. Only commands use this."""

@@ -176,7 +176,7 @@ def test_the_count_and_size_kept_are_bounded_and_other_files_are_left_alone(tmp_
     ]
     monkeypatch.setattr(incidents, "MAX_KEPT_BYTES", 250)
     save("new", 10)
-    assert [str(path.relative_to(tmp_path)) for path in incidents.newest_first(tmp_path)] == [
+    assert [str(path.relative_to(tmp_path)) for path in incidents.newest_first(tmp_path, depth=1)] == [
         "new/incident-001.zip",
         "old/incident-005.zip",
     ]

@@ -4,7 +4,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from distobs.export.otlp import LogEntry
+from distobs.export.finding_logs import LogEntry
 from distobs.export.otlp_messages import encode
 from distobs.export.otlp_settings import OtlpSettings
 from distobs.export.points import Point

@@ -26,7 +26,7 @@ class ArchiveError(Exception):
 
 
 def kind_of(path: Path) -> str | None:
-    """By its first bytes, since mail and chat rename files.
+    """Whether it is gzip, tar or zip, by its first bytes, since mail and chat rename files.
 
     A gzipped file counts only if another archive is inside: flight-recorder dumps may be gzipped too.
     """
@@ -52,11 +52,15 @@ def _kind_by_head(head: bytes) -> str | None:
 
 
 class Unpacker:
-    """Writes only regular files with wanted names, and only inside the folder that it is given."""
+    """Writes only regular files with wanted names, and only inside the folder that it is given.
+
+    It counts bytes and members over all the archives of one search, in one thread.
+    """
 
     def __init__(self, is_wanted: Callable[[str], bool]) -> None:
         self._is_wanted = is_wanted
-        self._bytes = self._members = 0
+        self._bytes = 0
+        self._members = 0
 
     def unpack(self, path: Path, folder: Path) -> None:
         kind = kind_of(path)
@@ -77,7 +81,8 @@ class Unpacker:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
                 target = self._target(member.name, folder)
-                if target and member.isfile() and (content := archive.extractfile(member)):
+                content = archive.extractfile(member) if target and member.isfile() else None
+                if target and content:
                     self._write(content, target, member.mtime)
             # tarfile takes a cut between two members for the end, and the newest bundle may be what is missing.
             file.seek(archive.offset)

@@ -47,23 +47,24 @@ class Bundle:
 
 
 def pack(manifest: Manifest, snapshot: Snapshot, diagnosis: Diagnosis, attachments: dict[str, bytes]) -> bytes:
-    """Attachments are for people and other tools. Those that pass the limit are named in the manifest instead."""
-    buffer, room = io.BytesIO(), MAX_ATTACHED_BYTES
+    """The zip. Attachments are for people and other tools; those over the limit are only named in the manifest."""
+    buffer = io.BytesIO()
+    free_bytes = MAX_ATTACHED_BYTES
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
         archive.writestr("findings.json", msgspec.json.format(msgspec.json.encode(diagnosis)))
         archive.writestr("snapshot.json", msgspec.json.encode(snapshot))
         for name, content in attachments.items():
-            if len(content) > room:
+            if len(content) > free_bytes:
                 manifest.left_out.append(name)
                 continue
-            room -= len(content)
+            free_bytes -= len(content)
             archive.writestr(name, content)
         archive.writestr("manifest.json", msgspec.json.format(msgspec.json.encode(manifest)))
     return buffer.getvalue()
 
 
 def read(path: Path, shown: Path | None = None) -> Bundle:
-    """A zip file, or the folder that it was unzipped to. Messages call it `shown`."""
+    """Reads a zip file, or the folder that it was unzipped to. Messages call it `shown`."""
     shown = shown or path
     with _opened(path, shown) as members:
         manifest = _manifest(members, shown)
@@ -102,9 +103,8 @@ def _opened(path: Path, shown: Path) -> Iterator[_Members]:
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError) as error:
         with path.open("rb") as file:
             begins_as_archive = file.read(2) in (b"PK", b"P", b"\x1f\x8b", b"")
-        raise BundleError(
-            f"{shown} is {f'cut short or damaged ({error})' if begins_as_archive else 'not an incident bundle'}"
-        ) from None
+        problem = f"cut short or damaged ({error})" if begins_as_archive else "not an incident bundle"
+        raise BundleError(f"{shown} is {problem}") from None
     except OSError as error:
         raise BundleError(f"{shown} cannot be read: {error.strerror or error}") from None
 
@@ -151,17 +151,13 @@ def _document(members: _Members, name: str, kind: type[Document], limit: int, sh
 def merge(bundles: list[Bundle]) -> Bundle:
     """Joins what agents saved on their own after they lost the aggregator. The newest comes first, and wins."""
     first = bundles[0]
-    snapshot = msgspec.structs.replace(first.snapshot, ranks={}, details={})
+    snapshot = msgspec.structs.replace(first.snapshot, ranks={}, details={}, lost=[])
     for bundle in reversed(bundles):
         snapshot.ranks |= bundle.snapshot.ranks
         snapshot.details |= bundle.snapshot.details
-    nodes = {
-        node.host + str(node.ranks): node for bundle in reversed(bundles) for node in bundle.snapshot.lost
-    }.values()
-    snapshot.lost = [
-        LostNode(node.host, unknown, node.silent_for)
-        for node in nodes
-        if (unknown := [rank for rank in node.ranks if rank not in snapshot.ranks])
-    ]
+    nodes = {(node.host, *node.ranks): node for bundle in reversed(bundles) for node in bundle.snapshot.lost}
+    for node in nodes.values():
+        if unknown := [rank for rank in node.ranks if rank not in snapshot.ranks]:
+            snapshot.lost.append(LostNode(node.host, unknown, node.silent_for))
     snapshot.partial = len(snapshot.ranks) + sum(len(node.ranks) for node in snapshot.lost) < snapshot.world_size
     return Bundle(first.manifest, snapshot, [path for bundle in bundles for path in bundle.paths])

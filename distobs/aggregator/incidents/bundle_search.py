@@ -16,24 +16,22 @@ from distobs.aggregator.incidents.bundle import Bundle, BundleError
 
 MAX_FOLDER_DEPTH = 3
 MAX_LAYERS = 4  # of archives in archives
-_NAME = re.compile(r"incident-\d+(-\w+)?")
+_NAME = re.compile(r"incident-\d+(-\w+|)")
 _MEMBERS = ("manifest.json", "snapshot.json", "findings.json", "stacks.txt", "environment.json")
 
 
 @dataclass
-class _Found:
+class _FoundBundle:
     path: Path  # a zip file or a folder, perhaps a temporary one
     shown: Path  # where the user knows it to be
     node: str  # of a bundle that an agent saved on its own
 
-    def age_order(self) -> tuple[str, float, Path]:
-        """By the bundle's own time, since a copy has another. A damaged one has only its file's."""
-        modified_at = self.path.stat().st_mtime
+    def created(self) -> str:
+        """The bundle's own time, since a copy has another. A damaged one has only its file's."""
         try:
-            created = bundle.read_manifest(self.path).created
+            return bundle.read_manifest(self.path).created
         except BundleError:
-            created = datetime.fromtimestamp(modified_at, timezone.utc).isoformat()
-        return created, modified_at, self.shown
+            return datetime.fromtimestamp(self.path.stat().st_mtime, timezone.utc).isoformat()
 
     def read(self) -> Bundle:
         return bundle.read(self.path, self.shown)
@@ -45,18 +43,19 @@ def is_meant_as_bundle(path: Path) -> bool:
 
 
 def read_newest(path: Path) -> Bundle | None:
-    """None if a folder or archive holds no bundle. Those that agents saved on their own are merged."""
+    """The newest bundle there, or None. Those that agents saved on their own are merged."""
     path = path.parent if _is_member(path) else path
     try:
         with tempfile.TemporaryDirectory(prefix="distobs-bundle-") as scratch:
-            search = _Search(Path(scratch))
+            search = _BundleSearch(Path(scratch))
             found = list(search.in_folder(path, path, 0) if path.is_dir() else search.in_file(path, path, 0))
-            return _merged(sorted(found, key=_Found.age_order, reverse=True)) if found else None
+            found.sort(key=lambda each: (each.created(), each.path.stat().st_mtime, each.shown), reverse=True)
+            return _merged(found) if found else None
     except OSError as error:
         raise BundleError(f"{path} cannot be read: {error.strerror or error}") from None
 
 
-def _merged(newest_first: list[_Found]) -> Bundle:
+def _merged(newest_first: list[_FoundBundle]) -> Bundle:
     first = newest_first[0]
     newest = first.read()
     if not newest.snapshot.partial:
@@ -71,17 +70,19 @@ def _merged(newest_first: list[_Found]) -> Bundle:
     return bundle.merge(same_run) if len(same_run) > 1 else newest
 
 
-def _run_of(found: _Found) -> str:
+def _run_of(found: _FoundBundle) -> str:
     """The name of the run's folder, of which each node may have its own."""
     return next((part for part in reversed(found.shown.parts) if not _NAME.match(part)), "")
 
 
-class _Search:
+class _BundleSearch:
+    """One search, in one thread. It unpacks the archives that it meets into a scratch folder."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._unpacker = archives.Unpacker(lambda name: name in _MEMBERS or name.endswith(archives.SUFFIXES))
 
-    def in_file(self, path: Path, shown: Path, layer: int) -> Iterator[_Found]:
+    def in_file(self, path: Path, shown: Path, layer: int) -> Iterator[_FoundBundle]:
         kind = archives.kind_of(path)
         if kind is None or (kind == "zip" and bundle.is_zipped(path)):
             yield _found(path, shown)  # reading it will say what is wrong with it, if anything is
@@ -96,12 +97,13 @@ class _Search:
                 yield _found(path, shown)
                 return
             raise BundleError(f"{shown} {error}") from None
-        if (content := folder / archives.GZIP_CONTENT).exists():
+        content = folder / archives.GZIP_CONTENT
+        if content.exists():
             yield from self.in_file(content, shown, layer + 1)
         else:
             yield from self.in_folder(folder, shown, layer + 1)
 
-    def in_folder(self, root: Path, shown_root: Path, layer: int) -> Iterator[_Found]:
+    def in_folder(self, root: Path, shown_root: Path, layer: int) -> Iterator[_FoundBundle]:
         for name, folders, files in os.walk(root):
             folder = Path(name)
             inside = folder.relative_to(root)
@@ -111,17 +113,17 @@ class _Search:
             if _is_unzipped(folder, files):
                 yield _found(folder, shown_root / inside)
             for file in files:
-                path, shown = folder / file, shown_root / inside / file
+                path = folder / file
                 if not file.endswith(archives.SUFFIXES) or file.startswith("._"):
                     continue
                 # A folder may hold a data set's archives too, and those are not to be unpacked.
                 if _NAME.match(file) or (layer and archives.kind_of(path)) or _is_renamed_bundle(path):
-                    yield from self.in_file(path, shown, layer)
+                    yield from self.in_file(path, shown_root / inside / file, layer)
 
 
-def _found(path: Path, shown: Path) -> _Found:
+def _found(path: Path, shown: Path) -> _FoundBundle:
     named = next(filter(None, map(_NAME.match, reversed(shown.parts[-2:]))), None)
-    return _Found(path, shown, named[1] or "" if named else "")
+    return _FoundBundle(path, shown, named[1] if named else "")
 
 
 def _is_renamed_bundle(path: Path) -> bool:
@@ -135,7 +137,7 @@ def _is_member(path: Path) -> bool:
 
 
 def _is_unzipped(folder: Path, files: list[str]) -> bool:
-    """Also if it is only a part of a bundle, whose flight recorders alone would give another verdict."""
+    """Whether it holds a bundle, or a part of one, whose flight recorders alone would give another verdict."""
     if "stacks.txt" in files and "environment.json" in files:
         return True
     for name in set(files) & {"manifest.json", "snapshot.json", "findings.json"}:

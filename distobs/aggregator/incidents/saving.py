@@ -14,19 +14,18 @@ from pathlib import Path
 import msgspec
 
 from distobs import __version__
-from distobs.agent.node import group_stacks
-from distobs.agent.stacks import as_traceback
 from distobs.aggregator.incidents import bundle
 from distobs.aggregator.job import Job
 from distobs.host.runtime import write_atomically
 from distobs.model.findings import Diagnosis
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
+from distobs.model.stacks import as_traceback, group_stacks
 
 MAX_RANKS_ATTACHED = 64
 MAX_KEPT_BYTES = 1 << 30
 MAX_KEPT_IN_ALL = 500
-_NAME = re.compile(r"incident-(\d+)(-\w+)?\.zip")
+_NAME = re.compile(r"incident-(\d+)(-\w+|)\.zip")
 _FETCH_SECONDS = 1.5
 
 
@@ -43,18 +42,17 @@ class Saved:
 
 
 async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
-    """Flight-recorder data and environments are taken from the culprits first, then from other ranks."""
+    """Makes a bundle. Flight recorders and environments are taken from the culprits first, then from other ranks."""
     named = [rank for finding in diagnosis.findings for rank in (*finding.ranks[:32], *finding.waiting_ranks[:8])]
-    ranks = sorted(
-        list(dict.fromkeys(rank for rank in (*named, *snapshot.ranks) if rank in snapshot.ranks))[:MAX_RANKS_ATTACHED]
-    )
+    known = [rank for rank in dict.fromkeys([*named, *snapshot.ranks]) if rank in snapshot.ranks]
+    ranks = sorted(known[:MAX_RANKS_ATTACHED])
     living = [rank for rank in ranks if snapshot.ranks[rank].ending is None]
     environments, gloo, nccl = await asyncio.gather(
         job.fan_out.fetch("environment", ranks, _FETCH_SECONDS),
         job.fan_out.handler("fr_trace_json", living, _FETCH_SECONDS),
         job.fan_out.handler("dump_nccl_trace_json", living, _FETCH_SECONDS),
     )
-    stacks = group_stacks([([rank], detail.stacks) for rank, detail in snapshot.details.items() if detail.stacks])
+    stacks = group_stacks({rank: detail.stacks for rank, detail in snapshot.details.items()})
     by_rank = {
         rank: {"command": command, "variables": variables}
         for result in environments.results
@@ -76,22 +74,23 @@ async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
 
 
 def run_folder(root: str, run_id: str) -> Path:
-    """A run's id is the user's text, so it becomes a folder's name only if it is a plain one."""
+    """Where a run's bundles are kept. Its id is the user's text, so it is the folder's name only if it is plain."""
     plain = re.sub(r"[^A-Za-z0-9._-]", "_", run_id).lstrip(".-")
-    return Path(
-        root,
-        plain if plain == run_id else f"{plain[:64]}-{hashlib.sha256(run_id.encode()).hexdigest()[:8]}".lstrip("-"),
-    )
+    if plain != run_id:
+        plain = f"{plain[:64]}-{hashlib.sha256(run_id.encode()).hexdigest()[:8]}".lstrip("-")
+    return Path(root, plain)
 
 
 def save(content: bytes, folder: Path, keep: int, suffix: str = "") -> Path:
     """Writes the run's next bundle, and deletes those that are then over a limit."""
     folder.mkdir(parents=True, exist_ok=True)
-    numbers = [int(match[1]) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))]
+    matches = (_NAME.fullmatch(path.name) for path in folder.iterdir())
+    numbers = [int(match[1]) for match in matches if match]
     path = folder / f"incident-{max(numbers, default=0) + 1:03}{suffix}.zip"
     write_atomically(path, content)
     own = [each for each in newest_first(folder, depth=0) if _node_of(each) == suffix]
-    doomed, total = own[keep:], 0
+    doomed = own[keep:]
+    total = 0
     for count, each in enumerate(newest_first(folder.parent, depth=1)):
         with contextlib.suppress(OSError):
             total += each.stat().st_size
@@ -107,15 +106,14 @@ def save(content: bytes, folder: Path, keep: int, suffix: str = "") -> Path:
 def _node_of(path: Path) -> str:
     """The suffix of a bundle that an agent saved on its own."""
     match = _NAME.fullmatch(path.name)
-    return match[2] or "" if match else ""
+    return match[2] if match else ""
 
 
-def newest_first(folder: Path, depth: int | None = None) -> list[Path]:
-    """The bundles that many folders down; by default, at any depth up to three."""
+def newest_first(folder: Path, depth: int) -> list[Path]:
+    """The bundles that many folders down."""
     found = []
-    for level in range(4) if depth is None else [depth]:
-        for path in folder.glob("*/" * level + "incident-*.zip"):
-            with contextlib.suppress(OSError):  # another node may be pruning
-                if _NAME.fullmatch(path.name):
-                    found.append((path.stat().st_mtime_ns, path))
+    for path in folder.glob("*/" * depth + "incident-*.zip"):
+        with contextlib.suppress(OSError):  # another node may be pruning
+            if _NAME.fullmatch(path.name):
+                found.append((path.stat().st_mtime_ns, path))
     return [path for _, path in sorted(found, reverse=True)]

@@ -1,1 +1,1 @@
-"""The whole job's traces."""
+"""The whole job's traces: chooses steps and ranks, and makes each step's root span. It runs on the event loop."""

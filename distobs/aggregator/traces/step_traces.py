@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from distobs.aggregator.job import Job
 from distobs.model.snapshot import RankState
 from distobs.model.spans import MAX_TRACE_RANKS, Attributes, RankSpans, Span, StepIds
 from distobs.protocol.layout import STEP_MODES
 from distobs.protocol.wire import Answer
+
+
+class FetchedSpans(NamedTuple):
+    ranks: list[RankSpans]
+    failures: dict[int, Answer]
 
 
 def step_ids(job: Job, states: Collection[RankState]) -> StepIds:
@@ -22,26 +29,28 @@ async def telling_ranks(job: Job, ranks: list[int], step: int, timeout: float) -
         return ranks
     fetched = await job.fan_out.fetch("busiest", ranks, timeout, step=step)
     busiest = [rank for _, rank in sorted((pair for result in fetched.results for pair in result), reverse=True)]
-    allowed, share = set(ranks), MAX_TRACE_RANKS // 4
+    allowed = set(ranks)
+    share = MAX_TRACE_RANKS // 4
     culprits = [rank for finding in job.verdict.findings for rank in finding.ranks if rank in allowed]
     chosen = dict.fromkeys([*culprits[:share], *busiest[:share]])
     others = [rank for rank in ranks if rank not in chosen]
-    room = MAX_TRACE_RANKS - len(chosen)
-    return sorted([*chosen, *(others[at * len(others) // room] for at in range(room))])
+    left = MAX_TRACE_RANKS - len(chosen)
+    return sorted([*chosen, *(others[at * len(others) // left] for at in range(left))])
 
 
 async def fetch_spans(
     job: Job, ids: StepIds, ranks: list[int], steps: Sequence[int], timeout: float, unended: str | None, export: bool
-) -> tuple[list[RankSpans], dict[int, Answer]]:
+) -> FetchedSpans:
     named = [ids.run_id, ids.attempt, ids.mode]
     fetched = await job.fan_out.fetch(
         "spans", ranks, timeout, ids=named, steps=list(steps), unended=unended, export=export
     )
-    return sorted((rank for result in fetched.results for rank in result), key=lambda rank: rank.rank), fetched.failures
+    found = [rank for result in fetched.results for rank in result]
+    return FetchedSpans(sorted(found, key=lambda rank: rank.rank), fetched.failures)
 
 
 def roots(job: Job, ids: StepIds, ranks: Sequence[RankSpans]) -> dict[int, Span]:
-    """Each lasts from the first rank's start to the last rank's end, by their nodes' clocks."""
+    """Each step's root span, from the first rank's start to the last rank's end, by their nodes' clocks."""
     by_step: dict[int, list[Span]] = {}
     for rank in ranks:
         for step, spans in rank.steps.items():
@@ -50,7 +59,14 @@ def roots(job: Job, ids: StepIds, ranks: Sequence[RankSpans]) -> dict[int, Span]
     for step, spans in sorted(by_step.items()):
         attributes: Attributes = {"distobs.step": step, "distobs.attempt": ids.attempt, "distobs.ranks": len(spans)}
         attributes["distobs.world_size"] = job.roster.world_size
-        start, end = min(span.start for span in spans), max(span.end for span in spans)
+        start = min(span.start for span in spans)
+        end = max(span.end for span in spans)
         error = min((span.error for span in spans if span.error), key=len, default=None)
         made[step] = Span("step", ids.trace(step), ids.root(step), "", start, end, attributes, error)
     return made
+
+
+def unanswered_root(ids: StepIds, step: int) -> Span:
+    now = time.time_ns()
+    error = "Its nodes did not answer in time."
+    return Span("step", ids.trace(step), ids.root(step), "", now, now, {"distobs.step": step}, error)

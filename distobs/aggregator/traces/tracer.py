@@ -11,12 +11,12 @@ from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
 from distobs.aggregator.watch.episodes import Episode
 from distobs.diagnosis import job_state
-from distobs.export.otlp import LogEntry, exporter
+from distobs.export.finding_logs import log_entry
+from distobs.export.otlp import exporter
 from distobs.export.otlp_settings import BOUNDED
-from distobs.model.findings import CRITICAL, Finding
-from distobs.model.ranks import format_ranks
+from distobs.model.findings import CRITICAL
 from distobs.model.snapshot import RankState, Snapshot
-from distobs.model.spans import MAX_TRACE_RANKS, Attributes, Span, StepIds
+from distobs.model.spans import MAX_TRACE_RANKS, StepIds
 
 FIRST_STEPS = 3
 SAMPLE_SECONDS = 10.0
@@ -28,9 +28,12 @@ LARGE_JOB_STEPS_PER_ROUND = 8
 FETCH_SECONDS = 5.0
 MAX_LAG = 10  # a rank that is further behind keeps a count of its own, as an evaluator does
 _TRAINS_ON = ("non_finite", "replica_divergence")
+_ENDINGS = {"finished": None, "cancelled": "The job was cancelled."}
 
 
 class Tracer:
+    """Owns which steps of the current attempt are wanted as traces, and which are sent. It runs on the event loop."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self.takes_over = False  # from an aggregator that may have sent any of the steps so far
@@ -39,24 +42,30 @@ class Tracer:
         self._begin(StepIds("", -1, ""))
 
     def _begin(self, ids: StepIds) -> None:
-        self._ids, self._seen_until, self._sampled_at = ids, 0, 0.0
+        self._ids = ids
+        self._seen_until = 0
+        self._sampled_at = 0.0
         self._wanted: dict[int, str] = {}  # step: why
         self._asked: dict[int, None] = {}  # an ordered set
-        self._halt: str | None = None
+        self._halt: str | None = None  # why the steps that have begun will never end
 
     def _look(self) -> Snapshot:
+        """Takes a snapshot, and starts afresh if the job now counts its steps anew."""
         snapshot = self._job.snapshot()
-        if (ids := step_traces.step_ids(self._job, snapshot.ranks.values())) != self._ids and snapshot.ranks:
-            self._job.trace_steps_lost += sum(step <= self._seen_until for step in self._wanted)
+        ids = step_traces.step_ids(self._job, snapshot.ranks.values())
+        if ids != self._ids and snapshot.ranks:
+            self._job.trace_steps_lost += len([step for step in self._wanted if step <= self._seen_until])
             self._begin(ids)
             if self.takes_over:
-                self._seen_until, self.takes_over = max(state.steps for state in snapshot.ranks.values()), False
+                self.takes_over = False
+                self._seen_until = max(state.steps for state in snapshot.ranks.values())
                 self._asked = dict.fromkeys(range(self._seen_until + 1)[-MAX_BACKLOG:])
         return snapshot
 
     def note(self, episode: Episode) -> None:
-        """A finding has appeared or cleared: log it, and ask for the steps around it."""
-        finding, step = episode.finding, 0
+        """Logs a finding that has appeared or cleared, and asks for the steps around a new one."""
+        finding = episode.finding
+        entry = log_entry(finding, episode.cleared)
         if exporter.sends("traces") and not self._job.partial and not episode.cleared:
             states = self._look().ranks
             furthest = max((state.steps for state in states.values()), default=0)
@@ -66,10 +75,9 @@ class Tracer:
                 self._wanted[near] = "finding"
             if finding.severity == CRITICAL and finding.costs_everything and finding.kind not in _TRAINS_ON:
                 self._halt = finding.summary
-        ids = (self._ids.trace(step), self._ids.root(step)) if step else ("", "")
-        event, severity = ("cleared", "info") if episode.cleared else ("found", finding.severity)
-        body = f"cleared: {finding.summary}" if episode.cleared else "\n".join(finding.lines())
-        entry = LogEntry(time.time_ns(), severity, f"distobs.finding.{event}", body, _attributes(finding), *ids)
+            if step:
+                entry.trace_id = self._ids.trace(step)
+                entry.span_id = self._ids.root(step)
         exporter.log(self._job.resource, entry)
 
     async def export(self, timeout: float = FETCH_SECONDS) -> None:
@@ -77,12 +85,14 @@ class Tracer:
             return
         async with self._lock:
             snapshot = self._look()
-            states, (halt, self._halt) = snapshot.ranks.values(), (self._halt, None)
+            states = snapshot.ranks.values()
+            halt = self._halt
+            self._halt = None
             if not states:
                 return
             furthest = max(state.steps for state in states if state.step_mode == self._ids.mode)
-            if not any(state.alive for state in states) and (ending := job_state(snapshot)) != "finished":
-                halt = halt or ("The job was cancelled." if ending == "cancelled" else "The job failed.")
+            if not halt and not any(state.alive for state in states):
+                halt = _ENDINGS.get(job_state(snapshot), "The job failed.")
             complete = self._complete(states, furthest, snapshot)
             self._sample(complete)
             self._add_slow_steps()
@@ -103,7 +113,8 @@ class Tracer:
         return min((steps for steps in unfinished if 0 <= furthest - steps < MAX_LAG), default=furthest)
 
     def _sample(self, complete: int) -> None:
-        new, settings = range(self._seen_until + 1, complete + 1), exporter.settings
+        settings = exporter.settings
+        new = range(self._seen_until + 1, complete + 1)
         self._seen_until = max(self._seen_until, complete)
         if settings.sampler != BOUNDED:
             self._job.trace_steps_lost += round(len(new[:-MAX_BACKLOG]) * settings.ratio)
@@ -111,21 +122,26 @@ class Tracer:
         else:
             chosen = [step for step in new[:FIRST_STEPS] if step <= FIRST_STEPS]
             if new and (chosen or time.monotonic() - self._sampled_at >= SAMPLE_SECONDS):
-                chosen, self._sampled_at = chosen or [complete], time.monotonic()
+                chosen = chosen or [complete]
+                self._sampled_at = time.monotonic()
         self._wanted = dict.fromkeys(chosen, "sampled") | self._wanted
 
     def _add_slow_steps(self) -> None:
         now = time.monotonic()
         for step in dict.fromkeys(step for member in self._job.roster.members for step in member.digest.slow_steps):
-            has_room = len(self._slow_at) < SLOW_STEPS_PER_MINUTE or now - self._slow_at[0] >= 60
-            if has_room and step not in self._asked and step not in self._wanted:
+            within_rate = len(self._slow_at) < SLOW_STEPS_PER_MINUTE or now - self._slow_at[0] >= 60
+            if within_rate and step not in self._asked and step not in self._wanted:
                 self._wanted[step] = "slow"
                 self._slow_at.append(now)
 
     async def _send(self, reasons: dict[int, str], ranks: list[int], unended: str | None, timeout: float) -> None:
-        job, ids, steps, size = self._job, self._ids, list(reasons), STEPS_PER_FETCH
+        job = self._job
+        ids = self._ids
+        steps = list(reasons)
+        size = STEPS_PER_FETCH
         if len(ranks) > MAX_TRACE_RANKS:  # each step then has ranks of its own
-            steps, size = sorted(steps, key=lambda step: reasons[step] == "sampled")[:LARGE_JOB_STEPS_PER_ROUND], 1
+            steps = sorted(steps, key=lambda step: reasons[step] == "sampled")[:LARGE_JOB_STEPS_PER_ROUND]
+            size = 1
         made = 0
         for at in range(0, len(steps), size):
             chosen = await step_traces.telling_ranks(job, ranks, steps[at], timeout)
@@ -136,26 +152,8 @@ class Tracer:
             roots = step_traces.roots(job, ids, found)
             made += len(roots)
             if any(failure.reason == "timeout" for failure in failures.values()):  # it may yet send its spans
-                now, late = time.time_ns(), "Its nodes did not answer in time."
-                roots = {
-                    n: Span("step", ids.trace(n), ids.root(n), "", now, now, {"distobs.step": n}, late) for n in asked
-                } | roots
+                roots = {step: roots.get(step) or step_traces.unanswered_root(ids, step) for step in asked}
             for step, root in roots.items():
                 root.attributes["distobs.reason"] = reasons[step]
                 exporter.root(job.resource, root)
         job.trace_steps_lost += len(reasons) - made
-
-
-def _attributes(finding: Finding) -> Attributes:
-    place = finding.where[0] if finding.where else None
-    attributes = {
-        "distobs.finding.kind": finding.kind,
-        "distobs.finding.cause": finding.cause,
-        "distobs.finding.severity": finding.severity,
-        "distobs.finding.ranks": format_ranks(finding.ranks, most=64),
-        "distobs.finding.waiting_ranks": format_ranks(finding.waiting_ranks, most=64),
-        "distobs.step": finding.step,
-        "code.file.path": place.file if place else None,
-        "code.line.number": place.line if place else None,
-    }
-    return {name: value for name, value in attributes.items() if value is not None and value != ""}
