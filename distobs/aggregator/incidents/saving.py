@@ -21,6 +21,7 @@ from distobs.model.findings import Diagnosis
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.model.stacks import as_traceback, group_stacks
+from distobs.protocol.requests import ReadEnvironment
 
 MAX_RANKS_ATTACHED = 64
 MAX_KEPT_BYTES = 1 << 30
@@ -48,16 +49,12 @@ async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
     ranks = sorted(known[:MAX_RANKS_ATTACHED])
     living = [rank for rank in ranks if snapshot.ranks[rank].ending is None]
     environments, gloo, nccl = await asyncio.gather(
-        job.fan_out.fetch("environment", ranks, _FETCH_SECONDS),
+        job.fan_out.ask(ReadEnvironment(), ranks, _FETCH_SECONDS),
         job.fan_out.handler("fr_trace_json", living, _FETCH_SECONDS),
         job.fan_out.handler("dump_nccl_trace_json", living, _FETCH_SECONDS),
     )
     stacks = group_stacks({rank: detail.stacks for rank, detail in snapshot.details.items()})
-    by_rank = {
-        rank: {"command": command, "variables": variables}
-        for result in environments.results
-        for rank, (command, variables) in result.items()
-    }
+    by_rank = {rank: environment._asdict() for rank, environment in environments.result.items()}
     attachments = {
         "stacks.txt": "\n".join(
             f"=== {name_ranks(group)} ===\n{found.error or as_traceback(found)}" for group, found in stacks

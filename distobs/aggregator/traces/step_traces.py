@@ -10,6 +10,7 @@ from distobs.aggregator.job import Job
 from distobs.model.snapshot import RankState
 from distobs.model.spans import MAX_TRACE_RANKS, Attributes, RankSpans, Span, StepIds
 from distobs.protocol.layout import STEP_MODES
+from distobs.protocol.requests import Busiest, StepSpans
 from distobs.protocol.wire import Answer
 
 
@@ -27,8 +28,8 @@ async def telling_ranks(job: Job, ranks: list[int], step: int, timeout: float) -
     """A bounded set: culprits, the ranks that were busiest in that step, and an even spread of the rest."""
     if len(ranks) <= MAX_TRACE_RANKS:
         return ranks
-    fetched = await job.fan_out.fetch("busiest", ranks, timeout, step=step)
-    busiest = [rank for _, rank in sorted((pair for result in fetched.results for pair in result), reverse=True)]
+    gathered = await job.fan_out.ask(Busiest(step), ranks, timeout)
+    busiest = [busy.rank for busy in sorted(gathered.result, reverse=True)]
     allowed = set(ranks)
     share = MAX_TRACE_RANKS // 4
     culprits = [rank for finding in job.verdict.findings for rank in finding.ranks if rank in allowed]
@@ -41,12 +42,9 @@ async def telling_ranks(job: Job, ranks: list[int], step: int, timeout: float) -
 async def fetch_spans(
     job: Job, ids: StepIds, ranks: list[int], steps: Sequence[int], timeout: float, unended: str | None, export: bool
 ) -> FetchedSpans:
-    named = [ids.run_id, ids.attempt, ids.mode]
-    fetched = await job.fan_out.fetch(
-        "spans", ranks, timeout, ids=named, steps=list(steps), unended=unended, export=export
-    )
-    found = [rank for result in fetched.results for rank in result]
-    return FetchedSpans(sorted(found, key=lambda rank: rank.rank), fetched.failures)
+    request = StepSpans((ids.run_id, ids.attempt, ids.mode), list(steps), unended, export)
+    gathered = await job.fan_out.ask(request, ranks, timeout)
+    return FetchedSpans(sorted(gathered.result, key=lambda rank: rank.rank), gathered.failures)
 
 
 def roots(job: Job, ids: StepIds, ranks: Sequence[RankSpans]) -> dict[int, Span]:

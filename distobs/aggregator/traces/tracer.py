@@ -66,7 +66,7 @@ class Tracer:
         """Logs a finding that has appeared or cleared, and asks for the steps around a new one."""
         finding = episode.finding
         entry = log_entry(finding, episode.cleared)
-        if exporter.sends("traces") and not self._job.partial and not episode.cleared:
+        if exporter.sends("traces") and self._job.role.sees_whole_job and not episode.cleared:
             states = self._look().ranks
             furthest = max((state.steps for state in states.values()), default=0)
             named = [states[rank].steps + 1 for rank in finding.ranks if rank in states]
@@ -81,7 +81,7 @@ class Tracer:
         exporter.log(self._job.resource, entry)
 
     async def export(self, timeout: float = FETCH_SECONDS) -> None:
-        if not exporter.sends("traces") or self._job.partial:
+        if not exporter.sends("traces") or not self._job.role.sees_whole_job:
             return
         async with self._lock:
             snapshot = self._look()
