@@ -1,1 +1,1 @@
-"""The training script that the demo command runs."""
+"""The job that `distobs demo` runs: a launcher, and a training script. Each runs as a process of its own."""

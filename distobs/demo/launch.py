@@ -25,15 +25,20 @@ def _run(ranks: int, port: int, command: list[str]) -> int:
         for rank in range(ranks)
     ]
     try:
-        while (codes := {worker.poll() for worker in workers}) <= {None, 0} and None in codes:
+        while True:
+            codes = {worker.poll() for worker in workers}
+            if codes - {None, 0}:
+                return 1
+            if None not in codes:
+                return 0
             time.sleep(0.1)
     except KeyboardInterrupt:
-        codes = {1}
-    for worker in workers:
-        worker.terminate()
-    for worker in workers:
-        worker.wait()
-    return int(codes != {0})
+        return 1
+    finally:
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.wait()
 
 
 if __name__ == "__main__":

@@ -11,12 +11,16 @@ from torch.utils.data import DataLoader, Dataset
 
 BATCH_SIZE = 32
 STEP_SECONDS = 0.05
-FAULTY_RANK, FAULTY_STEP = 2, 40
+FAULTY_RANK = 2
+FAULTY_STEP = 40
 
 
 class Points(Dataset[tuple[Tensor, Tensor]]):
+    """Random points, and a function of them to learn."""
+
     def __init__(self, batches: int, delay: float) -> None:
-        self.inputs, self.delay = torch.randn(batches * BATCH_SIZE, 32), delay
+        self.inputs = torch.randn(batches * BATCH_SIZE, 32)
+        self.delay = delay
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -44,15 +48,15 @@ def main(seconds: float, fault: str) -> None:
     torch.manual_seed(rank)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
-    steps = {"hang": FAULTY_STEP, "nan": 3 * FAULTY_STEP}.get(
-        fault, int(seconds / STEP_SECONDS / (3 if fault == "straggler" else 1))
-    )
-    data = Points(steps - (own_fault == "hang"), STEP_SECONDS * (2.9 if own_fault == "straggler" else 0.9))
+    timed_steps = int(seconds / STEP_SECONDS)
+    steps = {"hang": FAULTY_STEP, "nan": 3 * FAULTY_STEP, "straggler": timed_steps // 3}.get(fault, timed_steps)
+    batches = steps - 1 if own_fault == "hang" else steps
+    data = Points(batches, STEP_SECONDS * (2.9 if own_fault == "straggler" else 0.9))
 
     for step, (inputs, targets) in enumerate(DataLoader(data, batch_size=BATCH_SIZE), 1):
         if step == FAULTY_STEP and own_fault == "crash":
             inputs = inputs[:, 1:]
-        mask = torch.full_like(targets, not (step == FAULTY_STEP and own_fault == "nan"))
+        mask = torch.full_like(targets, 0.0 if step == FAULTY_STEP and own_fault == "nan" else 1.0)
         loss = train_step(model, optimizer, inputs, targets, mask)
         if rank == 0 and step % 20 == 0:
             print(f"step {step:4}/{steps}  loss {loss:.4f}", flush=True)
