@@ -1,1 +1,4 @@
-"""The distobs command, one file per subcommand."""
+"""The `distobs` command: `commands` has the subcommands, and the modules here are what they share.
+
+It runs in the main thread, and keeps no state between calls.
+"""

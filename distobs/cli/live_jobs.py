@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,7 +16,7 @@ import requests
 from requests.adapters import HTTPAdapter
 
 from distobs import config
-from distobs.cli.options import CannotTell
+from distobs.cli.errors import CannotTell, exit_on
 from distobs.host import runtime, tls
 from distobs.model.text import plural
 
@@ -29,8 +29,8 @@ _HOST_NAME = re.compile(r"\d{1,3}(\.\d{1,3}){3}|(?![\d._]+$)\w[\w.-]*", re.ASCII
 _FILE_NAME = re.compile(r"^incident-\d|\.(zip|gz|tgz|tar|json|jsonl|log|txt|out|err|html?|pkl|pickle|py|pt)$", re.I)
 
 
-class _Trusting(HTTPAdapter):
-    """Trusts that context alone, and none of the public authorities that requests would add to it."""
+class _ContextAdapter(HTTPAdapter):
+    """Trusts that context alone. requests takes no context, and would add the public authorities to ours."""
 
     def __init__(self, context: ssl.SSLContext) -> None:
         self._context = context
@@ -48,6 +48,8 @@ class _Trusting(HTTPAdapter):
 
 @dataclass
 class LiveJob:
+    """Where a job's aggregator is, and what it takes to be let in. Each call makes a connection of its own."""
+
     url: str
     token: str | None
     run_id: str = ""
@@ -55,6 +57,7 @@ class LiveJob:
     run_folder: str | None = None
     reads_only: bool = False  # the token is the one that went through the job's store
     trust: tuple[str | None, str | None] = (None, None)  # the certificate, and its authority
+    own_token: str | None = None  # from the user's settings
     timeout: float = TIMEOUT_SECONDS
 
     def get(self, path: str) -> bytes:
@@ -66,34 +69,36 @@ class LiveJob:
         except msgspec.DecodeError:
             raise CannotTell(f"{self.url} is not a distobs agent") from None
 
-    def control(self, path: str, body: object, own_token: str | None, wait: float = 0) -> bytes:
-        """The answer may also be that of a change that was called off."""
-        if self.reads_only and not own_token:
+    def read_whole(self, path: str, key: str) -> Any:
+        """The JSON as it came, with the fields of other releases too. It must have that key."""
+        return _parsed(self.get(path), key)
+
+    def control(self, path: str, body: object, key: str, wait: float = 0) -> Any:
+        """Asks for a change. The answer, as for `read_whole`, may also be that of one that was called off."""
+        if self.reads_only and not self.own_token:
             raise CannotTell(
                 "changing a job needs its control token, and this node has only the one for reading.\n"
                 "  Run this on rank 0's node, or set DISTOBS_TOKEN to the job's token."
             )
-        token = own_token if self.reads_only else self.token
-        return self._ask("POST", path, token, (200, 409), body, wait + ANNOUNCING_SECONDS)
+        token = self.own_token if self.reads_only else self.token
+        return _parsed(self._ask("POST", path, token, (200, 409), body, wait + ANNOUNCING_SECONDS), key)
 
     def _ask(
-        self, method: str, path: str, token: str | None, good: tuple[int, ...], body: Any = None, seconds: float = 0
+        self, method: str, path: str, token: str | None, good: tuple[int, ...], body: object = None, wait: float = 0
     ) -> bytes:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
+        with exit_on(config.SettingError):
+            context = tls.client_context(*self.trust) if self.url.startswith("https:") else None
         try:
             with requests.Session() as session:
                 session.trust_env = False  # never through a proxy
-                if self.url.startswith("https:") and (context := tls.client_context(*self.trust)):
-                    session.mount("https://", _Trusting(context))
-                reply = session.request(
-                    method, self.url + path, json=body, headers=headers, timeout=self.timeout + seconds
-                )
-        except config.SettingError as error:
-            raise CannotTell(str(error)) from None
+                if context:
+                    session.mount("https://", _ContextAdapter(context))
+                timeout = self.timeout + wait
+                reply = session.request(method, self.url + path, json=body, headers=headers, timeout=timeout)
         except requests.exceptions.SSLError:
-            raise CannotTell(
-                f"TLS with {self.url} failed: set DISTOBS_TLS_CA to its certificate or authority"
-            ) from None
+            remedy = "set DISTOBS_TLS_CA to its certificate or authority"
+            raise CannotTell(f"TLS with {self.url} failed: {remedy}") from None
         except requests.RequestException as error:
             raise CannotTell(f"no answer from {self.url} ({type(error).__name__})") from None
         if reply.status_code == 401:
@@ -105,47 +110,49 @@ class LiveJob:
         return reply.content
 
 
+def _parsed(answer: bytes, key: str) -> Any:
+    with contextlib.suppress(ValueError):
+        document = json.loads(answer)
+        if isinstance(document, dict) and key in document:
+            return document
+    raise CannotTell("the answer is not that of a distobs job")
+
+
 def local_jobs() -> list[LiveJob]:
     """This user's jobs with an agent on this machine, each by its aggregator."""
     jobs: dict[tuple[str, str], LiveJob] = {}
     for folder in runtime.node_folders():
         with contextlib.suppress(OSError, ValueError, KeyError):
             state = json.loads((folder / runtime.AGENT_STATE).read_text())
-            if runtime.is_alive(state["process"]):
-                url, token = (
-                    (state["aggregator"], state["read_token"])
-                    if state["aggregator"]
-                    else (state["local_url"], state["control_token"])
-                )
-                run_id = state["run_id"] or "unknown"
-                if state["aggregator"] and (run_id, state["read_token"]) in jobs:
-                    continue  # the aggregator's own entry may be here too, and it has the control token
-                jobs[run_id, state["read_token"]] = LiveJob(
-                    url,
-                    token,
-                    run_id,
-                    state["world_size"],
-                    state["run_folder"],
-                    bool(state["aggregator"]),
-                    tuple(state["trust"]),
-                )
+            if not runtime.is_alive(state["process"]):
+                continue
+            run_id = state["run_id"] or "unknown"
+            job = LiveJob(state["local_url"], state["control_token"], run_id, state["world_size"], state["run_folder"])
+            job.trust = tuple(state["trust"])
+            key = (run_id, state["read_token"])
+            if state["aggregator"]:  # the aggregator's own entry may be here too, and it has the control token
+                jobs.setdefault(key, replace(job, url=state["aggregator"], token=state["read_token"], reads_only=True))
+            else:
+                jobs[key] = job
     return list(jobs.values())
 
 
 def find_job(target: str | None, settings: config.Settings) -> LiveJob:
-    """By its run id or address, or else the only one on this machine."""
-    jobs, trust = local_jobs(), (settings.tls_cert, settings.tls_ca)
+    """The job with that run id or address, or else the only one on this machine."""
+    trust = (settings.tls_cert, settings.tls_ca)
+    jobs = local_jobs()
+    for job in jobs:
+        job.own_token = settings.token
+    at_own_port = [job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs
     if target is not None:
         if named := [job for job in jobs if job.run_id == target]:
             return named[0]
         url = _url(target, settings)
         if jobs and _is_this_machine(target):
-            return _only([job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs)
+            return _only(at_own_port)
         return next((job for job in jobs if job.url == url), LiveJob(url, settings.token, trust=trust))
     if settings.aggregator:
         return LiveJob(settings.aggregator, settings.token, trust=trust)
-    if len(jobs) > 1 and os.environ.get("DISTOBS_PORT"):
-        jobs = [job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs
     if not jobs:
         raise CannotTell(
             "no job of yours is being watched on this machine.\n"
@@ -153,7 +160,7 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
             "  One without it:    distobs doctor --pid PID\n"
             f"  One that is over:  distobs doctor {settings.state_dir}"
         )
-    return _only(jobs)
+    return _only(at_own_port if os.environ.get("DISTOBS_PORT") else jobs)
 
 
 def _only(jobs: list[LiveJob]) -> LiveJob:
@@ -164,13 +171,13 @@ def _only(jobs: list[LiveJob]) -> LiveJob:
 
 
 def _is_this_machine(host: str) -> bool:
-    """Without a port. Its job is known here, with its token and with the port that it took instead of the usual one."""
+    """Whether it names this machine and no port. Its job is known here, with its token and the port that it took."""
     own = socket.gethostname().lower()
     return host.lower() in ("localhost", "127.0.0.1", "::1", "[::1]", own, own.partition(".")[0])
 
 
 def _url(target: str, settings: config.Settings) -> str:
-    """A mistyped file name or run id must not be taken for a host, which would be sent the token."""
+    """The target as a URL. A mistyped file name or run id must not pass for a host, which would be sent the token."""
     unknown = CannotTell(f"{target} is no file, folder, running job or known host")
     address = f"[{target}]" if _IPV6.fullmatch(target) else target
     is_bare = ":" not in address.partition("/")[0]

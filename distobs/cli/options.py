@@ -1,9 +1,8 @@
-"""Settings as flags."""
+"""Settings as flags, and the options that several commands have."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,15 +10,9 @@ from typing import Any
 import click
 
 from distobs import config
+from distobs.cli.errors import exit_on
 from distobs.host import tls
 from distobs.model.text import printable
-
-
-class CannotTell(click.ClickException):
-    exit_code = 2
-
-    def show(self, file: Any = None) -> None:
-        click.echo(printable(f"distobs: {self.message}"), err=True)
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]  # it is generic only in the newest click
@@ -28,7 +21,8 @@ class Duration(click.ParamType):  # type: ignore[type-arg]  # it is generic only
     name = "duration"
 
     def __init__(self, least: float, most: float) -> None:
-        self._least, self._most = least, most
+        self._least = least
+        self._most = most
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         with contextlib.suppress(ValueError):
@@ -42,7 +36,8 @@ class Duration(click.ParamType):  # type: ignore[type-arg]  # it is generic only
 def setting_flags(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def add(command: Callable[..., Any]) -> Callable[..., Any]:
         for name in reversed(list(names)):
-            setting, flag = config.FIELDS[name], f"--{name.replace('_', '-')}"
+            setting = config.FIELDS[name]
+            flag = f"--{name.replace('_', '-')}"
             text = setting.metadata["meaning"].replace("`", "")
             if isinstance(setting.default, bool):
                 command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)(command)
@@ -54,18 +49,15 @@ def setting_flags(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callab
     return add
 
 
-def resolve(flags: Mapping[str, object], serves: bool = False) -> tuple[config.Settings, dict[str, str]]:
-    """The settings, and the flags among them as variables."""
-    try:
-        variables = config.as_variables(flags)
-        settings = config.load(os.environ | variables)
+def resolve(flags: Mapping[str, object], serves: bool = False) -> config.Settings:
+    """The settings, from the flags and the environment."""
+    with exit_on(config.SettingError):
+        settings = config.load(os.environ | config.as_variables(flags))
         if serves and "all" not in settings.disable:
             tls.check(settings)
-    except config.SettingError as error:
-        raise CannotTell(str(error)) from None
     for message in config.misspellings(os.environ):
         click.echo(printable(f"distobs: warning: {message}"), err=True)
-    return settings, variables
+    return settings
 
 
 pid_option = click.option(
@@ -74,13 +66,3 @@ pid_option = click.option(
     metavar="PID",
     help="Look from outside at a job that has no distobs, given its launcher or one of its ranks.",
 )
-
-
-def parsed(answer: bytes, key: str) -> Any:
-    """A job's JSON answer, which must have that key."""
-    try:
-        document = json.loads(answer)
-        document[key]
-    except (ValueError, LookupError, TypeError):
-        raise CannotTell("the answer is not that of a distobs job") from None
-    return document

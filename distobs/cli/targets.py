@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from distobs.aggregator.incidents import bundle, bundle_search
+from distobs.cli.errors import CannotTell, exit_on
 from distobs.cli.live_jobs import LiveJob, find_job
-from distobs.cli.options import CannotTell
 from distobs.config import Settings
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Diagnosis
@@ -20,6 +20,8 @@ from distobs.model.text import plural
 
 @dataclass
 class Subject:
+    """A verdict, with where it comes from and the evidence that is at hand."""
+
     diagnosis: Diagnosis
     source: str
     snapshot: Snapshot | None = None
@@ -43,22 +45,18 @@ def with_evidence(subject: Subject, content: bytes) -> Subject:
     with tempfile.NamedTemporaryFile(suffix=".zip") as file:
         file.write(content)
         file.flush()
-        try:
+        with exit_on(bundle.BundleError):
             saved = bundle.read(Path(file.name))
-        except bundle.BundleError as error:
-            raise CannotTell(str(error)) from None
     return Subject(diagnose(saved.snapshot), f"{subject.source}, {saved.manifest.created}", saved.snapshot, subject.job)
 
 
 def _from_processes(pid: int) -> Subject:
-    from distobs.unwatched import attach as outside
+    from distobs.unwatched import attach
 
     if sys.stderr.isatty():
         print("distobs: watching the job, for 3 s if it moves and up to 18 s if not", file=sys.stderr)
-    try:
-        found = outside.examine(pid)
-    except outside.OutsideError as error:
-        raise CannotTell(str(error)) from None
+    with exit_on(attach.OutsideError):
+        found = attach.examine(pid)
     return Subject(found.diagnosis, f"as seen from outside process {pid}", found.snapshot, notes=found.notes)
 
 
@@ -68,24 +66,21 @@ def _from_disk(path: Path) -> Subject:
             return _from_bundle(saved)
         if not path.is_dir():
             raise CannotTell(f"{path} is not an incident bundle, and holds none. Unpack flight-recorder dumps first.")
-    from distobs.unwatched import flight_recorder as recordings
+    from distobs.unwatched import flight_recorder
 
-    try:
-        if recordings.holds_dumps(path):
-            found = recordings.examine(path)
+    with exit_on(flight_recorder.RecordingError):
+        if flight_recorder.holds_dumps(path):
+            found = flight_recorder.examine(path)
             return Subject(found.diagnosis, f"from the flight recorders in {path}", found.snapshot, notes=found.notes)
-    except recordings.RecordingError as error:
-        raise CannotTell(str(error)) from None
-    if not path.is_dir() and (saved := _newest_bundle(path)):
+    saved = None if path.is_dir() else _newest_bundle(path)
+    if saved:
         return _from_bundle(saved)
     raise CannotTell(f"there is no incident bundle under {path}, and no flight-recorder dump")
 
 
 def _newest_bundle(path: Path) -> bundle.Bundle | None:
-    try:
+    with exit_on(bundle.BundleError):
         return bundle_search.read_newest(path)
-    except bundle.BundleError as error:
-        raise CannotTell(str(error)) from None
 
 
 def _from_bundle(saved: bundle.Bundle) -> Subject:

@@ -7,6 +7,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import click
 import msgspec
@@ -20,6 +21,11 @@ from distobs.model.text import plural, printable
 PIPED_WIDTH = 80
 STYLES = {"healthy": "bold green", "warning": "bold yellow", "critical": "bold red", "unknown": "bold"}
 _EXIT_STATUS = {"healthy": 0, "warning": 1, "critical": 1}
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str = ""
 
 
 def exit_status(diagnosis: Diagnosis) -> int:
@@ -46,7 +52,7 @@ def show(lines: Iterable[Text]) -> None:
 
 
 def show_json(document: object, notes: Iterable[str] = ()) -> None:
-    """The notes have no place in the document, and go to stderr."""
+    """Prints the document. The notes have no place in it, and go to stderr."""
     click.echo(msgspec.json.format(msgspec.json.encode(document)))
     for note in notes:
         click.echo(printable(f"distobs: {note}"), err=True)
@@ -57,33 +63,31 @@ def one_line(text: str) -> str:
 
 
 def wrapped(text: str, style: str = "", indent: int = 0, hang: int = 2) -> list[Text]:
-    """Spaces within a line are kept, as they line evidence up."""
+    """The text as lines of the terminal's width. Spaces within a line are kept, as they line evidence up."""
     text = one_line(text)
+    first = " " * indent
+    later = " " * (indent + hang)
     if not text.isascii():  # only rich knows how wide such characters are
-        lines = Text(text).wrap(Console(), width() - indent - hang, overflow="fold")
-        return [Text(" " * (indent + hang * bool(n)) + line.plain.rstrip(), style) for n, line in enumerate(lines)]
-    first, later = " " * indent, " " * (indent + hang)
+        lines = Text(text).wrap(Console(), width() - len(later), overflow="fold")
+        return [Text((first if at == 0 else later) + line.plain.rstrip(), style) for at, line in enumerate(lines)]
     plain = textwrap.wrap(text, width(), initial_indent=first, subsequent_indent=later, break_on_hyphens=False)
     return [Text(line, style) for line in plain]
-
-
-def unwrapped(text: str, style: str = "", indent: int = 0) -> list[Text]:
-    """For output that is searched or pasted, in which a path or a command must stay whole."""
-    return [Text(" " * indent + one_line(text).rstrip(), style)]
 
 
 def heading(diagnosis: Diagnosis, source: str) -> str:
     return f"Run {diagnosis.run_id}, {plural(diagnosis.world_size, 'rank')}, {diagnosis.state}, {source}"
 
 
-def headline(finding: Finding) -> tuple[str, str]:
-    return f"{finding.severity.upper()}  {finding.summary}", STYLES.get(finding.severity, "")
+def headline(finding: Finding) -> Styled:
+    return Styled(f"{finding.severity.upper()}  {finding.summary}", STYLES.get(finding.severity, ""))
 
 
-def without_findings(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+def remark(diagnosis: Diagnosis) -> Styled | None:
     """What there is to say besides the findings."""
     if diagnosis.unseen_ranks:
-        return [(f"Nothing is known of {name_ranks(diagnosis.unseen_ranks)}.", "")]
+        return Styled(f"Nothing is known of {name_ranks(diagnosis.unseen_ranks)}.")
     if diagnosis.findings:
-        return []
-    return [("Nothing is wrong.", STYLES["healthy"]) if diagnosis.status == "healthy" else ("There is no verdict.", "")]
+        return None
+    if diagnosis.status == "healthy":
+        return Styled("Nothing is wrong.", STYLES["healthy"])
+    return Styled("There is no verdict.")

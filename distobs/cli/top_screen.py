@@ -20,7 +20,9 @@ from distobs.model.text import duration, plural
 
 MAX_FINDINGS = 3
 MAX_MAP_LINES = 24
-_HOST_WIDTH, _RANKS_WIDTH, _FIGURE_WIDTH = 24, 13, 32
+_HOST_WIDTH = 24
+_RANKS_WIDTH = 13
+_FIGURE_WIDTH = 32
 _MARK_STYLES = {
     model.NAMED: "bold red",
     model.FAILED: "red",
@@ -48,12 +50,12 @@ def lines(overview: Overview, url: str, silent_for: float | None = None, height:
         out += [Text(), *_finding(finding, whole=finding is diagnosis.findings[0])]
     if more := len(diagnosis.findings[MAX_FINDINGS:]):
         out += wrapped(f"And {plural(more, 'more finding')}: see distobs doctor.")
-    for text, style in terminal.without_findings(diagnosis):
-        out += [Text(), *wrapped(text, style)]
+    if remark := terminal.remark(diagnosis):
+        out += [Text(), *wrapped(*remark)]
     out += [Text(), *_figures(overview), Text()]
     legend = _legend(overview.nodes)
-    room = MAX_MAP_LINES if height is None else max(2, height - len(out) - len(legend))
-    return [*out, *legend, *_map(overview.nodes, room)][:height]
+    most_lines = MAX_MAP_LINES if height is None else max(2, height - len(out) - len(legend))
+    return [*out, *legend, *_map(overview.nodes, most_lines)][:height]
 
 
 def _finding(finding: Finding, whole: bool) -> list[Text]:
@@ -74,37 +76,38 @@ def _figures(overview: Overview) -> list[Text]:
     ago = "" if overview.step_age is None else f", the last {duration(overview.step_age)} ago"
     out = wrapped(f"Steps       {steps}{ago}", hang=12)
     if recent := overview.recent:
-        last, losses = recent[-1], [None if point.loss is None else float(point.loss) for point in recent]
-        rate, loss = last.samples_per_second, losses[-1]
-        rows = (
-            ("Step time", duration(last.step_seconds), [point.step_seconds for point in recent], 0.0),
-            (
-                "Throughput",
-                rate and f"{rate:,.{int(rate < 100)}f} samples/s",
-                [p.samples_per_second for p in recent],
-                0.0,
-            ),
-            ("Loss", loss is not None and f"{loss:.4g}", losses, None),
-        )
-        for name, figure, values, floor in rows:
-            label = f"{name:12}{figure or 'not known'}".ljust(_FIGURE_WIDTH)
-            chart = _sparkline(values[-max(1, terminal.width() - len(label)) :], floor)
-            out.append(Text.assemble(label, (chart, "cyan")) if chart.strip() else Text(label.rstrip()))
+        times = [point.step_seconds for point in recent]
+        out.append(_charted("Step time", duration(times[-1]), times, floor=0.0))
+        rates = [point.samples_per_second for point in recent]
+        digits = 1 if rates[-1] and rates[-1] < 100 else 0
+        rate = f"{rates[-1]:,.{digits}f} samples/s" if rates[-1] else "not known"
+        out.append(_charted("Throughput", rate, rates, floor=0.0))
+        losses = [None if point.loss is None else float(point.loss) for point in recent]
+        out.append(_charted("Loss", "not known" if losses[-1] is None else f"{losses[-1]:.4g}", losses, floor=None))
     shares = [(name, share) for name, share in overview.phase_shares.items() if share >= 0.005]
     parts = [f"{model.PHASE_NAMES.get(name, name)} {share:.0%}" for name, share in sorted(shares, key=lambda s: -s[1])]
-    return out + wrapped(f"Time in     {', '.join(parts)}", hang=12) * bool(parts)
+    if parts:
+        out += wrapped(f"Time in     {', '.join(parts)}", hang=12)
+    return out
+
+
+def _charted(name: str, figure: str, values: Sequence[float | None], floor: float | None) -> Text:
+    label = f"{name:12}{figure}".ljust(_FIGURE_WIDTH)
+    chart = _sparkline(values[-max(1, terminal.width() - len(label)) :], floor)
+    return Text.assemble(label, (chart, "cyan")) if chart else Text(label.rstrip())
 
 
 def _sparkline(values: Sequence[float | None], floor: float | None) -> str:
-    """A gap where a value is missing, and `!` where it is not finite."""
+    """A bar for each value, a gap where a value is missing, and `!` where it is not finite."""
     bars = "▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else "_.-~=+*#"
     finite = [value for value in values if value is not None and math.isfinite(value)]
     low = min(finite, default=0) if floor is None else floor
     span = max(finite, default=0) / 2 - low / 2 or 1  # halves, which cannot overflow
-    return "".join(
-        " " if value is None else bars[round(7 * ((value / 2 - low / 2) / span))] if math.isfinite(value) else "!"
-        for value in values
-    ).rstrip()
+
+    def mark(value: float) -> str:
+        return bars[round(7 * ((value / 2 - low / 2) / span))] if math.isfinite(value) else "!"
+
+    return "".join(" " if value is None else mark(value) for value in values).rstrip()
 
 
 def _legend(nodes: list[NodeStates]) -> list[Text]:
@@ -113,13 +116,13 @@ def _legend(nodes: list[NodeStates]) -> list[Text]:
     return wrapped(f"Ranks       {', '.join(parts)}", hang=12)
 
 
-def _map(nodes: list[NodeStates], room: int) -> list[Text]:
-    """A row for each node. If they do not all fit, those with the most telling states."""
+def _map(nodes: list[NodeStates], most_lines: int) -> list[Text]:
+    """A row for each node. If they do not all fit, those with the gravest states."""
     order = list(model.STATE_NAMES)
     shown = nodes
-    if len(nodes) > room:
+    if len(nodes) > most_lines:
         shown = sorted(nodes, key=lambda node: min((order.index(m) for m in node.states if m in order), default=99))
-        shown = shown[: room - 1]
+        shown = shown[: most_lines - 1]
     hosts = [one_line(node.host) or "unknown" for node in shown]
     host_width = min(_HOST_WIDTH, max(map(cell_len, hosts), default=0))
     ranges = [format_ranks(from_runs(node.ranks)) for node in shown]
@@ -131,9 +134,11 @@ def _map(nodes: list[NodeStates], room: int) -> list[Text]:
             row.append(mark, _MARK_STYLES.get(mark))
         row.truncate(terminal.width(), overflow="ellipsis")
         out.append(row)
-    return out + wrapped(f"and {plural(len(nodes) - len(shown), 'more node')}", "dim", 2) * (len(shown) < len(nodes))
+    if hidden := len(nodes) - len(shown):
+        out += wrapped(f"and {plural(hidden, 'more node')}", "dim", 2)
+    return out
 
 
 def _fitted(text: str, cells: int) -> str:
-    """Hosts of one job differ at the end."""
+    """Pads the text, or cuts its start: hosts of one job differ at the end."""
     return set_cell_size(text if cell_len(text) <= cells else "..." + text[3 - cells :], cells)

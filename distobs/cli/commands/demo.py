@@ -8,8 +8,9 @@ from pathlib import Path
 
 import click
 
+from distobs import config
 from distobs.cli.commands.run import run_watched
-from distobs.cli.needs_torch import require_torch
+from distobs.cli.errors import require_torch
 from distobs.cli.options import Duration, resolve, setting_flags
 
 FAULTS = ("hang", "straggler", "crash", "nan")
@@ -32,9 +33,9 @@ def demo(fault: str | None, ranks: int, seconds: float, **flags: object) -> None
     require_torch("demo")
     defaults = {"bind": "127.0.0.1", "linger": "0", "abort_after": _CRITICAL_SECONDS if fault == "hang" else None}
     given = {name: value for name, value in flags.items() if value is not None}
-    settings, variables = resolve(
-        {name: value for name, value in defaults.items() if f"DISTOBS_{name.upper()}" not in os.environ} | given
-    )
+    flags = {name: value for name, value in defaults.items() if config.variable(name) not in os.environ}
+    flags |= given
+    settings = resolve(flags)
     quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore:Failed to initialize NumPy"}
     command = [sys.executable, "-m", "distobs.demo.launch", str(ranks), str(_SCRIPT), str(seconds), fault or "none"]
-    run_watched(command, settings, variables | quiet)
+    run_watched(command, settings, config.as_variables(flags) | quiet)

@@ -8,15 +8,19 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from distobs.cli.needs_torch import require_torch
-from distobs.cli.options import CannotTell
+from distobs.cli.errors import CannotTell, exit_on, require_torch
 from distobs.host.runtime import write_atomically
 
 _EXIT_CODES = {"same": 0, "different": 1, "unknown": 2}
+
+
+class StepRange(NamedTuple):
+    first: int
+    last: int
 
 
 def _pattern(_: object, __: object, text: str | None) -> re.Pattern[str] | None:
@@ -28,15 +32,17 @@ def _pattern(_: object, __: object, text: str | None) -> re.Pattern[str] | None:
         raise click.BadParameter(f"{text[:60]!r} is not a regular expression: {error!s:.100}") from None
 
 
-def _steps(_: object, __: object, text: str | None) -> tuple[int, int] | None:
+def _steps(_: object, __: object, text: str | None) -> StepRange | None:
     if text is None:
         return None
-    if not (span := re.fullmatch(r"([0-9]{1,18})(-([0-9]{1,18})?)?", text)):
+    span = re.fullmatch(r"([0-9]{1,18})(-([0-9]{1,18})?)?", text)
+    if not span:
         raise click.BadParameter(f"{text[:60]!r} is not a step or a range such as 3-5")
-    low, high = int(span[1]), int(span[3] or sys.maxsize) if span[2] else int(span[1])
+    low = int(span[1])
+    high = int(span[3] or sys.maxsize) if span[2] else low
     if low > high:
         raise click.BadParameter(f"the range {text} runs backwards")
-    return low, high
+    return StepRange(low, high)
 
 
 def _tolerance(_: object, __: object, number: float | None) -> float | None:
@@ -46,7 +52,7 @@ def _tolerance(_: object, __: object, number: float | None) -> float | None:
 
 
 def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Shared with `distobs dump show`."""
+    """Adds the options that `distobs dump show` has too."""
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print everything as JSON."),
         click.option("--all", "everything", is_flag=True, help="List every tensor."),
@@ -93,20 +99,16 @@ def diff(a: str, b: str | None, across_ranks: bool, html: Path | None, **flags: 
 
     overrides = []
     for name, text in flags["dims"]:
-        try:
+        with exit_on(placements.CannotJoin):
             dims.parse(text)
-        except placements.CannotJoin as error:
-            raise CannotTell(str(error)) from None
         overrides.append((_pattern(None, None, name) or re.compile(""), text))
     selection = matching.Selection(
         flags["only"], flags["exclude"], flags["steps"], frozenset(flags["ignore_tag"]), flags["step_offset"]
     )
     tolerance = measure.Tolerance(flags["rtol"], flags["atol"])
     options = report.Options(selection, tolerance, overrides, flags["allow_missing"])
-    try:
+    with exit_on(files.CannotCompare):
         document = report.diff([a] if b is None else [a, b], options, terminal.track)
-    except files.CannotCompare as error:
-        raise CannotTell(str(error)) from None
     if flags["as_json"]:
         click.echo(json.dumps(document))
     else:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from distobs.cli.options import CannotTell, pid_option, resolve, setting_flags
+from distobs.cli.errors import CannotTell
+from distobs.cli.options import pid_option, resolve, setting_flags
 from distobs.config import Settings
 from distobs.model.text import printable, sentence
 
@@ -39,19 +40,18 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
       distobs doctor --pid 4242
       distobs doctor ~/.cache/torch
     """
-    from distobs.cli import targets as subjects
-    from distobs.cli import terminal
+    from distobs.cli import targets, terminal
 
-    settings, variables = resolve(flags)
-    subject = subjects.find_subject(target, pid, settings)
+    settings = resolve(flags)
+    subject = targets.find_subject(target, pid, settings)
     if save and subject.job is None:
         raise CannotTell("--save is for a live job under distobs; --html keeps the evidence of any other")
     if subject.job is not None and (save or html):
         content = subject.job.get("/api/v1/incident")
         if save:
-            _save(content, subject.job, subject.diagnosis.run_id, settings, own_folder="DISTOBS_DIR" in variables)
+            _save(content, subject.job, subject.diagnosis.run_id, settings, own_folder=flags["dir"] is not None)
         if html:
-            subject = subjects.with_evidence(subject, content)
+            subject = targets.with_evidence(subject, content)
     if as_json:
         terminal.show_json(subject.diagnosis, subject.notes)
     else:
@@ -62,13 +62,13 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
 
 
 def _save(content: bytes, job: LiveJob, run_id: str, settings: Settings, own_folder: bool) -> None:
-    from distobs.aggregator.incidents import saving as incidents
+    from distobs.aggregator.incidents import saving
 
-    folder = (
-        Path(job.run_folder) if job.run_folder and not own_folder else incidents.run_folder(settings.state_dir, run_id)
-    )
+    folder = saving.run_folder(settings.state_dir, run_id)
+    if job.run_folder and not own_folder:
+        folder = Path(job.run_folder)
     try:
-        path = incidents.save(content, folder, settings.keep_incidents)
+        path = saving.save(content, folder, settings.keep_incidents)
     except OSError as error:
         raise CannotTell(f"the bundle cannot be saved in {folder}: {error.strerror}") from None
     click.echo(printable(f"distobs: saved {path}"), err=True)
@@ -77,9 +77,8 @@ def _save(content: bytes, job: LiveJob, run_id: str, settings: Settings, own_fol
 def _write_page(subject: Subject, path: Path) -> None:
     from distobs.web.views.incident_page import incident_page
 
-    page = incident_page(
-        subject.diagnosis, subject.snapshot, " ".join([f"{sentence(subject.source)}.", *subject.notes])
-    )
+    origin = " ".join([f"{sentence(subject.source)}.", *subject.notes])
+    page = incident_page(subject.diagnosis, subject.snapshot, origin)
     try:
         if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
             raise CannotTell(f"{path} exists and is no .html file; --html takes the name of the page to write")
@@ -90,20 +89,32 @@ def _write_page(subject: Subject, path: Path) -> None:
 
 
 def _show(subject: Subject) -> None:
-    from distobs.cli import terminal
-    from distobs.cli.terminal import unwrapped
+    """Prints the verdict unwrapped: it gets searched and pasted, so a path or a command must stay whole."""
+    from rich.text import Text
 
-    diagnosis, gap = subject.diagnosis, unwrapped("")
-    lines = unwrapped(terminal.heading(diagnosis, subject.source))
+    from distobs.cli import terminal
+
+    lines = []
+
+    def add(text: str = "", style: str = "") -> None:
+        lines.append(Text(terminal.one_line(text).rstrip(), style))
+
+    diagnosis = subject.diagnosis
+    add(terminal.heading(diagnosis, subject.source))
     for finding in diagnosis.findings:
-        lines += gap + unwrapped(*terminal.headline(finding))
+        add()
+        add(*terminal.headline(finding))
         for text in finding.lines()[1:]:
-            lines += unwrapped(text)
+            add(text)
         for place in finding.where:
-            lines += unwrapped(f"rank {place.rank}  {place.file}:{place.line}  {place.text}", indent=4)
-    for text, style in terminal.without_findings(diagnosis):
-        lines += gap * bool(diagnosis.findings) + unwrapped(text, style)
-    lines += gap * bool(subject.notes)
+            add(f"    rank {place.rank}  {place.file}:{place.line}  {place.text}")
+    if remark := terminal.remark(diagnosis):
+        if diagnosis.findings:
+            add()
+        add(*remark)
+    if subject.notes:
+        add()
     for note in subject.notes:
-        lines += [line for text in note.splitlines() for line in unwrapped(text)]
+        for text in note.splitlines():
+            add(text)
     terminal.show(lines)

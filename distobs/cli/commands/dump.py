@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from distobs.cli.commands.dump_show import show
-from distobs.cli.options import CannotTell, Duration, parsed, resolve, setting_flags
+from distobs.cli.errors import CannotTell
+from distobs.cli.options import Duration, resolve, setting_flags
 from distobs.model.text import printable
 from distobs.protocol.capture_limits import MAX_STEPS, OPEN_STATES
 
 if TYPE_CHECKING:
+    from distobs.aggregator.control.captures import JobCapture
     from distobs.cli.live_jobs import LiveJob
 
 _ROUTE = "/api/v1/captures"
 _POLL_SECONDS = 0.2
 
 
-class _Dump(click.Group):
+class _DumpGroup(click.Group):
     """A first word that is no subcommand names the job."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -31,11 +33,12 @@ class _Dump(click.Group):
         words = click.Command.parse_args(self, ctx, args)
         if len(words) > 1:
             raise click.UsageError(f"only one job can be named, not {' '.join(words)!r:.100}. Quote patterns.", ctx)
-        ctx.params["job"], ctx.args = next(iter(words), None), []
+        ctx.params["job"] = words[0] if words else None
+        ctx.args = []
         return []
 
 
-@click.group(cls=_Dump, commands=[show], invoke_without_command=True, subcommand_metavar="[JOB] | show FOLDER")
+@click.group(cls=_DumpGroup, commands=[show], invoke_without_command=True, subcommand_metavar="[JOB] | show FOLDER")
 @click.option("--modules", "-m", multiple=True, metavar="PATTERN", help="Modules by name. Repeatable.  [default: all]")
 @click.option("--steps", type=click.IntRange(1, MAX_STEPS), default=1, show_default=True, help="How many steps.")
 @click.option("--grads", is_flag=True, help="Also the gradients of the inputs, outputs and parameters.")
@@ -61,7 +64,7 @@ def dump(
     as_json: bool,
     token: str | None,
     job: str | None = None,
-    **wish: Any,
+    **request: Any,
 ) -> None:
     """Capture modules' inputs and outputs from a live job, at the same step on every rank.
 
@@ -78,70 +81,71 @@ def dump(
         return
     from distobs.cli.live_jobs import find_job
 
-    settings, _ = resolve({"token": token})
-    client = _Client(find_job(job, settings), settings.token)
+    live = find_job(job, resolve({"token": token}))
     if cancel:
-        name = client.cancel(wish["name"])
+        name = _cancel(live, request["name"])
         click.echo(json.dumps({"name": name}) if as_json else printable(f"Cancelled {name}."))
         return
-    started = client.post(_ROUTE, wish | {"modules": list(wish["modules"]) or ["*"]})
+    started = live.control(_ROUTE, request | {"modules": list(request["modules"]) or ["*"]}, "name")
     if not wait:
         lines = [f"Capture {started['name']} will begin at step {started['first_step']}.", *started["notes"]]
         click.echo(json.dumps(started, indent=2) if as_json else printable("\n".join(lines)))
         return
     try:
-        capture = _follow(client, started["name"], wait)
+        capture = _follow(live, started["name"], wait)
     except KeyboardInterrupt:
-        click.echo(printable(_call_off(client, started["name"])), err=True)
+        click.echo(printable(_call_off(live, started["name"])), err=True)
         sys.exit(130)
     capture["notes"] += started["notes"]
-    click.echo(json.dumps(capture, indent=2) if as_json else printable("\n".join(_report(capture))))
-    sys.exit(0 if capture["state"] == "done" else 1)
+    state = "stalled" if capture["state"] in OPEN_STATES else capture["state"]
+    click.echo(json.dumps({**capture, "state": state}, indent=2) if as_json else printable(_report(capture)))
+    sys.exit(0 if state == "done" else 1)
 
 
-class _Client:
-    def __init__(self, job: LiveJob, token: str | None) -> None:
-        self._job, self._token = job, token
-
-    def post(self, route: str, body: object) -> Any:
-        return parsed(self._job.control(route, body, self._token), "name")
-
-    def cancel(self, name: str | None) -> str:
-        return str(self.post(f"{_ROUTE}/cancel", {"name": name})["name"])
-
-    def capture(self, name: str) -> Any:
-        try:
-            listed = parsed(self._job.get(_ROUTE), "captures")["captures"]
-        except CannotTell as error:
-            raise CannotTell(f"{error.message}. The job may have ended; what {name} had recorded is kept.") from None
-        if (found := next((each for each in listed if each["name"] == name), None)) is None:
-            raise CannotTell(f"the job ended or restarted before capture {name} began")
-        return found
+def _cancel(job: LiveJob, name: str | None) -> str:
+    return str(job.control(f"{_ROUTE}/cancel", {"name": name}, "name")["name"])
 
 
-def _follow(client: _Client, name: str, wait: float) -> Any:
-    began, said = time.monotonic(), ""
-    while (capture := client.capture(name))["state"] in OPEN_STATES:
+def _capture(job: LiveJob, name: str) -> JobCapture:
+    try:
+        listed: list[JobCapture] = job.read_whole(_ROUTE, "captures")["captures"]
+    except CannotTell as error:
+        raise CannotTell(f"{error.message}. The job may have ended; what {name} had recorded is kept.") from None
+    for capture in listed:
+        if capture["name"] == name:
+            return capture
+    raise CannotTell(f"the job ended or restarted before capture {name} began")
+
+
+def _follow(job: LiveJob, name: str, wait: float) -> JobCapture:
+    """Waits for the capture's end. If the job stalls for `wait`, calls it off and returns it as it was, still open."""
+    began = time.monotonic()
+    said = ""
+    while True:
+        capture = _capture(job, name)
+        if capture["state"] not in OPEN_STATES:
+            return capture
         if min(capture["stalled_for"] or 0, time.monotonic() - began) >= wait:
-            capture["notes"].append(_call_off(client, name))
-            capture["state"] = "stalled"
-            break
+            capture["notes"].append(_call_off(job, name))
+            return capture
         if not capture["stalled_for"] and capture["state"] not in (said, "writing"):
             said = capture["state"]
             click.echo(printable(capture["message"]), err=True)
         time.sleep(_POLL_SECONDS)
-    return capture
 
 
-def _call_off(client: _Client, name: str) -> str:
+def _call_off(job: LiveJob, name: str) -> str:
     try:
-        client.cancel(name)
+        _cancel(job, name)
     except CannotTell as error:
         return f"The capture could not be cancelled, and goes on if the job does: {error.message}"
     return "The capture is cancelled."
 
 
-def _report(capture: dict[str, Any]) -> list[str]:
-    hosts = f"  (each rank's part is on its own node: {', '.join(capture['hosts'][:4])})" * (len(capture["hosts"]) > 1)
-    lines = [capture["message"], *capture["notes"], *(f"  {folder}{hosts}" for folder in capture["folders"])]
-    return lines + [f"List it with: distobs dump show {folder}" for folder in capture["folders"][:1]]
+def _report(capture: JobCapture) -> str:
+    hosts = capture["hosts"]
+    where = f"  (each rank's part is on its own node: {', '.join(hosts[:4])})" if len(hosts) > 1 else ""
+    lines = [capture["message"], *capture["notes"], *(f"  {folder}{where}" for folder in capture["folders"])]
+    if capture["folders"]:
+        lines.append(f"List it with: distobs dump show {capture['folders'][0]}")
+    return "\n".join(lines)

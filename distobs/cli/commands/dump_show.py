@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from distobs.cli.commands.diff import reading_options
-from distobs.cli.needs_torch import require_torch
-from distobs.cli.options import CannotTell
+from distobs.cli.errors import exit_on, require_torch
 
 _EXIT_CODES = {"finite": 0, "non_finite": 1, "unknown": 2}
 
@@ -32,10 +31,8 @@ def show(folder: str, as_json: bool, everything: bool, **filters: Any) -> None:
 
     from distobs.tensor_diff import files, listing, matching, terminal
 
-    try:
+    with exit_on(files.CannotCompare):
         document = listing.listing(folder, matching.Selection(**filters), terminal.track)
-    except files.CannotCompare as error:
-        raise CannotTell(str(error)) from None
     if as_json:
         click.echo(json.dumps(document))
     else:

@@ -10,7 +10,8 @@ import sys
 import click
 
 from distobs import config
-from distobs.cli.options import CannotTell, resolve, setting_flags
+from distobs.cli.errors import exit_on
+from distobs.cli.options import resolve, setting_flags
 from distobs.host import runtime
 from distobs.model import knobs
 
@@ -30,7 +31,7 @@ def env(as_json: bool, **flags: object) -> None:
       eval "$(distobs env)"
       torchrun --nproc-per-node 4 train.py
     """
-    variables = watching_variables(*resolve(flags, serves=True))
+    variables = watching_variables(resolve(flags, serves=True), config.as_variables(flags))
     if as_json:
         click.echo(json.dumps(variables, indent=2))
         return
@@ -44,8 +45,6 @@ def watching_variables(settings: config.Settings, given: dict[str, str]) -> dict
     search_path = [runtime.BOOT_FOLDER, *others] if others != [""] else [runtime.BOOT_FOLDER]
     variables = {"PYTHONPATH": os.pathsep.join(search_path), runtime.PYTHON_VARIABLE: sys.executable, **given}
     if settings.knobs:
-        try:
+        with exit_on(config.SettingError):
             variables[config.variable("knobs")] = knobs.read_file(settings.knobs).path
-        except config.SettingError as error:
-            raise CannotTell(str(error)) from None
     return variables

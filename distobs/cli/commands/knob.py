@@ -5,15 +5,20 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import click
 
-from distobs.cli.options import Duration, parsed, resolve, setting_flags
+from distobs.cli.options import Duration, resolve, setting_flags
 from distobs.model.ranks import format_ranks, name_ranks
-from distobs.model.text import printable
+from distobs.model.text import aligned, printable
+
+if TYPE_CHECKING:
+    from distobs.aggregator.control.coordinator import ChangeDocument
+    from distobs.aggregator.control.knobs import JobKnob
 
 _ROUTE = "/api/v1/knobs"
+_MAX_VALUE = 57
 _wait = click.option(
     "--wait",
     type=Duration(0.001, 300),
@@ -21,6 +26,16 @@ _wait = click.option(
     show_default=True,
     help="How long to wait for the ranks to reach the step.",
 )
+
+
+class _KnobsDocument(TypedDict):
+    """The part of /api/v1/knobs that is shown."""
+
+    knobs: list[JobKnob]
+    knobs_left_out: int
+    changes: list[ChangeDocument]
+    asked: object
+    failed: list[dict[str, int]]
 
 
 def _common(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,36 +103,43 @@ def list_(job: str | None, as_json: bool, **flags: object) -> None:
     """
     from distobs.cli.live_jobs import find_job
 
-    document = parsed(find_job(job, resolve(flags)[0]).get(_ROUTE), "knobs")
+    document: _KnobsDocument = find_job(job, resolve(flags)).read_whole(_ROUTE, "knobs")
     click.echo(json.dumps(document, indent=2) if as_json else printable("\n".join(_table(document))))
-    unknown = document["failed"] or not document["asked"]
-    sys.exit(1 if any(each["differs"] for each in document["knobs"]) else 2 if unknown else 0)
+    if any(each["differs"] for each in document["knobs"]):
+        sys.exit(1)
+    sys.exit(2 if document["failed"] or not document["asked"] else 0)
 
 
-def _change(wish: dict[str, Any], job: str | None, as_json: bool, wait: float, **flags: object) -> None:
+def _change(request: dict[str, object], job: str | None, as_json: bool, wait: float, **flags: object) -> None:
     from distobs.cli.live_jobs import find_job
 
-    settings, _ = resolve(flags)
-    answer = find_job(job, settings).control(f"{_ROUTE}?timeout={wait:g}", wish, settings.token, wait)
-    change = parsed(answer, "state")
-    ahead = "; the job has not reached that step yet" * (change["state"] == "committed" and not change["ranks"])
-    click.echo(json.dumps(change, indent=2) if as_json else printable(change["message"] + ahead))
+    change: ChangeDocument = find_job(job, resolve(flags)).control(f"{_ROUTE}?timeout={wait:g}", request, "state", wait)
+    message = change["message"]
+    if change["state"] == "committed" and not change["ranks"]:
+        message += "; the job has not reached that step yet"
+    click.echo(json.dumps(change, indent=2) if as_json else printable(message))
     sys.exit(0 if change["state"] in ("committed", "applied") and not change["ranks"] else 1)
 
 
-def _table(document: dict[str, Any]) -> list[str]:
-    rows, notes = [("KNOB", "VALUE", "SOURCE", "RANKS", "")], []
+def _table(document: _KnobsDocument) -> list[str]:
+    rows = [("KNOB", "VALUE", "SOURCE", "RANKS", "")]
+    notes = []
     for each in document["knobs"]:
         for seen in each["values"]:
-            remark = "ranks differ" if each["differs"] else "fixed at start" if each["fixed"] else ""
-            ranks, text = format_ranks(seen["ranks"], most=8), seen["text"][:57] + "..." * (len(seen["text"]) > 57)
-            rows.append((each["name"], text, seen["source"], ranks, remark if seen["read"] else "not read yet"))
-            notes += [f"Ignored on {name_ranks(seen['ranks'])}: {seen['problem']}"] if seen["problem"] else []
+            text = seen["text"] if len(seen["text"]) <= _MAX_VALUE else f"{seen['text'][:_MAX_VALUE]}..."
+            remark = _remark(each) if seen["read"] else "not read yet"
+            rows.append((each["name"], text, seen["source"], format_ranks(seen["ranks"], most=8), remark))
+            if seen["problem"]:
+                notes.append(f"Ignored on {name_ranks(seen['ranks'])}: {seen['problem']}")
     notes += [f"Pending: {change['message']}" for change in document["changes"] if change["state"] == "committed"]
     if document["failed"]:
         notes.append(f"Nothing is known of {name_ranks(each['rank'] for each in document['failed'])}.")
     if document["knobs_left_out"]:
         notes.append(f"{document['knobs_left_out']} more knobs do not fit in a rank's file.")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return (lines if document["knobs"] else ["No knob has been read yet."]) + notes
+    return (aligned(rows) if document["knobs"] else ["No knob has been read yet."]) + notes
+
+
+def _remark(knob: JobKnob) -> str:
+    if knob["differs"]:
+        return "ranks differ"
+    return "fixed at start" if knob["fixed"] else ""

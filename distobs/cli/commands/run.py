@@ -31,11 +31,11 @@ def run(command: tuple[str, ...], **flags: object) -> None:
     """
     if config.disables_all(flags, os.environ):
         _run_unwatched(command, _usable(flags))
-    run_watched(command, *resolve(flags, serves=True))
+    run_watched(command, resolve(flags, serves=True), config.as_variables(flags))
 
 
 def _usable(flags: Mapping[str, object]) -> dict[str, str]:
-    """The script may read its knobs, or call `distobs.start()`, whether it is watched or not."""
+    """The valid flags as variables: a script that is not watched may still read knobs or call `distobs.start()`."""
     variables: dict[str, str] = {}
     for name, value in flags.items():
         with contextlib.suppress(config.SettingError):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
 from distobs import config
-from distobs.cli.options import CannotTell, resolve, setting_flags
+from distobs.cli.errors import CannotTell
+from distobs.cli.options import resolve, setting_flags
 
 _FOR_RANKS = ("aggregator", "linger", "keep_dumps", "registry", "knobs", "disable", "termination_log")
 
@@ -21,11 +24,10 @@ def serve(**flags: object) -> None:
       DISTOBS_TOKEN=... DISTOBS_AGGREGATOR=host:26000 distobs run -- torchrun ...
     """
     import asyncio
-    import os
 
     from distobs.service import standalone
 
-    settings, _ = resolve(flags, serves=True)
+    settings = resolve(flags, serves=True)
     if not settings.token:
         raise CannotTell("distobs serve needs DISTOBS_TOKEN: the job's agents must give the same one")
     try:

@@ -30,10 +30,9 @@ def stacks(
       distobs stacks --ranks 2 --all
       distobs stacks --pid 4242
     """
-    from distobs.cli import stack_listing, terminal
-    from distobs.cli import targets as subjects
+    from distobs.cli import stack_listing, targets, terminal
 
-    subject = subjects.find_subject(target, pid, resolve(flags)[0])
+    subject = targets.find_subject(target, pid, resolve(flags))
     listing = stack_listing.fetch(subject, ranks)
     if as_json:
         terminal.show_json(listing, subject.notes)

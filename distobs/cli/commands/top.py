@@ -8,11 +8,12 @@ import select
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from distobs.cli.options import CannotTell, Duration, resolve, setting_flags
+from distobs.cli.errors import CannotTell
+from distobs.cli.options import Duration, resolve, setting_flags
 
 if TYPE_CHECKING:
     from distobs.cli.live_jobs import LiveJob
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 
 ROUTE = "/api/v1/overview"
 ANSWER_SECONDS = 3.0
+
+
+class _LastSeen(NamedTuple):
+    overview: Overview
+    silent_for: float | None = None  # its age, if the job has stopped answering
 
 
 @click.command()
@@ -43,8 +49,9 @@ def top(job: str | None, once: bool, interval: float | None, as_json: bool, **fl
     from distobs.cli.live_jobs import find_job
     from distobs.model.overview import Overview
 
-    live = find_job(job, resolve(flags)[0])
-    overview, silent_for = live.read(ROUTE, Overview), None
+    live = find_job(job, resolve(flags))
+    overview = live.read(ROUTE, Overview)
+    silent_for = None
     if as_json:
         terminal.show_json(overview)
     else:
@@ -55,14 +62,16 @@ def top(job: str | None, once: bool, interval: float | None, as_json: bool, **fl
     sys.exit(2 if status == 0 and silent_for is not None and not top_screen.has_ended(overview) else status)
 
 
-def _follow(job: LiveJob, overview: Overview, interval: float) -> tuple[Overview, float | None]:
-    """Returns the last overview, and its age if the job has stopped answering."""
+def _follow(job: LiveJob, overview: Overview, interval: float) -> _LastSeen:
+    """Redraws the screen until the user quits."""
     from rich.live import Live
     from rich.text import Text
 
     from distobs.cli import terminal, top_screen
 
-    console, heard, silent_for = terminal.console(), time.monotonic(), None
+    console = terminal.console()
+    seen = _LastSeen(overview)
+    heard = time.monotonic()
     job.timeout = ANSWER_SECONDS
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -70,15 +79,16 @@ def _follow(job: LiveJob, overview: Overview, interval: float) -> tuple[Overview
         Live(console=console, screen=True, auto_refresh=False) as screen,
     ):
         while True:
-            lines = top_screen.lines(overview, job.url, silent_for, console.height - 1)
+            lines = top_screen.lines(seen.overview, job.url, seen.silent_for, console.height - 1)
             screen.update(Text("\n").join([*lines, Text("q quits", "dim")]), refresh=True)
             if select.select(keyboard, [], [], interval)[0] and os.read(keyboard[0], 1) in (b"q", b"Q", b""):
                 break
             try:
-                overview, heard, silent_for = job.read(ROUTE, type(overview)), time.monotonic(), None
+                seen = _LastSeen(job.read(ROUTE, type(overview)))
+                heard = time.monotonic()
             except CannotTell:
-                silent_for = time.monotonic() - heard
-    return overview, silent_for
+                seen = _LastSeen(seen.overview, time.monotonic() - heard)
+    return seen
 
 
 @contextlib.contextmanager
@@ -90,7 +100,8 @@ def _single_keys() -> Iterator[list[int]]:
     if not sys.stdin.isatty():
         yield []
         return
-    before = termios.tcgetattr(keyboard := sys.stdin.fileno())
+    keyboard = sys.stdin.fileno()
+    before = termios.tcgetattr(keyboard)
     try:
         tty.setcbreak(keyboard)
         yield [keyboard]

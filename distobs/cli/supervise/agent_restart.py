@@ -20,23 +20,27 @@ from distobs.protocol import layout
 RANKS_FIRST_SECONDS = 2.0  # an agent that a rank starts has the ranks' limits and control group
 
 
-class Revival:
+class AgentRestarter:
+    """Keeps what it takes to start each node folder's agent again. The supervisor's one thread uses it."""
+
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = functools.cache(warn)  # each message once
         self._starters: dict[str, AgentStarter] = {}
         self._lost_at: dict[str, float] = {}
 
     def met(self, folder: str, connection: socket.socket) -> None:
-        """An agent has connected. Its successor will need its variables, which hold the script's settings."""
+        """Keeps the variables of an agent that has connected: its successor needs the script's settings from them."""
         self._lost_at.pop(folder, None)
-        if (environ := _environment_of_equal(connection)) is None:
+        environ = _environment_of_equal(connection)
+        if environ is None:
             self._starters.pop(folder, None)
         else:
             self._starters.setdefault(folder, AgentStarter(Path(folder), environ, self._warn)).environ = environ
 
     def missed(self, folder: str) -> None:
-        """To be called about once a second, for as long as that folder's agent is missing."""
-        now, path = time.monotonic(), Path(folder)
+        """Starts the agent if no rank has by now. Call it about once a second, for as long as that is missing."""
+        now = time.monotonic()
+        path = Path(folder)
         if folder in self._starters and now - self._lost_at.setdefault(folder, now) >= RANKS_FIRST_SECONDS:
             with contextlib.suppress(OSError):
                 if runtime.is_private(path) and any(path.glob(f"*{layout.RANK_SUFFIX}")):
@@ -44,7 +48,7 @@ class Revival:
 
 
 def _environment_of_equal(connection: socket.socket) -> dict[str, str] | None:
-    """None for another user or a container: a process started here would see other things, and may do more."""
+    """The peer's variables. None for another user or a container: one started here would see and may do more."""
     pid, *owner = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     with contextlib.suppress(OSError, psutil.Error):
         places = (f"ns/{kind}" for kind in os.listdir("/proc/self/ns"))

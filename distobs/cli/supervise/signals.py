@@ -14,7 +14,7 @@ PASSED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _SPREAD_SECONDS = 0.03
 
 
-class Witness:
+class SignalWitness:
     """An idle process in our process group, with all signals blocked.
 
     Ctrl-C, `kill -- -GROUP` and schedulers signal the command as well as us, and a second SIGINT or SIGTERM
@@ -22,7 +22,6 @@ class Witness:
     """
 
     def __init__(self) -> None:
-        self._pid = self._pipe = 0
         self._start()
 
     def _start(self) -> None:
@@ -50,7 +49,8 @@ class Witness:
             lines = Path(f"/proc/{self._pid}/status").read_text().splitlines()
         except OSError:
             return False
-        pending = any(int(line.split()[1], 16) >> (number - 1) & 1 for line in lines if line.startswith("ShdPnd:"))
+        masks = [int(line.split()[1], 16) for line in lines if line.startswith("ShdPnd:")]
+        pending = any(mask & (1 << (number - 1)) for mask in masks)
         if pending:
             self.stop()
             self._start()

@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from distobs.cli.supervise.agent_restart import Revival
-from distobs.cli.supervise.signals import CANCELLING, PASSED, Witness
+from distobs.cli.supervise.agent_restart import AgentRestarter
+from distobs.cli.supervise.signals import CANCELLING, PASSED, SignalWitness
 from distobs.cli.supervise.termination_log import TerminationLog
 from distobs.host import runtime
 from distobs.model.text import duration
@@ -31,7 +31,9 @@ ABORT_GRACE_SECONDS = 10.0
 
 
 @dataclass
-class _Agent:
+class _KnownAgent:
+    """What the supervisor knows of one node folder's agent."""
+
     connection: socket.socket | None = None
     process: str = ""
     done: bool = False
@@ -40,12 +42,14 @@ class _Agent:
 
 
 class Supervisor:
+    """Owns the command's process, and the socket that its agents connect to. One thread serves all, by a selector."""
+
     def __init__(self, termination_log: str | None = None) -> None:
         self._termination_log = TerminationLog(termination_log) if termination_log else None
         self.name = f"distobs-run-{secrets.token_hex(8)}"
         self._selector = selectors.DefaultSelector()
-        self._agents: dict[str, _Agent] = {}
-        self._revival = Revival(lambda message: self._print(f"distobs: warning: {message}\n"))
+        self._agents: dict[str, _KnownAgent] = {}
+        self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
         self._summaries: list[list[str]] = []
         self._news: dict[str, object] = {}  # what an agent is told when it connects
         self._status: int | None = None
@@ -69,7 +73,7 @@ class Supervisor:
             if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGCHLD:
                 signal.signal(number, lambda *_: None)
         self._child = subprocess.Popen(command, env=environ, close_fds=False)
-        self._witness = Witness()
+        self._witness = SignalWitness()
 
     def finish(self) -> NoReturn:
         self._serve_until(lambda: self._status is not None, None)
@@ -85,7 +89,8 @@ class Supervisor:
         sys.exit(self._status if self._status >= 0 else 128 - self._status)
 
     def _wait_for_agents(self) -> None:
-        status, agents = self._status or 0, self._agents.values()
+        status = self._status or 0
+        agents = self._agents.values()
         self._kill_survivors()
         for folder in self._agents:
             runtime.wake_agent(Path(folder))
@@ -131,16 +136,17 @@ class Supervisor:
         for folder, agent in self._agents.items():
             if self._status is None and agent.connection is None and not agent.done:
                 with contextlib.suppress(Exception):
-                    self._revival.missed(folder)
+                    self._restarter.missed(folder)
 
     def _signalled(self, numbers: bytes) -> None:
         for number in (number for number in numbers if number != signal.SIGCHLD):
             if self._status is not None:
-                self._impatient |= number in CANCELLING and ("cancelled" not in self._news or bool(self._summaries))
+                if number in CANCELLING and ("cancelled" not in self._news or self._summaries):
+                    self._impatient = True
                 continue
             if number in CANCELLING:
                 self._tell(cancelled=True)
-            in_our_group = runtime.stat_fields(self._child.pid)[2:3] == [str(os.getpgrp())]
+            in_our_group = os.getpgid(self._child.pid) == os.getpgrp()
             if not (self._witness.also_received(number) and in_our_group):
                 os.kill(self._child.pid, number)
 
@@ -150,7 +156,8 @@ class Supervisor:
             connection.close()
             return
         connection.setblocking(False)
-        unread, agent = bytearray(), _Agent()
+        unread = bytearray()
+        agent = _KnownAgent()
 
         def read() -> None:
             try:
@@ -165,25 +172,29 @@ class Supervisor:
             if not chunk:
                 self._selector.unregister(connection)
                 connection.close()
-                agent.connection, agent.done = None, agent.done or self._status is not None
+                agent.connection = None
+                agent.done = agent.done or self._status is not None
 
         self._selector.register(connection, selectors.EVENT_READ, read)
         read()
 
-    def _receive(self, message: dict[str, Any], agent: _Agent, connection: socket.socket) -> None:
+    def _receive(self, message: dict[str, Any], agent: _KnownAgent, connection: socket.socket) -> None:
         if "expect" in message and (message["expect"] not in self._agents or self._agents[message["expect"]].done):
-            self._agents[message["expect"]] = _Agent()
+            self._agents[message["expect"]] = _KnownAgent()
         if "agent" in message:
-            agent.connection, agent.process = connection, message["agent"]
+            agent.connection = connection
+            agent.process = message["agent"]
             self._agents[message["folder"]] = agent
             connection.sendall(json.dumps(self._news).encode() + b"\n")
-            self._revival.met(message["folder"], connection)
+            self._restarter.met(message["folder"], connection)
         if "say" in message:
             self._print(message["say"])
         if message.get("summary"):
             self._summaries.append(message["summary"])
         if "done" in message:
-            agent.done, agent.stays, agent.linger = True, message.get("stays", False), message.get("linger", 0.0)
+            agent.done = True
+            agent.stays = message.get("stays", False)
+            agent.linger = message.get("linger", 0.0)
         if "abort" in message and self._status is None and self._kill_at is None:
             self._abort()
 
@@ -195,12 +206,10 @@ class Supervisor:
                     agent.connection.sendall(json.dumps(news).encode() + b"\n")
 
     def _abort(self) -> None:
-        """SIGTERM first. A stopped rank does not act on it, and torchrun would wait half a minute for that."""
+        """Sends SIGTERM, having resumed stopped ranks: they would not act on it, and torchrun would wait for them."""
         command = psutil.Process(self._child.pid)
-        self._aborted, self._kill_at = (
-            [*command.children(recursive=True), command],
-            time.monotonic() + ABORT_GRACE_SECONDS,
-        )
+        self._aborted = [*command.children(recursive=True), command]
+        self._kill_at = time.monotonic() + ABORT_GRACE_SECONDS
         for process in self._aborted:
             with contextlib.suppress(psutil.Error):
                 process.resume()

@@ -9,21 +9,22 @@ _CUT = b"...\n"
 
 
 class TerminationLog:
-    """Make it before the command starts."""
+    """Remembers what the file was like, so make it before the command starts."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._before = self._stamp()
 
-    def _stamp(self) -> tuple[int, int] | None:
+    def _stamp(self) -> str | None:
+        """Changes with the file's content. None if it has none."""
         try:
             status = os.stat(self._path)
         except OSError:
             return None
-        return (status.st_size, status.st_mtime_ns) if status.st_size else None
+        return f"{status.st_size} {status.st_mtime_ns}" if status.st_size else None
 
     def write(self, text: str) -> None:
-        """Leaves a message of the command's own alone, since a controller may parse it. Raises OSError."""
+        """Writes, unless the command has left a message of its own, which a controller may parse. Raises OSError."""
         if self._stamp() not in (None, self._before):
             return
         content = text.encode(errors="replace")

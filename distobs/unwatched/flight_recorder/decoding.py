@@ -40,7 +40,7 @@ class _SalvagingUnpickler(pickle._Unpickler):
 
     stack: list[Any]
     metastack: list[list[Any]]
-    find_class = _PlainUnpickler.find_class  # type: ignore[assignment]
+    find_class = _PlainUnpickler.find_class
 
 
 def unzip(data: bytes, most: int) -> bytes:
