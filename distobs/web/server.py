@@ -22,8 +22,10 @@ from distobs.web import access
 from distobs.web.access import Level
 from distobs.web.client_limits import Clients
 from distobs.web.context import CONTEXT, Context, Handler
-from distobs.web.pages import PAGES
-from distobs.web.routes import api, control, handlers, incidents, link, metrics, overview, pages, timeline
+from distobs.web.pages import PAGES, incidents, overview, timeline
+from distobs.web.routes import api, handlers, link, metrics
+from distobs.web.routes import knobs as control
+from distobs.web.routes import script_pages as pages
 
 MAX_BODY_BYTES = 1 << 20
 TLS_READ_SECONDS = 10.0

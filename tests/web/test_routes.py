@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from distobs.web import server
-from distobs.web.routes import control
+from distobs.web.routes import knobs as control
 
 LEVELS = Path(__file__).with_name("route_levels.txt")
 

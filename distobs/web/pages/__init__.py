@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-from distobs.web.pages import collectives, compile, flame, flight_recorder, handlers, health, profile, stacks, store
+from distobs.web.pages import collectives, compile, flame, profile, stacks
 from distobs.web.pages.page import Page
+from distobs.web.pages.torch_sources import flight_recorder, handlers, health, store
 
 _ACTIVE = flight_recorder.ONLY_ACTIVE
 

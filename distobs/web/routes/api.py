@@ -10,7 +10,7 @@ from distobs.diagnosis import diagnose
 from distobs.model.snapshot import RankState
 from distobs.web.context import CONTEXT
 from distobs.web.query import Query
-from distobs.web.routes.pages import as_json
+from distobs.web.routes.script_pages import as_json
 
 
 async def healthz(request: web.Request) -> web.Response:

@@ -16,8 +16,8 @@ from distobs.web.context import CONTEXT, Handler
 from distobs.web.pages import dumper as page
 from distobs.web.pages.page import Page
 from distobs.web.query import Query
-from distobs.web.routes import pages
-from distobs.web.routes.control_checks import check_is_aggregator, coordinator
+from distobs.web.routes import script_pages as pages
+from distobs.web.routes.control import check_is_aggregator, coordinator
 
 WAIT_SECONDS = 60.0
 MAX_FIELDS_BYTES = 16 << 10

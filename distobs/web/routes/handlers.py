@@ -9,7 +9,7 @@ from aiohttp import web
 from distobs.agent import control
 from distobs.web.context import CONTEXT
 from distobs.web.query import Query, bad, rank_in_path
-from distobs.web.routes.pages import as_json
+from distobs.web.routes.script_pages import as_json
 
 
 def _handler_call(request: web.Request) -> tuple[str, str, float]:

@@ -14,7 +14,7 @@ from distobs.export import prometheus
 from distobs.host.addresses import host_and_port
 from distobs.web.context import CONTEXT
 from distobs.web.query import Query, rank_in_path
-from distobs.web.routes.pages import as_json
+from distobs.web.routes.script_pages import as_json
 
 DEFAULT_TIMEOUT_SECONDS = 10.0
 LONGEST_FETCH_SECONDS = 5.0

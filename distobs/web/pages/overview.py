@@ -10,7 +10,7 @@ from aiohttp import web
 from distobs.aggregator.overview import live_overview, phase_shares
 from distobs.web.context import CONTEXT
 from distobs.web.query import Query, rank_in_path
-from distobs.web.routes.pages import as_json, fetch_timeout, render
+from distobs.web.routes.script_pages import as_json, fetch_timeout, render
 from distobs.web.views import rank_view
 from distobs.web.views.charts import charts
 from distobs.web.views.figures import FIGURES

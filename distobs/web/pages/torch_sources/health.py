@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlencode
 
-from distobs.web.pages.handlers import documents
 from distobs.web.pages.page import Asking, Result, by_rank
+from distobs.web.pages.torch_sources.handlers import documents
 
 MAX_BACKENDS = 8
 

@@ -15,7 +15,7 @@ from distobs.diagnosis import diagnose
 from distobs.host import storage
 from distobs.web.context import CONTEXT
 from distobs.web.query import Query
-from distobs.web.routes.pages import render
+from distobs.web.routes.script_pages import render
 from distobs.web.views.incident_page import incident_page
 
 READ_SECONDS = 10.0  # the folder may be on the very file system that the job hangs on

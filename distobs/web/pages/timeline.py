@@ -13,7 +13,7 @@ from distobs.model.spans import MAX_TRACE_RANKS, RankSpans
 from distobs.web.context import CONTEXT
 from distobs.web.pages.page import Result
 from distobs.web.query import Query, bad, rank_in_path
-from distobs.web.routes import pages
+from distobs.web.routes import script_pages as pages
 
 DEFAULT_STEPS, MAX_STEPS = 3, 100
 MAX_RANK_STEPS = 1024  # ranks times steps

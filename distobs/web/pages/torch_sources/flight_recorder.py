@@ -7,8 +7,8 @@ from typing import Any
 
 from distobs.diagnosis.analysis.view import sides
 from distobs.model.ranks import format_ranks, from_runs
-from distobs.web.pages.handlers import documents, parsed
 from distobs.web.pages.page import Asking, Result, by_rank, split
+from distobs.web.pages.torch_sources.handlers import documents, parsed
 from distobs.web.query import bad
 
 ONLY_ACTIVE = "onlyactive=true"

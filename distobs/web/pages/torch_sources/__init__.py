@@ -1,0 +1,1 @@
+"""The pages of torch.distributed.debug that show what torch itself records."""
