@@ -8,13 +8,26 @@ import json
 import socket
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 from urllib.parse import quote, urlsplit
 
 from distobs.host import runtime, tls
 from distobs.probe.session import session
 
 node_folder: Path | None = None  # set in the handlers' process, where the probe is quiet
+
+
+class HandlerReply(TypedDict):
+    """An item of what /api/v1/handler/NAME answers."""
+
+    rank: int
+    status: int
+    text: str
+
+
+class HandlerReplies(NamedTuple):
+    base: str  # the address of the server that was asked
+    replies: list[HandlerReply]
 
 
 def _agent(folder: Path, deadline: float) -> dict[str, Any]:
@@ -28,7 +41,7 @@ def _agent(folder: Path, deadline: float) -> dict[str, Any]:
     raise RuntimeError("distobs's agent is not running")
 
 
-def call_all(endpoint: str, args: str, timeout: float) -> tuple[str, list[dict[str, Any]]]:
+def call_all(endpoint: str, args: str, timeout: float) -> HandlerReplies:
     folder = node_folder or session.folder
     if folder is None:
         raise RuntimeError("fetch_all needs start_debug_server() or distobs.start() first")
@@ -51,4 +64,4 @@ def call_all(endpoint: str, args: str, timeout: float) -> tuple[str, list[dict[s
         body = reply.read()
     if reply.status != 200:
         raise RuntimeError(f"HTTP {reply.status}: {body.decode(errors='replace')}")
-    return state["aggregator"] or state["url"], json.loads(body)
+    return HandlerReplies(state["aggregator"] or state["url"], json.loads(body))

@@ -62,14 +62,15 @@ class DebugHandler(ABC):
 
 
 class FrontendServer:
-    """What a route's handler finds as `request.frontend`."""
+    """What a route's handler finds as `request.frontend`. It owns the templates, which the requests' threads share."""
 
     def __init__(self, handlers: list[DebugHandler]) -> None:
         from distobs.web import rendering
 
-        self._links = [(link.path, link.label) for handler in handlers for link in handler.nav_links()]
+        links = [(link.path, link.label) for handler in handlers for link in handler.nav_links()]
         self._templates = rendering.environment({n: t for handler in handlers for n, t in handler.templates().items()})
-        self._templates.globals["own_links"] = self._links
+        self._navigation: dict[str, object] = {}
+        self._templates.globals.update(own_links=links, navigation=self._navigation)
 
     def render_template(self, template: str, **kwargs: object) -> bytes:
         return self._templates.get_template(template).render(**kwargs).encode()
@@ -103,9 +104,9 @@ class BadArgumentError(ValueError):
 
 def fetch_all(endpoint: str, args: str = "", *, timeout: float = 60.0) -> tuple[list[str], list[Response]]:
     """Call a worker handler on every rank. Returns each rank's address and reply, in order of rank."""
-    base, replies = _client.call_all(endpoint, args, timeout)
-    addresses = [f"{base}/ranks/{reply['rank']}/handler/{endpoint}?{args}" for reply in replies]
-    return addresses, [Response(reply["status"], reply["text"]) for reply in replies]
+    fetched = _client.call_all(endpoint, args, timeout)
+    addresses = [f"{fetched.base}/ranks/{reply['rank']}/handler/{endpoint}?{args}" for reply in fetched.replies]
+    return addresses, [Response(reply["status"], reply["text"]) for reply in fetched.replies]
 
 
 def format_json(blob: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import socketserver
@@ -49,30 +50,40 @@ def _let_go_of_the_job() -> None:
 
 
 def _request_class(handlers: list[DebugHandler]) -> type[HTTPRequestHandler]:
+    from distobs.web.rendering import NAVIGATION_HEADER  # here, so that rank 0 does not load the templates
+
     routes = {route.path: route.handler for handler in handlers for route in handler.routes()}
     dumps = {runtime.OWN_DUMP_ROUTE + handler.dump_filename(): handler for handler in handlers}
 
-    class Request(HTTPRequestHandler):
+    class ScriptRequestHandler(HTTPRequestHandler):
         frontend = FrontendServer(handlers)
 
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
         def do_GET(self) -> None:
-            path, kind = unquote(self.get_path()), "text/plain"
+            self.frontend._navigation.update(json.loads(self.headers.get(NAVIGATION_HEADER, "{}")))
+            path = unquote(self.get_path())
+            status = 200
+            kind = "text/plain"
             try:
-                if path in dumps:
-                    text = dumps[path].dump()
-                    status, body = (204, b"") if text is None else (200, text.encode(errors="replace"))
+                if path not in dumps:
+                    body = bytes(routes[path](self))
+                    kind = "text/html"
+                elif (text := dumps[path].dump()) is not None:
+                    body = text.encode(errors="replace")
                 else:
-                    status, body, kind = 200, bytes(routes[path](self)), "text/html"
+                    status = 204
+                    body = b""
             except BadArgumentError as error:
-                status, body = 400, f"distobs: {error}\n".encode()
+                status = 400
+                body = f"distobs: {error}\n".encode()
             except (Exception, SystemExit) as error:
-                status, body = 500, f"the script's handler raised {error!r}\n".encode()
+                status = 500
+                body = f"the script's handler raised {error!r}\n".encode()
             self.send_response(status)
             self.send_header("Content-Type", f"{kind}; charset=utf-8")
             self.end_headers()
             self.wfile.write(body)
 
-    return Request
+    return ScriptRequestHandler

@@ -1,4 +1,4 @@
-"""Who may do what. Every route is registered with one of these levels."""
+"""Who may do what. Every route is declared with one of these levels."""
 
 from __future__ import annotations
 
@@ -46,11 +46,11 @@ def check(request: web.Request, level: Level) -> None:
         return
     if level in (Level.CALL, Level.PROFILE, Level.CONTROL, Level.LINK) and _is_from_another_site(request):
         raise web.HTTPForbidden(text="distobs: another site cannot ask for this; open the address yourself.\n")
-    control, read = may_control(request), _offers(request, context.read_token)
+    read = _offers(request, context.read_token)
     is_link = request.method != "POST" and "text/html" in request.headers.get("Accept", "")
     if is_link and _is_any_token(request.query.get("token"), context):
         raise _exchange_for_cookie(request)
-    if control or (read and level not in (Level.PROFILE, Level.CONTROL)):
+    if may_control(request) or (read and level not in (Level.PROFILE, Level.CONTROL)):
         return
     if auth == "none" and level in (Level.READ, Level.CALL):
         return
@@ -131,10 +131,12 @@ def _names_this_machine(request: web.Request) -> bool:
 
 def _is_own_user(request: web.Request) -> bool:
     """The kernel lists who owns the client's end of a connection that does not leave the machine."""
-    peer, own = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    peer = request.get_extra_info("peername")
+    own = request.get_extra_info("sockname")
     if not peer or not own:
         return False
-    source, target = _plain(peer[0]), _plain(own[0])
+    source = _plain(peer[0])
+    target = _plain(own[0])
     if not source.is_loopback and source != target:
         return False
     forms = [(source, target)]

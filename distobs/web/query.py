@@ -10,8 +10,11 @@ from aiohttp import web
 from distobs import config
 from distobs.aggregator.job import Job
 from distobs.model.ranks import parse_ranks
+from distobs.web.context import CONTEXT
 
-_TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no", "")
+MAX_TIMEOUT_SECONDS = 300.0
+_TRUE = ("1", "true", "on", "yes")
+_FALSE = ("0", "false", "off", "no", "")
 
 
 def bad(name: str, reason: str) -> web.HTTPBadRequest:
@@ -19,6 +22,8 @@ def bad(name: str, reason: str) -> web.HTTPBadRequest:
 
 
 class Query:
+    """One request's arguments, each checked as it is read. Making it refuses those that are not `known`."""
+
     def __init__(self, values: Mapping[str, str], known: Sequence[str]) -> None:
         self._values = values
         for name in values:
@@ -59,6 +64,10 @@ class Query:
             return parse_ranks(self._values["ranks"], job.roster.world_size)
         except ValueError as error:
             raise bad("ranks", str(error)) from None
+
+
+def fetch_timeout(request: web.Request, query: Query) -> float:
+    return query.seconds("timeout", request.app[CONTEXT].frontend.fetch_timeout, MAX_TIMEOUT_SECONDS)
 
 
 def rank_in_path(request: web.Request, job: Job) -> int | None:

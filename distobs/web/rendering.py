@@ -15,10 +15,12 @@ import jinja2
 from markupsafe import Markup
 
 from distobs.model import text
+from distobs.model.channel_names import is_default_group
 from distobs.model.origin import USER, origin
 from distobs.model.ranks import format_ranks, name_ranks
-from distobs.web.navigation import NAVIGATION
 
+# The navigation comes from the pages' declarations, so the server sends it to that process with each request.
+NAVIGATION_HEADER = "X-Distobs-Navigation"
 _FOLDER = Path(__file__).with_name("templates")
 _SCRIPT = (_FOLDER / "live.js").read_text(encoding="utf-8")
 # Read now: by the first request, the file system that distobs is installed on may be what the job hangs on.
@@ -35,7 +37,7 @@ def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Envi
     loader = jinja2.ChoiceLoader([jinja2.DictLoader(dict(extra_templates or {})), own])
     templates = jinja2.Environment(loader=loader, autoescape=True, auto_reload=False)
     templates.globals.update(zip=zip, enumerate=enumerate, format_json=format_json, root="./")
-    templates.globals.update(navigation=NAVIGATION, live_script=Markup(_SCRIPT))
+    templates.globals.update(navigation={}, live_script=Markup(_SCRIPT))
     templates.filters.update(
         duration=text.duration,
         size=text.size,
@@ -47,6 +49,7 @@ def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Envi
         file_and_line=lambda place: (place.file, place.line),
     )
     templates.tests["users"] = lambda frame: origin(frame.file) == USER
+    templates.tests["default_group"] = is_default_group
     templates.tests["containing"] = lambda items, item: item in items
     return templates
 

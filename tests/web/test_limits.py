@@ -13,8 +13,10 @@ from aiohttp import web
 
 from distobs.aggregator.cluster import process_limits
 from distobs.web import client_limits as clients
-from distobs.web import server
+from distobs.web import middlewares
 from distobs.web.access import Level
+from distobs.web.endpoint import Endpoint
+from distobs.web.routes import api
 from support.fleet import Fleet
 from support.jobs import PATIENCE_SECONDS, Job, http, torchrun, until
 
@@ -102,7 +104,7 @@ def test_an_argument_over_its_limit_is_refused_with_the_limit(job, path, reason)
 
 
 def test_a_large_body_is_refused_before_it_is_sent_and_however_it_is_packed(job, connect):
-    path, body = "/ranks/0/handler/ping", bytes(server.MAX_BODY_BYTES + 1)
+    path, body = "/ranks/0/handler/ping", bytes(middlewares.MAX_BODY_BYTES + 1)
     assert status(connect(job.port, asking(path, "POST", f"Content-Length: {len(body)}"))) == 413
     assert http(job.url + path, "POST", data=iter([body])).status_code == 413
     packed = {"data": gzip.compress(body), "headers": {"Content-Encoding": "gzip"}}
@@ -154,7 +156,8 @@ def serve(monkeypatch):
         return web.Response(body=await request.read())
 
     routes = {"/held": held, "/large": large, "/echo": echo}
-    monkeypatch.setattr(server, "ROUTES", server.ROUTES | {path: (Level.CALL, each) for path, each in routes.items()})
+    added = [Endpoint(path, each, Level.CALL, methods=("GET", "POST")) for path, each in routes.items()]
+    monkeypatch.setattr(api, "ROUTES", api.ROUTES + added)
     with contextlib.ExitStack() as stack:
 
         def start(**limits):

@@ -11,9 +11,10 @@ import torch
 
 from distobs.aggregator import profiles
 from distobs.protocol.wire import Answer
-from distobs.web.pages import PAGES, profile
-from distobs.web.pages.page import Asking
+from distobs.web.pages import profile
+from distobs.web.pages.page import PageRequest
 from distobs.web.query import Query
+from distobs.web.registry import PAGES
 from support.jobs import Job, torchrun
 from support.servers.browser import chromium, visit
 
@@ -134,7 +135,7 @@ def test_a_trace_is_kept_for_its_own_time_whatever_was_taken_before(monkeypatch)
         now, kept = 0.0, []
         monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: now)
         for now in (0.0, 0.5 * profiles.KEPT_SECONDS):  # noqa: B007
-            await profile.profile(Asking(job, [0], Query({}, ()), 1))
+            await profile.profile(PageRequest(job, [0], Query({}, ()), 1))
         for share in times:
             now = share * profiles.KEPT_SECONDS
             for _ in range(2):  # a timer that is due runs after this task's next turn

@@ -10,9 +10,9 @@ from aiohttp import web
 from distobs.agent import handlers
 from distobs.model.snapshot import Group
 from distobs.protocol.wire import Answer
-from distobs.web.pages import PAGES
-from distobs.web.pages.page import Asking
+from distobs.web.pages.page import PageRequest
 from distobs.web.query import Query
+from distobs.web.registry import PAGES
 
 
 def build(name, answers, may_act=True, **arguments):
@@ -26,8 +26,8 @@ def build(name, answers, may_act=True, **arguments):
     job = mock.Mock(all_ranks=[0, 1, 2])
     job.fan_out.handler = handler
     job.snapshot().ranks = dict.fromkeys(job.all_ranks, mock.Mock(groups={"0": Group([(0, 3, 1)], "")}))
-    asking = Asking(job, [0, 1], Query(arguments, PAGES[name].arguments), 1, may_act)
-    return asyncio.run(PAGES[name].build(asking)), calls
+    request = PageRequest(job, [0, 1], Query(arguments, PAGES[name].arguments), 1, lambda level: may_act)
+    return asyncio.run(PAGES[name].build(request)), calls
 
 
 @pytest.mark.parametrize("name", ["fr_trace", "fr_trace_json", "fr_dump_file"])
@@ -62,7 +62,7 @@ def test_a_dump_without_the_finished_operations_does_not_show_that_one_was_never
     entry = {"process_group": ["0", ""], "collective_seq_id": 7, "profiling_name": "gloo:all_reduce", "retired": False}
     dumps = [{"entries": [entry]}, {"pg_status": {"0": {"last_completed_collective": completed}}}]
     result, _ = build("fr_trace", {("fr_trace_json", rank): dump for rank, dump in enumerate(dumps)})
-    assert result.data["groups"][0]["collectives"][0]["missing"] == missing
+    assert result.data["groups"][0].collectives[0].missing == missing
 
 
 @pytest.mark.parametrize(

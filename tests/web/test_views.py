@@ -17,7 +17,7 @@ from distobs.model.snapshot import Frame, Stacks, Thread
 from distobs.protocol.wire import Profile
 from distobs.web import rendering
 from distobs.web.pages import collectives, flame, stacks
-from distobs.web.pages.page import Result
+from distobs.web.pages.page import PageResult
 from support.histories import Instruction, Program, programs, snapshot
 from support.jobs import PATIENCE_SECONDS, PYTHON, Job, need, torchrun
 from support.servers.browser import chromium
@@ -256,12 +256,12 @@ def test_the_thread_that_trains_is_found_under_any_name(launch, begin):
     assert [thread["name"] for thread in groups[0]["threads"] if thread["role"] == "training"] == ["trainer"]
 
 
-def survey(result):
-    return msgspec.to_builtins(collectives.survey(result, list(range(result.world_size))))
+def compared(result):
+    return msgspec.to_builtins(collectives.compare(result, list(range(result.world_size))))
 
 
 def html(template, data, ranks, **shown):
-    result = Result(template, data, str, list(range(ranks)))
+    result = PageResult(template, data, list(range(ranks)))
     values = {"result": result, "data": data, "url": URL("/"), "page": template.removesuffix(".html")}
     return rendering.own_templates().get_template(template).render(values | shown)
 
@@ -269,7 +269,7 @@ def html(template, data, ranks, **shown):
 def test_every_recorded_fault_is_shown_as_the_diagnosis_has_it():
     for path in Path(__file__).parents[1].glob("bundles/*.zip"):
         saved = bundle.read(path).snapshot
-        data = collectives.survey(saved, list(range(saved.world_size)))
+        data = collectives.compare(saved, list(range(saved.world_size)))
         finding, page = diagnose(saved).findings[0], html("collectives.html", data, saved.world_size)
         # With unused parameters torch itself raises, before any operation differs.
         if finding.kind == "collective_mismatch" and finding.cause != "unused_parameters":
@@ -288,7 +288,7 @@ def test_every_recorded_fault_is_shown_as_the_diagnosis_has_it():
 @settings(max_examples=30)
 @given(programs(), st.integers(0, 60), st.sampled_from([0.005, 300.0]))
 def test_simulated_ranks_that_only_lag_are_never_marked(program, rounds, pace):
-    shown = survey(snapshot(program, rounds, idle=pace / 2, pace=pace))
+    shown = compared(snapshot(program, rounds, idle=pace / 2, pace=pace))
     assert shown["summary"].startswith("No divergence")
     assert not any(table["mark"] for table in shown["tables"])
 
@@ -310,7 +310,7 @@ def all_reduces(ranks, nccl, groups):
 def test_on_simulated_devices_issued_is_not_completed():
     program = all_reduces(3, True, lambda rank: ["0"])
     program.device_stops[1] = 3
-    (table,) = survey(snapshot(program))["tables"]
+    (table,) = compared(snapshot(program))["tables"]
     odd, rest = ([cell["state"] for cell in column["cells"]] for column in table["columns"])
     assert (table["mark"], table["diverges"], table["columns"][0]["ranks"]) == (4, False, [1])
     assert odd == ["completed"] * 3 + ["incomplete"] * 4
@@ -332,7 +332,7 @@ def test_the_pages_stay_small_at_4096_simulated_ranks():
         channels[f"tp{rank // 8}"] = msgspec.structs.replace(channels["0"], group=f"tp{rank // 8}")
         result.ranks[rank] = msgspec.structs.replace(state, rank=rank, groups=groups, channels=channels)
         result.details[rank] = details[int(rank == odd)]
-    data = collectives.survey(result, list(range(ranks)))
+    data = collectives.compare(result, list(range(ranks)))
     assert [column.ranks[:2] for column in data["tables"][0].columns] == [[odd], [0, 1]]
     assert data["more_groups"] == 513 - collectives.MAX_GROUPS
 
@@ -376,11 +376,11 @@ def test_the_same_code_in_another_folder_is_no_difference():
     result = snapshot(all_reduces(2, False, lambda rank: ["0"]))
     for rank, detail in result.details.items():
         detail.calls = {key: msgspec.structs.replace(call, frames=frames[rank]) for key, call in detail.calls.items()}
-    assert [column["ranks"] for column in survey(result)["tables"][0]["columns"]] == [[0, 1]]
+    assert [column["ranks"] for column in compared(result)["tables"][0]["columns"]] == [[0, 1]]
 
 
 def test_a_deadlock_shows_its_pairs_before_the_group_in_which_others_wait():
     saved = bundle.read(Path(__file__).parents[1] / "bundles" / "send_before_recv.zip").snapshot
-    tables = survey(saved)["tables"]
+    tables = compared(saved)["tables"]
     assert [table["kind"] for table in tables] == ["pair", "pair", "collective"]
     assert [[cell["state"] for _, cell in marked(table)] for table in tables[:2]] == [["waiting", "not_issued"]] * 2

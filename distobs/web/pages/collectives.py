@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from typing import Any
 
 from distobs.aggregator.watch.loop import lasting
 from distobs.diagnosis import diagnose, job_state
@@ -18,7 +17,9 @@ from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
 from distobs.protocol.wire import Answer
-from distobs.web.pages.page import Asking, Result
+from distobs.web.access import Level
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.views.lanes import Lane, find_lanes, line_up
 
 MAX_GROUPS = 8
@@ -28,14 +29,15 @@ _STOPPAGES = (
 )  # fmt: skip
 
 
-async def collectives(asking: Asking) -> Result:
-    job = asking.job
+async def collectives(request: PageRequest) -> PageResult:
+    job = request.job
     # Whichever ranks are shown, who is the odd one can be told only from all of them.
-    snapshot = await job.detailed_snapshot(asking.timeout, with_stacks=suspicion(job.snapshot()).needs_stacks)
+    snapshot = await job.detailed_snapshot(request.timeout, with_stacks=suspicion(job.snapshot()).needs_stacks)
     snapshot.proven = lasting(job.verdict.findings)
-    data = await asyncio.to_thread(survey, snapshot, asking.ranks)
-    failures = {rank: failure for rank in asking.ranks if (failure := _failure(snapshot, rank))}
-    return Result("collectives.html", data, lambda: data["summary"], asking.ranks, failures)
+    data = await asyncio.to_thread(compare, snapshot, request.ranks)
+    checked = {rank: _failure(snapshot, rank) for rank in request.ranks}
+    failures = {rank: failure for rank, failure in checked.items() if failure}
+    return PageResult("collectives.html", data, request.ranks, failures)
 
 
 def _failure(snapshot: Snapshot, rank: int) -> Answer | None:
@@ -46,22 +48,28 @@ def _failure(snapshot: Snapshot, rank: int) -> Answer | None:
     return None if rank in snapshot.details else Answer.failure("unreachable", "its node gave no answer")
 
 
-def survey(snapshot: Snapshot, ranks: list[int]) -> dict[str, Any]:
+def compare(snapshot: Snapshot, ranks: list[int]) -> dict[str, object]:
+    """The page's data: a table for each group or pair that these ranks are in, the most urgent first."""
     view = View(snapshot)
-    graph, lanes = WaitGraph(view), find_lanes(view)
+    graph = WaitGraph(view)
+    lanes = find_lanes(view)
     finding = _mark(view, graph, lanes)
-    culprits, asked = set(finding.ranks if finding else ()), set(ranks)
+    culprits = set(finding.ranks) if finding else set()
+    asked = set(ranks)
 
-    def urgency(lane: Lane) -> tuple[bool, bool, float, int]:
-        share_of_culprits = sum(rank in culprits for rank in lane.channels) / len(lane.channels)
-        return not lane.diverges, lane.mark is None, -share_of_culprits, -len(lane.channels)
+    def urgency(lane: Lane) -> tuple[object, ...]:
+        share_of_culprits = len(culprits.intersection(lane.channels)) / len(lane.channels)
+        return not lane.diverges, lane.mark is None, -share_of_culprits
 
     distinct = {id(lane): lane for lane in lanes.values()}.values()
-    listed = sorted((lane for lane in distinct if not asked.isdisjoint(lane.channels)), key=urgency)
+    listed = sorted(
+        (lane for lane in distinct if not asked.isdisjoint(lane.channels)),
+        key=lambda lane: (urgency(lane), -len(lane.channels)),
+    )
     groups = [lane for lane in listed if lane.kind == "collective" or (lane.kind == "create" and lane.mark)]
     pairs = [lane for lane in listed if lane.kind == "pair"]
     tables = []
-    for lane in sorted(groups[:MAX_GROUPS] + pairs[:MAX_PAIRS], key=lambda lane: urgency(lane)[:3]):
+    for lane in sorted(groups[:MAX_GROUPS] + pairs[:MAX_PAIRS], key=urgency):
         # One rank, or one end of a pair, has nothing to be lined up with.
         members = [rank for rank in lane.channels if rank in asked or len(asked) == 1 or lane.kind == "pair"]
         tables.append(line_up(view, graph, lane, members, culprits))
@@ -77,24 +85,24 @@ def survey(snapshot: Snapshot, ranks: list[int]) -> dict[str, Any]:
 
 
 def _mark(view: View, graph: WaitGraph, lanes: dict[tuple[int, str], Lane]) -> Finding | None:
-    """Nothing is marked without a finding, so a rank that merely lags is never shown as a fault."""
+    """Marks the lanes, and gives the finding that the marks show.
+
+    Nothing is marked without a finding, so a rank that merely lags is never shown as a fault.
+    """
 
     def mark(operations: Iterable[Issued], diverges: bool) -> None:
         for issued in operations:
             lane = lanes.get((issued.rank, issued.call.channel))
-            if lane and diverges >= lane.diverges:
-                lane.mark, lane.diverges = min(lane.mark or issued.op.seq, issued.op.seq), diverges
+            if lane and (diverges or not lane.diverges):
+                lane.mark = min(lane.mark or issued.op.seq, issued.op.seq)
+                lane.diverges = diverges
 
     findings = diagnose(view.snapshot).findings
     finding = next((each for each in findings if each.kind in _STOPPAGES), None)
     # A NaN that made the ranks branch apart is reported in place of the mismatch.
     cause = finding or next((each for each in findings if each.kind == "non_finite"), None)
     divergence = first_divergence(view, graph) if cause else None
-    if (
-        cause
-        and divergence
-        and (cause.kind == "non_finite" or _is_about(cause, divergence.culprits, divergence.typical))
-    ):
+    if cause and divergence and _is_about(cause, divergence.culprits, divergence.typical):
         finding = cause
         mark(divergence.ops.values(), diverges=True)
     if finding and finding not in view.snapshot.proven:
@@ -104,6 +112,8 @@ def _mark(view: View, graph: WaitGraph, lanes: dict[tuple[int, str], Lane]) -> F
 
 def _is_about(finding: Finding, culprits: list[int], typical: Issued) -> bool:
     """Once the operations of a proven mismatch have left the record, a later difference is only its effect."""
+    if finding.kind == "non_finite":
+        return True
     same = (finding.ranks, finding.step) == (culprits, step_of(typical))
     return finding.kind == "collective_mismatch" and finding.cause != "group_creation" and same
 
@@ -117,3 +127,7 @@ def _all_clear(view: View, ranks: set[int], groups: int, pairs: int) -> str:
     unseen = [rank for rank in ranks if not view.sees(rank) or rank not in view.snapshot.details]
     but = f", but nothing is known of {name_ranks(unseen)}" if unseen else ""
     return f"No divergence in the recent operations of {counted}{but}."
+
+
+_MENU = MenuEntry(Heading.CAUSE, "Collectives", "where the ranks' operations part")
+ROUTES = [Page("/collectives", "Collectives", collectives, Level.READ, _MENU, most_ranks=None)]

@@ -12,7 +12,9 @@ from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import RankState
 from distobs.model.text import duration, plural, sentence
 from distobs.protocol.wire import Answer
-from distobs.web.pages.page import Asking, Result
+from distobs.web.access import Level
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.views import compile_groups
 from distobs.web.views.compile_groups import Document, site, spread
 
@@ -21,9 +23,9 @@ MAX_IN_PROGRESS = 8
 MAX_NAMED = 3  # functions, for each kind of trouble in the verdict
 
 
-async def compilations(asking: Asking) -> Result:
-    slots, failures = await read_slots(asking.job.fan_out, "compile_report", asking.ranks, asking.timeout)
-    states, reports = asking.job.snapshot().ranks, {}
+async def compilations(request: PageRequest) -> PageResult:
+    slots, failures = await read_slots(request.job.fan_out, "compile_report", request.ranks, request.timeout)
+    states, reports = request.job.snapshot().ranks, {}
     for rank, slot in slots.items():
         if rank in states and "compile" in states[rank].blind:
             failures[rank] = Answer.failure("absent", states[rank].why_off("compile"))
@@ -32,7 +34,7 @@ async def compilations(asking: Asking) -> Result:
         else:
             failures[rank] = Answer.failure("missing", "it has not loaded torch yet")
     data = await asyncio.to_thread(summarise, reports, states)
-    return Result("compile.html", data, lambda: "\n".join(data["verdict"]) + "\n", asking.ranks, failures)
+    return PageResult("compile.html", data, request.ranks, failures)
 
 
 def summarise(reports: dict[int, Document], states: dict[int, RankState]) -> Document:
@@ -126,3 +128,7 @@ def _cost(data: Document, functions: list[Document], ranks: int) -> list[str]:
         text += f" Rank {lost['max_rank']} lost {duration(lost['max'])} to recompiles and failures."
     text += f" The graph breaks at {plural(len(breaks), 'line')}." if breaks else " No graph break was seen."
     return [text + (" All ranks agree." if ranks > 1 and not data["differing_ranks"] else "")]
+
+
+_MENU = MenuEntry(Heading.CAUSE, "Compile", "recompiles and graph breaks")
+ROUTES = [Page("/compile", "Compile", compilations, Level.READ, _MENU, most_ranks=None)]

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import math
-from typing import Any
 
 from aiohttp import web
 
 from distobs.diagnosis.wording import at, subject
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frame
+from distobs.model.stacks import SameFrames
 from distobs.model.text import sentence
 from distobs.protocol.wire import Answer, Profile
-from distobs.web.pages.page import Asking, Result
+from distobs.web.access import Level
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.query import bad
-from distobs.web.views.flame_graph import Side, boxes, costlier_line, side
-from distobs.web.views.same_frames import SameFrames
+from distobs.web.views.flame_graph import SampledRanks, boxes, costlier_line, side
 
 MAX_RANKS = 16
 MAX_SECONDS = 30
@@ -26,62 +27,65 @@ LEAST_LISTED_SHARE = 0.015
 _SLACK = 1.25  # a node gets only a share of the time that a fan-out has
 
 
-async def flame(asking: Asking) -> Result:
-    job, query = asking.job, asking.query
-    seconds, full = math.ceil(query.seconds("duration", DEFAULT_SECONDS, MAX_SECONDS)), query.flag("full")
-    focus = _focus(asking)
-    pool = job.all_ranks if asking.ranks == [focus] else asking.ranks
+async def flame(request: PageRequest) -> PageResult:
+    job = request.job
+    seconds = math.ceil(request.query.seconds("duration", DEFAULT_SECONDS, MAX_SECONDS))
+    full = request.query.flag("full")
+    focus = _focus(request)
+    pool = job.all_ranks if request.ranks == [focus] else request.ranks
     alive = {rank for rank, state in job.snapshot().ranks.items() if state.alive}
     ranks = choose(pool, focus, alive)
     if job.profiles.is_sampling:
         raise web.HTTPTooManyRequests(text="distobs: the ranks are being sampled; try again when that is done.\n")
     job.profiles.is_sampling = True
     try:
-        fetched = await job.fan_out.fetch("flame", ranks, seconds * _SLACK + asking.timeout, seconds=seconds)
+        fetched = await job.fan_out.fetch("flame", ranks, seconds * _SLACK + request.timeout, seconds=seconds)
     finally:
         job.profiles.is_sampling = False
     taken: dict[int, Profile] = {rank: profile for result in fetched.results for rank, profile in result.items()}
     failures = fetched.failures | {rank: profile.failure for rank, profile in taken.items() if profile.failure}
     good = {rank: profile for rank, profile in taken.items() if not profile.failure}
-    asked = sorted(set(ranks) & set(asking.ranks))
+    asked = sorted(set(ranks) & set(request.ranks))
     replaced = Answer.failure("missing", "it has just been replaced")
     data = await asyncio.to_thread(compare, good, focus, not full) | {"duration": seconds, "focus": focus}
     shown = {"full": full, "most_seconds": MAX_SECONDS, "last_rank": job.roster.world_size - 1}
     failed = {rank: failures.get(rank, replaced) for rank in asked if rank not in good}
-    return Result("flame.html", data, lambda: str(data["summary"]), asked, failed, shown)
+    return PageResult("flame.html", data, asked, failed, shown)
 
 
-def _focus(asking: Asking) -> int | None:
+def _focus(request: PageRequest) -> int | None:
     try:
-        chosen = asking.query.choice("focus", ("auto", "none", *map(str, asking.job.all_ranks)))
+        chosen = request.query.choice("focus", ("auto", "none", *map(str, request.job.all_ranks)))
     except web.HTTPBadRequest:
         raise bad("focus", "it must be one of the job's ranks, auto or none") from None
     if chosen != "auto":
         return None if chosen == "none" else int(chosen)
-    if len(asking.ranks) == 1:
-        return asking.ranks[0]
-    asked = set(asking.ranks)
+    if len(request.ranks) == 1:
+        return request.ranks[0]
+    asked = set(request.ranks)
     # A finding that names every rank has no rest to set one against.
-    named = (finding.ranks for finding in asking.job.verdict.findings if not asked <= set(finding.ranks))
+    named = (finding.ranks for finding in request.job.verdict.findings if not asked <= set(finding.ranks))
     return next((rank for ranks in named for rank in ranks if rank in asked), None)
 
 
 def choose(ranks: list[int], focus: int | None, alive: set[int]) -> list[int]:
     """The rank in focus, and as many others as may be sampled, spread evenly."""
     first = [] if focus is None else [focus]
-    rest, room = [rank for rank in ranks if rank != focus], MAX_RANKS - len(first)
-    if len(rest) > room:
+    rest = [rank for rank in ranks if rank != focus]
+    count = MAX_RANKS - len(first)
+    if len(rest) > count:
         rest = [rank for rank in rest if rank in alive] or rest
-    return sorted({*first, *(rest[place * len(rest) // room] for place in range(room) if rest)})
+    return sorted({*first, *(rest[place * len(rest) // count] for place in range(count) if rest)})
 
 
-def compare(profiles: dict[int, Profile], focus: int | None, folded: bool = True) -> dict[str, Any]:
+def compare(profiles: dict[int, Profile], focus: int | None, collapsed: bool = True) -> dict[str, object]:
     parts = [{r: each for r, each in profiles.items() if (r == focus) == in_focus} for in_focus in (True, False)]
     same = SameFrames()
-    sides = [side(part, folded, same) for part in parts if part]
+    sides = [side(part, collapsed, same) for part in parts if part]
     if not sides:
         return {"summary": "No rank could be sampled.", "differs": False, "lines": [], "graphs": [], "fallback": []}
-    one, other = sides[0], sides[1] if len(sides) > 1 else None
+    one = sides[0]
+    other = sides[1] if len(sides) > 1 else None
     line = costlier_line(one, other) if other else None
     unseen = f"Rank {focus} could not be sampled. " if focus is not None and focus not in profiles else ""
     return {
@@ -97,7 +101,7 @@ def compare(profiles: dict[int, Profile], focus: int | None, folded: bool = True
     }
 
 
-def _summary(one: Side, other: Side | None, line: Frame | None) -> str:
+def _summary(one: SampledRanks, other: SampledRanks | None, line: Frame | None) -> str:
     if other and line:
         shares = f"{one.lines[line]:.0%} of its time, against {other.lines.get(line, 0):.0%} on {_name(other)}"
         return f"{subject(one.ranks)} spends more time at {at((line,))}: {shares}."
@@ -108,11 +112,11 @@ def _summary(one: Side, other: Side | None, line: Frame | None) -> str:
     return f"{sentence(_name(one))} {'spends' if len(one.ranks) == 1 else 'spend'} {busiest}."
 
 
-def _name(one: Side) -> str:
+def _name(one: SampledRanks) -> str:
     return name_ranks(one.ranks) if len(one.ranks) <= 8 else f"{len(one.ranks)} sampled ranks"
 
 
-def _lines(one: Side, other: Side | None) -> list[dict[str, Any]]:
+def _lines(one: SampledRanks, other: SampledRanks | None) -> list[dict[str, object]]:
     """The user's lines on which the two sides differ most; with one side, those that take most time."""
     theirs = other.own if other else {}
     excess = {frame: one.own.get(frame, 0) - theirs.get(frame, 0) for frame in (*one.own, *theirs)}
@@ -122,3 +126,9 @@ def _lines(one: Side, other: Side | None) -> list[dict[str, Any]]:
         {"frame": frame, "share": one.own.get(frame, 0.0), "other_share": theirs.get(frame, 0.0) if other else None}
         for frame in sorted(largest, key=lambda frame: -excess[frame])
     ]
+
+
+_MENU = MenuEntry(Heading.CAUSE, "Flame graph", "a few seconds, sampled")
+ROUTES = [
+    Page("/flame", "Flame graph", flame, Level.PROFILE, _MENU, arguments=("duration", "focus", "full"), most_ranks=None)
+]

@@ -1,24 +1,83 @@
-"""Each knob that was read, with its value and source on each rank."""
+"""/knobs: each knob that was read, with its value and source on each rank, and the routes that change one."""
 
 from __future__ import annotations
 
-from typing import Any
+import msgspec
+from aiohttp import web
 
-from distobs.aggregator.control import knobs as job_knobs
-from distobs.aggregator.control.coordinator import Coordinator
-from distobs.web.pages.page import Asking, Result
+from distobs.aggregator.control import knobs
+from distobs.aggregator.control.coordinator import Change, RefusedError
+from distobs.aggregator.job import Job
+from distobs.model.knobs import MAX_TEXT, check_name
+from distobs.web.access import Level
+from distobs.web.context import CONTEXT
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult, coordinator
+from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
+from distobs.web.responses import as_json
+from distobs.web.routes.control import command, decode
+
+WAIT_SECONDS = 10.0
+_FORM_WAIT_SECONDS = 3.0
 
 
-async def knobs(coordinator: Coordinator, shown: dict[str, Any], asking: Asking) -> Result:
-    changes = [change for change in coordinator.changes if change.action == "knob"]
+class _KnobBody(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    value: bool | int | float | str | None  # None unsets it
+    force: bool = False
+
+
+async def _build(request: PageRequest) -> PageResult:
+    changes = [change for change in coordinator(request.job).changes if change.action == "knob"]
     # Ranks are not read at one instant, so around a change's step they differ without disagreeing.
     changing = {change.payload["name"] for change in changes if change.state == "committed" and not change.ranks}
-    found, failures, left_out = await job_knobs.survey(asking.job, asking.ranks, asking.timeout)
+    found, failures, left_out = await knobs.survey(request.job, request.ranks, request.timeout)
     for knob in found:
-        knob["differs"] &= knob["name"] not in changing
+        if knob["name"] in changing:
+            knob["differs"] = False
     data = {
         "knobs": found,
         "knobs_left_out": left_out,
         "changes": [{"name": change.payload["name"], **change.document()} for change in reversed(changes)],
     }
-    return Result("knobs.html", data, lambda: "", asking.ranks, failures, shown)
+    return PageResult("knobs.html", data, request.ranks, failures)
+
+
+async def _change(job: Job, body: _KnobBody, seconds: float) -> Change:
+    text = body.value if body.value is None or isinstance(body.value, str) else str(body.value).lower()
+    try:
+        check_name(body.name)
+    except ValueError as error:
+        raise RefusedError(str(error)) from None
+    if len(text or "") > MAX_TEXT:
+        raise RefusedError(f"the value of knob {body.name} is longer than {MAX_TEXT} characters")
+    change = await knobs.change(job, coordinator(job), body.name, text, body.force)
+    await change.wait(seconds)
+    return change
+
+
+async def _post_json(request: web.Request) -> web.Response:
+    seconds = Query(request.query, ("timeout",)).seconds("timeout", WAIT_SECONDS, MAX_TIMEOUT_SECONDS)
+    body = decode(await request.read(), _KnobBody, '{"name": "lr", "value": 0.1}')
+    change = await _change(request.app[CONTEXT].job, body, seconds)
+    return as_json({"name": body.name, **change.document()}, 409 if change.state == "called_off" else 200)
+
+
+async def _post_form(request: web.Request) -> web.Response:
+    try:
+        form = await request.post()
+        body = _KnobBody(str(form["name"]), None if "unset" in form else str(form["value"]))
+    except (LookupError, ValueError):
+        raise web.HTTPBadRequest(text="distobs: the form needs a name and a value\n") from None
+    await _change(request.app[CONTEXT].job, body, _FORM_WAIT_SECONDS)
+    raise web.HTTPSeeOther("./knobs")
+
+
+_MENU = MenuEntry(Heading.CONTROL, "Knobs", "settings that change at run time")
+_PAGE = Page("/knobs", "Knobs", _build, Level.READ, _MENU, most_ranks=None)
+ROUTES = [
+    _PAGE,
+    _PAGE.json_endpoint("/api/v1/knobs"),
+    command("/knobs", _post_form, form_of=_PAGE),
+    command("/api/v1/knobs", _post_json),
+]

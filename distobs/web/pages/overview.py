@@ -1,16 +1,15 @@
-"""The overview, and the page of one rank."""
+"""/: the overview."""
 
 from __future__ import annotations
 
-import asyncio
-import shlex
-
 from aiohttp import web
 
-from distobs.aggregator.overview import live_overview, phase_shares
+from distobs.aggregator.overview import live_overview
+from distobs.web.access import Level
 from distobs.web.context import CONTEXT
-from distobs.web.query import Query, rank_in_path
-from distobs.web.routes.script_pages import as_json, fetch_timeout, render
+from distobs.web.endpoint import Endpoint
+from distobs.web.query import Query
+from distobs.web.responses import as_json, render
 from distobs.web.views import rank_view
 from distobs.web.views.charts import charts
 from distobs.web.views.figures import FIGURES
@@ -22,8 +21,10 @@ RANKS_PER_SECOND = 1024  # the page of a larger job refreshes less often: the ag
 
 async def home(request: web.Request) -> web.Response:
     context = request.app[CONTEXT]
-    job, query = context.job, Query(request.query, ("format", "ranks", "figure"))
-    figure, only = query.choice("figure", ("state", *FIGURES)), query.ranks(job)
+    job = context.job
+    query = Query(request.query, ("format", "ranks", "figure"))
+    figure = query.choice("figure", ("state", *FIGURES))
+    only = query.ranks(job)
     if query.choice("format", ("html", "json")) == "json":
         return as_json(job.verdict)
     snapshot = job.snapshot()
@@ -45,28 +46,4 @@ async def home(request: web.Request) -> web.Response:
     )
 
 
-async def rank_page(request: web.Request) -> web.Response:
-    job, query = request.app[CONTEXT].job, Query(request.query, ("format", "ranks", "timeout"))
-    rank, timeout = rank_in_path(request, job), fetch_timeout(request, query)
-    assert rank is not None
-    if query.choice("format", ("html", "json")) == "json":
-        return as_json(job.verdict)
-    snapshot, fetched = await asyncio.gather(
-        job.detailed_snapshot(timeout, ranks=[rank]), job.fan_out.fetch("environment", [rank], timeout)
-    )
-    command, variables = next((result[rank] for result in fetched.results if rank in result), ([], {}))
-    return render(
-        request,
-        "rank.html",
-        page="",
-        rank=rank,
-        verdict=job.verdict,
-        findings=[each for each in job.verdict.findings if rank in each.ranks or rank in each.waiting_ranks],
-        state=snapshot.ranks.get(rank),
-        shares=phase_shares([snapshot.ranks[rank]]) if rank in snapshot.ranks else {},
-        detail=snapshot.details.get(rank),
-        failure=fetched.failures.get(rank),
-        command=shlex.join(command),
-        variables=variables,
-        rank_view=rank_view,
-    )
+ROUTES = [Endpoint("/", home, Level.READ, replaceable=True)]

@@ -5,7 +5,13 @@ from __future__ import annotations
 from aiohttp import web
 
 from distobs.protocol.wire import Answer
-from distobs.web.pages.page import Asking, Result, split
+from distobs.web.access import Level
+from distobs.web.context import CONTEXT
+from distobs.web.endpoint import Endpoint, Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult
+from distobs.web.pages.torch_sources.handlers import split
+from distobs.web.query import rank_in_path
+from distobs.web.responses import download
 
 MAX_RANKS = 32
 MAX_SECONDS = 60.0
@@ -13,14 +19,17 @@ MAX_KEPT_BYTES = 256 << 20
 _EXPORT_SECONDS = 60.0
 
 
-async def profile(asking: Asking) -> Result:
-    seconds, job = asking.query.seconds("duration", 1.0, MAX_SECONDS), asking.job
+async def profile(request: PageRequest) -> PageResult:
+    job = request.job
+    seconds = request.query.seconds("duration", 1.0, MAX_SECONDS)
     if job.profiles.is_profiling:
         raise web.HTTPTooManyRequests(text="distobs: a profile is being taken; try again when it is done.\n")
     job.profiles.is_profiling = True
     try:
-        timeout = seconds * 1.2 + max(asking.timeout, _EXPORT_SECONDS)
-        good, failures = split(await job.fan_out.handler("torch_profile", asking.ranks, timeout, f"duration={seconds}"))
+        timeout = seconds * 1.2 + max(request.timeout, _EXPORT_SECONDS)
+        good, failures = split(
+            await job.fan_out.handler("torch_profile", request.ranks, timeout, f"duration={seconds}")
+        )
     finally:
         job.profiles.is_profiling = False
     job.profiles.make_room()
@@ -31,4 +40,28 @@ async def profile(asking: Asking) -> Result:
         else:
             traces[rank] = answer.body
     listed = {rank: {"bytes": len(trace), "download": f"/ranks/{rank}/profile.json"} for rank, trace in traces.items()}
-    return Result("profile.html", {"duration": seconds, "ranks": listed}, str, asking.ranks, failures)
+    return PageResult("profile.html", {"duration": seconds, "ranks": listed}, request.ranks, failures)
+
+
+async def _download_trace(request: web.Request) -> web.Response:
+    job = request.app[CONTEXT].job
+    rank = rank_in_path(request, job)
+    if rank not in job.profiles.traces:
+        raise web.HTTPNotFound(text=f"distobs: no trace of rank {rank} is kept; take one at /profile\n")
+    return download(job.profiles.traces[rank], "application/json", f"rank{rank}.pt.trace.json")
+
+
+_MENU = MenuEntry(Heading.CONTROL, "Profile", "torch.profiler traces")
+ROUTES = [
+    Page(
+        "/profile",
+        "Profile",
+        profile,
+        Level.PROFILE,
+        _MENU,
+        arguments=("duration",),
+        most_ranks=MAX_RANKS,
+        json_link=False,
+    ),
+    Endpoint("/ranks/{rank}/profile.json", _download_trace, Level.READ, replaceable=True),
+]

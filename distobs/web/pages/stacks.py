@@ -3,77 +3,78 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
-from distobs.agent.node import group_stacks
-from distobs.agent.stacks import as_traceback
 from distobs.diagnosis.wording import at, subject, verb
 from distobs.model.findings import Finding
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import Stacks
+from distobs.model.stacks import SameFrames, StackGroup, as_traceback, join_groups
 from distobs.model.text import sentence
 from distobs.protocol.wire import Answer
-from distobs.web.pages.page import MAX_RANKS, Asking, Result, by_rank
-from distobs.web.views.same_frames import SameFrames
-from distobs.web.views.stack_tree import Stack, merge
+from distobs.web.access import Level
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import MAX_RANKS, Page, PageRequest, PageResult, by_rank
+from distobs.web.views.stack_tree import TreeStack, merge
 
 MAX_TRAINING_FRAMES = 1000
 MAX_OTHER_FRAMES = 100
 MAX_OTHER_THREADS = 16
-Groups = list[tuple[list[int], Stacks]]
 
 
-async def stacks(asking: Asking) -> Result:
-    raw = asking.query.flag("raw")
-    fetched = await asking.job.fan_out.fetch("stacks", asking.ranks, asking.timeout)
-    groups = group_stacks([group for result in fetched.results for group in result])
+async def stacks(request: PageRequest) -> PageResult:
+    raw = request.query.flag("raw")
+    fetched = await request.job.fan_out.fetch("stacks", request.ranks, request.timeout)
+    groups = join_groups(group for result in fetched.results for group in result)
     failures = dict(fetched.failures)
     for ranks, found in groups:
         if found.error:
             failures |= dict.fromkeys(
                 ranks, Answer.failure("dead" if found.source == "crash" else "error", found.error)
             )
-    groups = [(ranks, found) for ranks, found in groups if found.threads]
+    groups = [group for group in groups if group.stacks.threads]
 
     def texts(most: int | None = None) -> dict[int, str]:
         written = [(ranks, as_traceback(found)) for ranks, found in groups]
         return dict(sorted((rank, text) for ranks, text in written for rank in ranks)[:most])
 
     data = {"groups": [{"ranks": ranks, "source": found.source, "threads": _threads(found)} for ranks, found in groups]}
-    shown = {"texts": texts(MAX_RANKS)} if raw else trees(groups, asking.job.verdict.findings)
-    return Result("texts.html" if raw else "stacks.html", data, lambda: by_rank(texts()), asking.ranks, failures, shown)
+    shown = {"texts": texts(MAX_RANKS)} if raw else trees(groups, request.job.verdict.findings)
+    template = "texts.html" if raw else "stacks.html"
+    return PageResult(template, data, request.ranks, failures, shown, lambda: by_rank(texts()))
 
 
-def trees(groups: Groups, findings: list[Finding]) -> dict[str, Any]:
+def trees(groups: list[StackGroup], findings: list[Finding]) -> dict[str, object]:
     """What the template shows: one tree of the training threads, and one for each other kind of thread."""
     seen = {rank for ranks, _ in groups for rank in ranks}
     finding = next((each for each in findings if seen.intersection([*each.ranks, *each.waiting_ranks])), None)
     culprits = seen.intersection(finding.ranks) if finding else set()
-    training: list[Stack] = []
-    others: dict[str, list[Stack]] = {}
+    training: list[TreeStack] = []
+    others: dict[str, list[TreeStack]] = {}
     same = SameFrames()
     for ranks, found in groups:
         for thread in found.threads:
             # A group carries the threads of one of its ranks, so only for a lone rank is the GIL's holder known.
             with_gil = ranks if thread.holds_gil and len(ranks) == 1 else []
-            stack = Stack(ranks, same(thread.frames), found.source == "crash", with_gil)
-            kind = re.sub(r"^Thread-\d+", "Thread", thread.name)
-            (training if thread.role == "training" else others.setdefault(kind, [])).append(stack)
-    kinds = sorted(others, key=lambda kind: (not any(stack.with_gil for stack in others[kind]), kind))
+            stack = TreeStack(ranks, same(thread.frames), same.key(thread.frames), found.source == "crash", with_gil)
+            if thread.role == "training":
+                training.append(stack)
+            else:
+                others.setdefault(re.sub(r"^Thread-\d+", "Thread", thread.name), []).append(stack)
+    has_gil = {kind: any(stack.with_gil for stack in others[kind]) for kind in others}
+    kinds = sorted(others, key=lambda kind: (not has_gil[kind], kind))
     return {
         "finding": finding,
         "culprits": culprits,
         "lead": _lead(training, culprits),
         "tree": merge(training, culprits, MAX_TRAINING_FRAMES) if training else None,
         "others": [
-            (kind, merge(others[kind], culprits, MAX_OTHER_FRAMES), any(stack.with_gil for stack in others[kind]))
-            for kind in kinds[:MAX_OTHER_THREADS]
+            (kind, merge(others[kind], culprits, MAX_OTHER_FRAMES), has_gil[kind]) for kind in kinds[:MAX_OTHER_THREADS]
         ],
         "more_threads": len(kinds[MAX_OTHER_THREADS:]),
     }
 
 
-def _lead(training: list[Stack], culprits: set[int]) -> str:
+def _lead(training: list[TreeStack], culprits: set[int]) -> str:
     by_line: dict[str, list[int]] = {}
     for stack in training:
         by_line.setdefault(at(stack.frames), []).extend(stack.ranks)
@@ -106,3 +107,8 @@ def _threads(found: Stacks) -> list[dict[str, object]]:
         }
         for thread in found.threads
     ]
+
+
+_MENU = MenuEntry(Heading.CAUSE, "Stacks", "where each rank stands")
+_PAGE = Page("/stacks", "Stacks", stacks, Level.READ, _MENU, arguments=("raw",), most_ranks=None)
+ROUTES = [_PAGE, _PAGE.json_endpoint("/api/v1/stacks")]

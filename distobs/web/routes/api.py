@@ -8,9 +8,13 @@ from distobs.aggregator.incidents import saving
 from distobs.aggregator.overview import caveats, live_overview
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import RankState
+from distobs.protocol.wire import LINK_ROUTE
+from distobs.web.access import Level
 from distobs.web.context import CONTEXT
+from distobs.web.endpoint import Endpoint
 from distobs.web.query import Query
-from distobs.web.routes.script_pages import as_json
+from distobs.web.responses import as_json, download
+from distobs.web.routes.link import link
 
 
 async def healthz(request: web.Request) -> web.Response:
@@ -46,10 +50,11 @@ async def status(request: web.Request) -> web.Response:
 
 def _describe(state: RankState) -> dict[str, object]:
     ending = state.ending if not state.alive else None
+    living = "stopped" if state.stopped_for else "running"
     return {
         "rank": state.rank,
         "up": state.alive,
-        "state": "ended" if ending else "stopped" if state.stopped_for else "running",
+        "state": "ended" if ending else living,
         "host": state.host,
         "pid": state.pid,
         "steps": state.steps,
@@ -65,7 +70,8 @@ def _describe(state: RankState) -> dict[str, object]:
 
 
 async def ranks(request: web.Request) -> web.Response:
-    job, query = request.app[CONTEXT].job, Query(request.query, ("format", "ranks"))
+    job = request.app[CONTEXT].job
+    query = Query(request.query, ("format", "ranks"))
     query.choice("format", ("json",))
     snapshot = job.snapshot()
     lost = {rank for node in snapshot.lost for rank in node.ranks}
@@ -87,5 +93,16 @@ async def incident(request: web.Request) -> web.Response:
     snapshot.proven = context.watch.proven
     content = await saving.gather(context.job, snapshot, diagnose(snapshot))
     context.job.count_dump("incident", len(content))
-    headers = {"Content-Disposition": 'attachment; filename="incident.zip"'}
-    return web.Response(body=content, content_type="application/zip", headers=headers)
+    return download(content, "application/zip", "incident.zip")
+
+
+ROUTES = [
+    Endpoint("/healthz", healthz, Level.PROBE, quota=None, traced=False),
+    Endpoint("/readyz", readyz, Level.PROBE, quota=None, traced=False),
+    Endpoint("/api/v1/diagnosis", diagnosis, Level.READ),
+    Endpoint("/api/v1/overview", overview, Level.READ, polled=True),
+    Endpoint("/api/v1/status", status, Level.READ, polled=True),
+    Endpoint("/api/v1/ranks", ranks, Level.READ),
+    Endpoint("/api/v1/incident", incident, Level.READ, quota="bundles"),
+    Endpoint(LINK_ROUTE, link, Level.LINK, quota="links", traced=False),
+]

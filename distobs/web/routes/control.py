@@ -1,24 +1,50 @@
-"""What every route that changes the job needs."""
+"""What every route that changes a running job shares: its access level, its refusals and the reading of its body."""
 
 from __future__ import annotations
 
+from typing import TypeVar
+
+import msgspec
 from aiohttp import web
 
-from distobs.aggregator.control.coordinator import Coordinator, RefusedError
-from distobs.web.context import CONTEXT
+from distobs.aggregator.control.coordinator import RefusedError
+from distobs.web.access import Level
+from distobs.web.context import CONTEXT, Context, Handler
+from distobs.web.endpoint import Endpoint
+from distobs.web.pages.page import Page, ensure_coordinator
+
+Body = TypeVar("Body")
 
 
-def coordinator(request: web.Request) -> Coordinator:
-    context = request.app[CONTEXT]
-    job = context.job
-    if job.coordinator is None:
-        job.coordinator = Coordinator(job.fan_out, lambda line: context.say([line], [0]))
-    return job.coordinator
+def command(path: str, handler: Handler, form_of: Page | None = None) -> Endpoint:
+    """Declares a POST. If its handler raises RefusedError, the reason is a 400: as text, or on the form's page."""
+
+    async def serve(request: web.Request) -> web.StreamResponse:
+        ensure_coordinator(request)  # SHIM
+        try:
+            _check_is_aggregator(request.app[CONTEXT])
+            return await handler(request)
+        except RefusedError as error:
+            if form_of is None:
+                raise web.HTTPBadRequest(
+                    text=f"distobs: {error}\n".encode(errors="backslashreplace").decode()
+                ) from None
+            response = await form_of.serve(request, refusal=str(error))
+            response.set_status(400)
+            return response
+
+    return Endpoint(path, serve, Level.CONTROL, methods=("POST",), quota="commands")
 
 
-def check_is_aggregator(request: web.Request) -> None:
+def decode(body: bytes, kind: type[Body], example: str) -> Body:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RefusedError(f"send JSON like {example}: {error}") from None
+
+
+def _check_is_aggregator(context: Context) -> None:
     """An agent could reach its own ranks alone, and they would then differ from the others."""
-    context = request.app[CONTEXT]
     if context.job.partial:
         where = f"at {context.aggregator_url}" if context.aggregator_url else "which this agent is not connected to"
         raise RefusedError(f"only the aggregator, {where}, can change the job")

@@ -12,9 +12,11 @@ from aiohttp import web
 from distobs.aggregator.metrics import federation
 from distobs.export import prometheus
 from distobs.host.addresses import host_and_port
+from distobs.web.access import Level
 from distobs.web.context import CONTEXT
+from distobs.web.endpoint import Endpoint, Heading, MenuEntry
 from distobs.web.query import Query, rank_in_path
-from distobs.web.routes.script_pages import as_json
+from distobs.web.responses import as_json
 
 DEFAULT_TIMEOUT_SECONDS = 10.0
 LONGEST_FETCH_SECONDS = 5.0
@@ -23,7 +25,7 @@ STREAMED_BYTES = 4 << 20
 PARTS_PER_WRITE = 128
 MAX_STREAMED_BYTES = 400 << 20  # to all scrapers at once; the first is served at any size
 STREAM_SECONDS = 60.0
-_streams: list[int] = []  # their sizes
+_streams: list[int] = []  # their sizes; they share this process's memory, whichever job they are of
 
 
 def _timeout(request: web.Request) -> float:
@@ -35,14 +37,19 @@ def _timeout(request: web.Request) -> float:
     return min(LONGEST_FETCH_SECONDS, 0.7 * allowed) if allowed > 0 else LONGEST_FETCH_SECONDS
 
 
-async def _exposition(request: web.Request, parts: list[bytes], openmetrics: bool) -> web.StreamResponse:
+def _wants_openmetrics(request: web.Request) -> bool:
+    return prometheus.wants_openmetrics(request.headers.get("Accept", ""))
+
+
+async def _exposition(request: web.Request, parts: list[bytes]) -> web.StreamResponse:
     headers = {
-        "Content-Type": prometheus.OPENMETRICS if openmetrics else prometheus.CLASSIC,
+        "Content-Type": prometheus.OPENMETRICS if _wants_openmetrics(request) else prometheus.CLASSIC,
         "Vary": "Accept, Accept-Encoding",
     }
     if re.search(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", request.headers.get("Accept-Encoding", "")):
         headers["Content-Encoding"] = "gzip"
-    if (size := sum(map(len, parts))) > STREAMED_BYTES:
+    size = sum(map(len, parts))
+    if size > STREAMED_BYTES:
         return await _stream(request, parts, size, headers)
     body = b"".join(parts)
     return web.Response(body=gzip.compress(body, 1) if "Content-Encoding" in headers else body, headers=headers)
@@ -75,23 +82,28 @@ async def _stream(request: web.Request, parts: list[bytes], size: int, headers: 
 
 
 async def metrics(request: web.Request) -> web.StreamResponse:
-    context, query = request.app[CONTEXT], Query(request.query, ("level", "ranks"))
-    job, openmetrics = context.job, prometheus.wants_openmetrics(request.headers.get("Accept", ""))
-    rank, level = rank_in_path(request, job), query.choice("level", ("rank", "job"))
-    ranks = [rank] if rank is not None else [] if level == "job" else query.ranks(job) or job.all_ranks
+    context = request.app[CONTEXT]
+    job = context.job
+    query = Query(request.query, ("level", "ranks"))
+    rank = rank_in_path(request, job)
+    level = query.choice("level", ("rank", "job"))
     if rank is None:
+        ranks = [] if level == "job" else query.ranks(job) or job.all_ranks
         context.on_scrape()
-    return await _exposition(
-        request, await federation.federate(job, ranks, _timeout(request), openmetrics, rank is None), openmetrics
-    )
+    else:
+        ranks = [rank]
+    parts = await federation.federate(job, ranks, _timeout(request), _wants_openmetrics(request), rank is None)
+    return await _exposition(request, parts)
 
 
 async def node_metrics(request: web.Request) -> web.StreamResponse:
     Query(request.query, ())
-    context, openmetrics = request.app[CONTEXT], prometheus.wants_openmetrics(request.headers.get("Accept", ""))
+    context = request.app[CONTEXT]
     context.on_scrape()
-    parts = await federation.node_metrics(context.job, context.node_name, _timeout(request), openmetrics)
-    return await _exposition(request, parts, openmetrics)
+    parts = await federation.node_metrics(
+        context.job, context.node_name, _timeout(request), _wants_openmetrics(request)
+    )
+    return await _exposition(request, parts)
 
 
 async def service_discovery(request: web.Request) -> web.Response:
@@ -105,3 +117,11 @@ async def service_discovery(request: web.Request) -> web.Response:
     if request.app[CONTEXT].settings.tls_cert:
         labels["__scheme__"] = "https"
     return as_json([{"targets": [target], "labels": labels} for target in targets])
+
+
+_MENU = MenuEntry(Heading.CONTROL, "Metrics", "what Prometheus scrapes")
+ROUTES = [
+    Endpoint("/metrics", metrics, Level.METRICS, quota="scrapes", polled=True, per_rank=True, menu=_MENU),
+    Endpoint("/node/metrics", node_metrics, Level.METRICS, quota="scrapes", polled=True),
+    Endpoint("/sd", service_discovery, Level.METRICS, quota="scrapes", polled=True),
+]

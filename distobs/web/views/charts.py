@@ -10,7 +10,9 @@ from distobs.model.overview import Overview
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration
 
-WIDTH, HEIGHT, MARGIN = 240, 48, 4
+WIDTH = 240
+HEIGHT = 48
+MARGIN = 4
 Series = list[tuple[float, float]]  # age and value, oldest first
 
 
@@ -46,7 +48,8 @@ def charts(overview: Overview, snapshot: Snapshot) -> list[Chart]:
         own = [float(state.loss) for state in states if state.loss is not None]
         paces = [(0.0, typical[len(typical) // 2])] if typical else []
         losses = [(0.0, sum(own) / len(own))] if own else []
-        if paces and paces[0][1] and (samples := sum(s.samples / s.steps for s in states if s.steps)):
+        samples = sum(state.samples / state.steps for state in states if state.steps)
+        if paces and paces[0][1] and samples:
             rates = [(0.0, samples / paces[0][1])]
     return [
         _chart(Chart("Step time"), paces, duration, from_zero=True),
@@ -56,14 +59,17 @@ def charts(overview: Overview, snapshot: Snapshot) -> list[Chart]:
 
 
 def _chart(chart: Chart, series: Series, say: Callable[[float], str], from_zero: bool) -> Chart:
-    """Time runs up to the present, so the line of a job that has stopped ends short of the edge."""
+    """Fills the chart in. Time runs up to the present, so the line of a job that has stopped ends short of the edge."""
     if not series:
         return chart
-    chart.value, chart.bad = say(series[-1][1]), not math.isfinite(series[-1][1])
+    chart.value = say(series[-1][1])
+    chart.bad = not math.isfinite(series[-1][1])
     finite = [(age, value) for age, value in series if math.isfinite(value)]
-    if len(finite) < 2 or not (oldest := series[0][0]):
+    oldest = series[0][0]
+    if len(finite) < 2 or not oldest:
         return chart
-    least, most = min(value for _, value in finite), max(value for _, value in finite)
+    least = min(value for _, value in finite)
+    most = max(value for _, value in finite)
     low = 0.0 if from_zero else least
 
     def x(age: float) -> str:
@@ -74,7 +80,9 @@ def _chart(chart: Chart, series: Series, say: Callable[[float], str], from_zero:
         return f"{HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * share:.1f}"
 
     points = [f"{x(age)},{y(value)}" for age, value in finite]
-    chart.line, chart.last = "M" + " ".join(points), f"M{points[-1]}h0"
+    chart.line = "M" + " ".join(points)
+    chart.last = f"M{points[-1]}h0"
     chart.area = f"{chart.line}V{HEIGHT}H{x(finite[0][0])}Z"
-    chart.span, chart.extremes = duration(oldest), f"{say(least)} to {say(most)}"
+    chart.span = duration(oldest)
+    chart.extremes = f"{say(least)} to {say(most)}"
     return chart

@@ -17,15 +17,19 @@ Values = dict[int, float]
 
 def per_step(state: RankState, phase: str) -> float | None:
     if windows := state.windows[-RECENT_WINDOWS:]:
-        steps = seconds = 0.0
+        # One loop, since this runs for every rank of a large job at each refresh.
+        steps = 0.0
+        seconds = 0.0
         for window in windows:
-            steps, seconds = steps + window.steps, seconds + getattr(window, phase)
+            steps += window.steps
+            seconds += getattr(window, phase)
         return seconds / steps if steps else None
     return state.phase_seconds[phase] / state.steps if state.steps and phase in state.phase_seconds else None
 
 
 def _each(read: Callable[[RankState], float | None], states: Iterable[RankState]) -> Values:
-    return {state.rank: value for state in states if (value := read(state)) is not None}
+    values = {state.rank: read(state) for state in states}
+    return {rank: value for rank, value in values.items() if value is not None}
 
 
 def _waited_for(states: Iterable[RankState]) -> Values:
@@ -67,6 +71,6 @@ class Scale:
 
 def scale_of(name: str, values: Values, step_seconds: float) -> Scale:
     """It spans a quarter of the memory or of a step at least, so that noise does not look like a difference."""
-    low, high = min(values.values()), max(values.values())
+    low = min(values.values())
     least = (low if name == "memory" else step_seconds) / 4
-    return Scale(low, max(high - low, least, 1e-3) / LEVELS)
+    return Scale(low, max(max(values.values()) - low, least, 1e-3) / LEVELS)

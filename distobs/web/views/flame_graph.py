@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from distobs.diagnosis.wording import own_frames
 from distobs.model.snapshot import Frame, Frames
+from distobs.model.stacks import SameFrames
 from distobs.protocol.wire import Profile
-from distobs.web.views.same_frames import SameFrames
 
 MAX_BOXES = 500
 LEAST_SHARE = 0.004
@@ -20,7 +20,7 @@ _MOST_OF_THE_EXCESS = 0.7
 
 
 @dataclass
-class Side:
+class SampledRanks:
     """Some ranks' samples. Each rank weighs the same, however many samples it gave."""
 
     ranks: list[int]
@@ -42,8 +42,8 @@ class Box:
     excess: bool
 
 
-def side(profiles: dict[int, Profile], folded: bool, same: SameFrames) -> Side:
-    result = Side(sorted(profiles))
+def side(profiles: dict[int, Profile], collapsed: bool, same: SameFrames) -> SampledRanks:
+    result = SampledRanks(sorted(profiles))
     weights: dict[Frames, float] = defaultdict(float)
     for profile in profiles.values():
         total = sum(count for _, count in profile.stacks)
@@ -57,25 +57,25 @@ def side(profiles: dict[int, Profile], folded: bool, same: SameFrames) -> Side:
         for depth, frame in enumerate(dict.fromkeys(reversed(own))):
             result.lines[frame] += weight
             result.depths[frame] = depth
-        path = _folded(stack, own) if folded else stack[::-1]
+        path = _collapsed(stack, own) if collapsed else stack[::-1]
         for length in range(1, len(path) + 1):
             result.paths[path[:length]] += weight
     return result
 
 
-def _folded(stack: Frames, own: Frames) -> Frames:
+def _collapsed(stack: Frames, own: Frames) -> Frames:
     """Without the framework between the user's frames. Of what the last one called, the innermost function stays."""
     called = () if stack[0] == own[0] else (Frame(stack[0].file, 0, stack[0].function),)
     return (*reversed(own), *called)
 
 
-def exceeds(share: float, other_share: float, one: Side, other: Side) -> bool:
+def exceeds(share: float, other_share: float, one: SampledRanks, other: SampledRanks) -> bool:
     pooled = min(1.0, (share * one.samples + other_share * other.samples) / (one.samples + other.samples))
     error = math.sqrt(pooled * (1 - pooled) * (1 / one.samples + 1 / other.samples))
     return share - other_share >= max(LEAST_EXCESS, LEAST_ERRORS * error)
 
 
-def costlier_line(one: Side, other: Side) -> Frame | None:
+def costlier_line(one: SampledRanks, other: SampledRanks) -> Frame | None:
     """The innermost line that accounts for most of the time that one side spends and the other does not."""
     excess = {
         frame: share - other.lines.get(frame, 0)
@@ -83,19 +83,21 @@ def costlier_line(one: Side, other: Side) -> Frame | None:
         if exceeds(share, other.lines.get(frame, 0), one, other)
     }
     least = _MOST_OF_THE_EXCESS * max(excess.values(), default=0)
-    telling = (frame for frame in excess if excess[frame] >= least)
-    return max(telling, key=lambda frame: (one.depths[frame], excess[frame]), default=None)
+    largest = (frame for frame in excess if excess[frame] >= least)
+    return max(largest, key=lambda frame: (one.depths[frame], excess[frame]), default=None)
 
 
-def boxes(one: Side, other: Side | None) -> list[Box]:
+def boxes(one: SampledRanks, other: SampledRanks | None) -> list[Box]:
     """Callers before callees, and neighbours in the order of the source, so that two graphs can be compared."""
     wide = (path for path, share in one.paths.items() if share >= LEAST_SHARE)
     kept = sorted(wide, key=lambda path: (-one.paths[path], len(path)))[:MAX_BOXES]
     free: dict[Frames, float] = {(): 0.0}  # where each box's next callee starts
     result = []
     for path in sorted(kept, key=lambda path: [(frame.file, frame.line, frame.function, frame.text) for frame in path]):
-        share, theirs = one.paths[path], other.paths.get(path, 0.0) if other else None
-        free[path] = start = free[path[:-1]]
+        share = one.paths[path]
+        theirs = other.paths.get(path, 0.0) if other else None
+        start = free[path[:-1]]
+        free[path] = start
         free[path[:-1]] += share
         excess = other is not None and exceeds(share, theirs or 0.0, one, other)
         result.append(Box(path[-1], len(path) - 1, start, share, theirs, path[-1] in one.lines, excess))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from distobs.agent.node import group_stacks
 from distobs.aggregator.overview import overview
 from distobs.model.findings import Diagnosis
 from distobs.model.snapshot import Snapshot
+from distobs.model.stacks import group_stacks
 from distobs.web import rendering
 from distobs.web.views import rank_view
 from distobs.web.views.charts import charts
@@ -20,10 +20,11 @@ def incident_page(diagnosis: Diagnosis, snapshot: Snapshot | None, source: str) 
     values: dict[str, object] = {"verdict": diagnosis, "source": source, "snapshot": snapshot}
     detailed: list[int] = []
     if snapshot is not None:
-        glance, detailed = overview(diagnosis, snapshot), _most_telling(diagnosis, snapshot)
+        glance = overview(diagnosis, snapshot)
+        detailed = _most_relevant(diagnosis, snapshot)
         named = {rank for finding in diagnosis.findings for rank in finding.ranks}
-        stacks = group_stacks([([rank], each.stacks) for rank, each in snapshot.details.items() if each.stacks])
-        stacks.sort(key=lambda group: named.isdisjoint(group[0]))
+        stacks = group_stacks({rank: each.stacks for rank, each in snapshot.details.items()})
+        stacks.sort(key=lambda group: named.isdisjoint(group.ranks))
         values |= {
             "overview": glance,
             "map": rank_map(glance, snapshot),
@@ -37,7 +38,7 @@ def incident_page(diagnosis: Diagnosis, snapshot: Snapshot | None, source: str) 
     )
 
 
-def _most_telling(diagnosis: Diagnosis, snapshot: Snapshot) -> list[int]:
+def _most_relevant(diagnosis: Diagnosis, snapshot: Snapshot) -> list[int]:
     ranks = [
         rank
         for finding in diagnosis.findings

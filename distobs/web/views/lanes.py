@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from distobs.diagnosis.analysis.view import Issued, View, sides
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS, WaitGraph
 from distobs.diagnosis.wording import name_op, own_frames, step_of
+from distobs.model.channel_names import any_source_channel, channel_name
 from distobs.model.snapshot import Frames
+from distobs.model.stacks import SameFrames
 from distobs.web.views.rank_view import say_tensor
-from distobs.web.views.same_frames import SameFrames
 
 MAX_ROWS = 10
 MAX_COLUMNS = 5
@@ -30,7 +31,7 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Cell:
+class LaneCell:
     state: str  # completed, passed, issued, incomplete, waiting, ended, not_issued, forgotten or unknown
     op: str = ""
     tensor: str = ""
@@ -39,16 +40,16 @@ class Cell:
 
 
 @dataclass
-class Column:
+class LaneColumn:
     ranks: list[int]
     culprit: bool
     condition: str  # ended, stopped, or nothing
     issued: tuple[int, int] | None  # the least and the most that one of its ranks has issued
-    cells: list[Cell]
+    cells: list[LaneCell]
 
 
 @dataclass
-class Table:
+class LaneTable:
     kind: str
     group: str
     label: str
@@ -57,8 +58,8 @@ class Table:
     mark: int | None
     diverges: bool
     rows: list[int]
-    columns: list[Column]
-    left_out: list[int]  # ranks for whose columns there is no room
+    columns: list[LaneColumn]
+    left_out: list[int]  # ranks whose columns are not drawn
 
 
 def find_lanes(view: View) -> dict[tuple[int, str], Lane]:
@@ -70,7 +71,8 @@ def find_lanes(view: View) -> dict[tuple[int, str], Lane]:
             group = view.ranks[rank].groups.get(channel.group)
             label = group.label if group else ""
             if channel.kind in ("send", "recv"):
-                sender, receiver = (rank, channel.peer) if channel.kind == "send" else (channel.peer, rank)
+                sender = rank if channel.kind == "send" else channel.peer
+                receiver = channel.peer if channel.kind == "send" else rank
                 key: Hashable = (channel.group, sender, receiver, channel.tag)
                 if key not in lanes:
                     channels = _pair(channel.group, sender, receiver, channel.tag) or {rank: name}
@@ -87,7 +89,7 @@ def find_lanes(view: View) -> dict[tuple[int, str], Lane]:
 def _pair(group: str, sender: int | None, receiver: int | None, tag: int) -> dict[int, str]:
     if sender is None or receiver is None:
         return {}
-    return {sender: f"{group} send {receiver} {tag}", receiver: f"{group} recv {sender} {tag}"}
+    return {sender: channel_name(group, "send", receiver, tag), receiver: channel_name(group, "recv", sender, tag)}
 
 
 def _comparable(view: View, rank: int, name: str) -> list[int]:
@@ -101,7 +103,7 @@ def _comparable(view: View, rank: int, name: str) -> list[int]:
     return sorted({rank, *filter(agrees, view.members(rank, name))})
 
 
-def line_up(view: View, graph: WaitGraph, lane: Lane, ranks: list[int], culprits: Set[int]) -> Table:
+def line_up(view: View, graph: WaitGraph, lane: Lane, ranks: list[int], culprits: Set[int]) -> LaneTable:
     counts = {rank: view.count(rank, lane.channels[rank]) for rank in ranks if view.sees(rank)}
     if lane.mark is not None:
         newest = max(counts.values(), default=0)
@@ -117,17 +119,17 @@ def line_up(view: View, graph: WaitGraph, lane: Lane, ranks: list[int], culprits
     if lane.kind == "pair":
         parts.sort(key=lambda part: ranks.index(part[0]))
     else:
-        # The largest part stays even where there is little room: it shows what is usual.
+        # The largest part always stays: it shows what is usual.
         odd = sorted(parts[1:], key=lambda part: (part[0] not in culprits, len(part)))
         parts = sorted([*odd[: MAX_COLUMNS - 1], parts[0]], key=lambda part: (part[0] not in culprits, len(part), part))
     columns = []
     for part in parts:
         known = [counts[rank] for rank in part if rank in counts]
         issued = (min(known), max(known)) if known else None
-        columns.append(Column(part, part[0] in culprits, _condition(view, part[0]), issued, list(cells[part[0]])))
+        columns.append(LaneColumn(part, part[0] in culprits, _condition(view, part[0]), issued, list(cells[part[0]])))
     left_out = sorted(set(ranks).difference(*parts))
     members = list(lane.channels)
-    return Table(
+    return LaneTable(
         lane.kind, lane.group, lane.label, lane.tag, members, lane.mark, lane.diverges, rows, columns, left_out
     )
 
@@ -144,40 +146,46 @@ def _last_row(view: View, graph: WaitGraph, lane: Lane, counts: dict[int, int]) 
 
 def _condition(view: View, rank: int) -> str:
     state = view.ranks.get(rank)
-    return "" if state is None else "ended" if not state.alive else "stopped" if state.stopped_for else ""
+    if state is not None and not state.alive:
+        return "ended"
+    return "stopped" if state is not None and state.stopped_for else ""
 
 
-def _cell(view: View, graph: WaitGraph, rank: int, channel: str, seq: int, same: SameFrames) -> Cell:
+def _cell(view: View, graph: WaitGraph, rank: int, channel: str, seq: int, same: SameFrames) -> LaneCell:
     state = _state(view, graph, rank, channel, seq)
     if state in ("unknown", "not_issued", "forgotten"):
-        return Cell(state)
+        return LaneCell(state)
     issued = view.stream(rank, channel)[seq]
-    op, call = issued.op, issued.call
+    call = issued.call
     root = f", root {call.peer}" if call.peer is not None and call.op not in ("send", "recv") else ""
     frames = same(own_frames(call.frames)[:MAX_SITE_FRAMES])
-    return Cell(state, name_op(issued), say_tensor(op) + root, step_of(issued), frames)
+    return LaneCell(state, name_op(issued), say_tensor(issued.op) + root, step_of(issued), frames)
 
 
 def _state(view: View, graph: WaitGraph, rank: int, channel: str, seq: int) -> str:
     if not view.sees(rank):
         return "unknown"
     if seq > view.count(rank, channel):
-        group, _, rest = channel.partition(" ")
-        taken_by_any = rest.startswith("recv ") and view.count(rank, f"{group} recv")
-        return "unknown" if taken_by_any else "not_issued"
-    if (issued := view.stream(rank, channel).get(seq)) is None:
+        any_source = any_source_channel(channel)
+        return "unknown" if any_source and view.count(rank, any_source) else "not_issued"
+    issued = view.stream(rank, channel).get(seq)
+    if issued is None:
         return "forgotten" if rank in view.snapshot.details else "unknown"
     return _progress(view, graph, issued)
 
 
 def _progress(view: View, graph: WaitGraph, issued: Issued) -> str:
     """Only a flight recorder proves completion. On the CPU the most that is known is that the rank went on."""
-    rank, op, call = issued.rank, issued.op, issued.call
-    state, wait = view.ranks[rank], graph.waits.get(rank)
+    rank = issued.rank
+    op = issued.op
+    call = issued.call
+    state = view.ranks[rank]
+    wait = graph.waits.get(rank)
     if (wait and wait.issued is issued) or (not op.on_device and state.waiting == (call.channel, op.seq)):
         return "waiting" if state.alive else "ended"
     if op.on_device:
-        channel, unfinished = view.channel(issued), view.snapshot.details[rank].incomplete or {}
+        channel = view.channel(issued)
+        unfinished = view.snapshot.details[rank].incomplete or {}
         if channel and channel.group in unfinished:
             return "incomplete" if op.seq > channel.issued - unfinished.get(call.channel, 0) else "completed"
         return "incomplete" if op.reached is False else "issued"

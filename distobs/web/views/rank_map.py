@@ -33,7 +33,7 @@ _URGENCY = {letter: place for place, letter in enumerate(STATE_NAMES)}
 Block = tuple[str, list[int]]  # a host, and its ranks
 
 
-class Cell(NamedTuple):
+class MapCell(NamedTuple):
     rank: int
     look: str  # CSS classes
     text: str
@@ -49,8 +49,8 @@ class RankMap:
     values: Values
     scale: Scale | None
     density: str = "tiles"  # or labelled, dense or merged
-    blocks: list[tuple[str, list[Cell]]] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)  # the most telling ranks, in that order
+    blocks: list[tuple[str, list[MapCell]]] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # the most relevant ranks, in that order
 
     @property
     def legend(self) -> list[tuple[str, str, int]]:
@@ -58,7 +58,7 @@ class RankMap:
         return [(CLASSES[letter], name, counts[letter]) for letter, name in STATE_NAMES.items() if counts[letter]]
 
     @property
-    def standing_out(self) -> list[Cell]:
+    def standing_out(self) -> list[MapCell]:
         """Those that would be hard to find among thousands."""
         if self.scale:
             odd = [r for r in self.rows if r in self.values and self.scale.level(self.values[r]) > 2]
@@ -66,21 +66,24 @@ class RankMap:
             odd = [r for r in self.rows if _URGENCY[self.states[r]] < _URGENCY[model.WAITING]]
         return [self.cell(rank) for rank in odd[:MOST_STANDING_OUT]]
 
-    def cell(self, rank: int) -> Cell:
+    def cell(self, rank: int) -> MapCell:
         letter = self.states[rank]
         if self.figure == "state":
-            return Cell(rank, CLASSES[letter], STATE_NAMES[letter], self.hosts[rank])
+            return MapCell(rank, CLASSES[letter], STATE_NAMES[letter], self.hosts[rank])
         mark = " m" if letter == model.NAMED else ""
-        if self.scale is None or (value := self.values.get(rank)) is None:
-            return Cell(rank, f"u{mark}", "not known", self.hosts[rank])
-        return Cell(rank, f"l{self.scale.level(value)}{mark}", FIGURES[self.figure].say(value), self.hosts[rank])
+        value = self.values.get(rank)
+        if self.scale is None or value is None:
+            return MapCell(rank, f"u{mark}", "not known", self.hosts[rank])
+        return MapCell(rank, f"l{self.scale.level(value)}{mark}", FIGURES[self.figure].say(value), self.hosts[rank])
 
     def urgency(self, rank: int) -> float:
         return _URGENCY[self.states[rank]] if self.figure == "state" else -self.values.get(rank, -math.inf)
 
 
 def rank_map(overview: Overview, snapshot: Snapshot, figure: str = "state", only: list[int] | None = None) -> RankMap:
-    wanted, states, hosts = set(only or ()), {}, {}
+    wanted = set(only or ())
+    states: dict[int, str] = {}
+    hosts: dict[int, str] = {}
     nodes: list[Block] = []
     for node in overview.nodes:
         own = dict(zip(from_runs(node.ranks), node.states, strict=True))
@@ -97,7 +100,8 @@ def rank_map(overview: Overview, snapshot: Snapshot, figure: str = "state", only
     result = RankMap(states, hosts, figure, values, scale)
     result.rows = sorted(states, key=result.urgency)[:MOST_ROWS]
     if len(states) > MOST_LABELLED or len(nodes) > MOST_LABELLED_NODES:
-        nodes = [(h, ranks[at : at + RANKS_PER_BLOCK]) for h, ranks in nodes for at in _starts(ranks, RANKS_PER_BLOCK)]
+        size = RANKS_PER_BLOCK
+        nodes = [(host, ranks[at : at + size]) for host, ranks in nodes for at in range(0, len(ranks), size)]
         result.density = "dense" if len(states) <= MOST_CELLS and len(nodes) <= MOST_BLOCKS else "merged"
     elif len(states) > MOST_TILES:
         result.density = "labelled"
@@ -108,14 +112,11 @@ def rank_map(overview: Overview, snapshot: Snapshot, figure: str = "state", only
     return result
 
 
-def _starts(items: list[int] | list[Block], length: int) -> range:
-    return range(0, len(items), length)
-
-
-def _merged(result: RankMap, nodes: list[Block]) -> list[Cell]:
-    """A cell for each node, or for a few, that shows its most telling rank."""
-    cells, length = [], math.ceil(len(nodes) / MOST_MERGED)
-    for at in _starts(nodes, length):
+def _merged(result: RankMap, nodes: list[Block]) -> list[MapCell]:
+    """A cell for each node, or for a few, that shows its most relevant rank."""
+    cells = []
+    length = math.ceil(len(nodes) / MOST_MERGED)
+    for at in range(0, len(nodes), length):
         ranks = [rank for _, own in nodes[at : at + length] for rank in own]
         cell = result.cell(min(ranks, key=result.urgency))
         if result.scale and not cell.look.endswith(" m") and any(result.states[r] == model.NAMED for r in ranks):

@@ -66,7 +66,8 @@ def figures(state: RankState) -> dict[str, str]:
 
 
 def say_tensor(op: Op) -> str:
-    return op.dtype and op.dtype + (op.shape or (f"[{op.elements}]" if op.elements >= 0 else ""))
+    count = f"[{op.elements}]" if op.elements >= 0 else ""
+    return op.dtype + (op.shape or count) if op.dtype else ""
 
 
 @dataclass
@@ -83,14 +84,16 @@ class Operation:
 
 def last_operations(state: RankState, detail: RankDetail) -> list[Operation]:
     """The newest first; also the one that it waits for, however old."""
-    unfinished, rows = Counter(detail.incomplete), []
+    unfinished = Counter(detail.incomplete)
+    rows = []
     for place, op in enumerate(reversed(detail.ops)):
         call = detail.calls[op.call]
         note = "unfinished" if unfinished[call.channel] > 0 else ""
         note = "waiting" if state.waiting == (call.channel, op.seq) else note
         unfinished[call.channel] -= 1
         if place < MOST_OPERATIONS or note == "waiting" or (note and not unfinished[call.channel]):
-            issued, channel = Issued(state.rank, op, call), state.channels.get(call.channel)
+            issued = Issued(state.rank, op, call)
+            channel = state.channels.get(call.channel)
             where = next(iter(own_frames(call.frames)), None)
             group = channel.group if channel else call.channel
             rows.append(Operation(name_op(issued), group, op.seq, step_of(issued), say_tensor(op), where, op.age, note))

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
 
 from distobs.diagnosis.analysis.view import sides
+from distobs.model.channel_names import torch_name_of
+from distobs.model.flight_recorder import ListedEntry, list_entries, omits_finished
 from distobs.model.ranks import format_ranks, from_runs
-from distobs.web.pages.page import Asking, Result, by_rank, split
-from distobs.web.pages.torch_sources.handlers import documents, parsed
+from distobs.web.access import Level
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult
+from distobs.web.pages.torch_sources.handlers import fetch_documents, show_documents, show_texts
 from distobs.web.query import bad
 
 ONLY_ACTIVE = "onlyactive=true"
@@ -16,112 +21,146 @@ RECENT_PER_GROUP = 50
 MAX_PER_GROUP = 200
 # Each rank's own input may rightly differ in these.
 _UNEVEN = ("all_to_all", "scatter", "gather", "barrier", "coalesced")
-Entry = dict[str, Any]
+Entries = dict[int, dict[int, ListedEntry]]  # by sequence number, then by rank
 
 
-def _backend(asking: Asking) -> str:
-    """The query that chooses a back end's recorder."""
-    name = asking.query.text("backend") or "gloo"
+@dataclass
+class RecorderCall:
+    ranks: list[int]
+    op: str
+    input: str
+
+
+@dataclass
+class RecorderRow:
+    seq: int
+    state: str
+    calls: list[RecorderCall]
+    pending: list[int]
+    missing: list[int]
+
+
+@dataclass
+class RecorderTable:
+    name: str
+    description: str
+    ranks: list[int]
+    collectives: list[RecorderRow] = field(default_factory=list)
+
+
+def _query(request: PageRequest, handler: str) -> str:
+    """c10d's handlers take a back end. The others are asked only for what is unfinished."""
+    if handler not in ("fr_trace_json", "fr_dump_file"):
+        return ONLY_ACTIVE
+    name = request.query.text("backend") or "gloo"
     if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
         raise bad("backend", "it must be a back end's name, such as gloo")
     return f"backend={name}"
 
 
-async def backend_tables(asking: Asking) -> Result:
-    return await tables("fr_trace_json", _backend(asking), asking)
+async def _raw(handler: str, request: PageRequest) -> PageResult:
+    return show_documents(request, await fetch_documents(request, handler, _query(request, handler)))
 
 
-async def backend_documents(asking: Asking) -> Result:
-    return await documents("fr_trace_json", _backend(asking), asking)
-
-
-async def dump_file(asking: Asking) -> Result:
+async def _dump_file(request: PageRequest) -> PageResult:
     """Each rank writes its recorder to a file on its own node, where `TORCH_FR_DUMP_TEMP_FILE` says."""
-    answers = await asking.job.fan_out.handler("fr_dump_file", asking.ranks, asking.timeout, _backend(asking))
-    good, failures = split(answers)
-    texts = {rank: answer.text for rank, answer in good.items()}
-    return Result("texts.html", {"ranks": texts}, lambda: by_rank(texts), asking.ranks, failures, {"texts": texts})
+    return await show_texts(request, "fr_dump_file", _query(request, "fr_dump_file"), "texts.html")
 
 
-async def tables(handler: str, query: str, asking: Asking) -> Result:
-    dumps, failures = parsed(await asking.job.fan_out.handler(handler, asking.ranks, asking.timeout, query))
-    states = asking.job.snapshot().ranks
-    groups: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
+async def _tables(handler: str, request: PageRequest) -> PageResult:
+    query = _query(request, handler)
+    dumps, failures = await fetch_documents(request, handler, query)
+    states = request.job.snapshot().ranks
+    tables: dict[tuple[object, ...], RecorderTable] = {}
+    entries: dict[tuple[object, ...], Entries] = {}
     transfers = []
     for rank, dump in dumps.items():
         # The recorder's own list of members is unusable on gloo, so they come from the probe.
-        known = (
-            {name.partition("#")[0]: from_runs(group.members) for name, group in states[rank].groups.items()}
-            if rank in states
-            else {}
-        )
-        for entry in dump.get("entries", ()):
-            name, description = entry["process_group"][:2]
-            members = known.get(name, [])
-            key = (name, tuple(members[:2]))
-            group = groups.setdefault(key, {"name": name, "description": description, "ranks": members, "entries": {}})
-            if not entry.get("is_p2p"):
-                group["entries"].setdefault(entry["collective_seq_id"], {})[rank] = entry
-            elif not entry.get("retired"):
-                transfers.append({"rank": rank, "group": name, "op": entry["profiling_name"], "input": _input(entry)})
+        groups = states[rank].groups if rank in states else {}
+        known = {torch_name_of(name): from_runs(group.members) for name, group in groups.items()}
+        for entry in list_entries(dump):
+            members = known.get(entry.group, [])
+            key = (entry.group, *members[:2])
+            tables.setdefault(key, RecorderTable(entry.group, entry.group_description, members))
+            if not entry.is_transfer:
+                entries.setdefault(key, {}).setdefault(entry.seq, {})[rank] = entry
+            elif not entry.retired:
+                transfers.append({"rank": rank, "group": entry.group, "op": entry.name, "input": entry.input})
     # With only unfinished entries at hand, a rank that lacks one may just as well have finished it.
-    whole = {rank for rank, dump in dumps.items() if query != ONLY_ACTIVE and not _omits_the_finished(dump)}
-    for group in groups.values():
-        expected = [rank for rank in group["ranks"] if rank in whole]
-        group["collectives"] = _rows(group.pop("entries"), expected)
-    data = {"groups": list(groups.values()), "transfers": transfers}
-    return Result("flight_recorder.html", data, lambda: _text(data), asking.ranks, failures)
+    whole = {rank for rank, dump in dumps.items() if query != ONLY_ACTIVE and not omits_finished(dump)}
+    for key, table in tables.items():
+        table.collectives = _rows(entries.get(key, {}), [rank for rank in table.ranks if rank in whole])
+    listed = list(tables.values())
+    data = {"groups": listed, "transfers": transfers}
+    return PageResult("flight_recorder.html", data, request.ranks, failures, text=lambda: _text(listed, transfers))
 
 
-def _omits_the_finished(dump: dict[str, Any]) -> bool:
-    finished_some = any(
-        int(each.get("last_completed_collective", 0)) > 0 for each in dump.get("pg_status", {}).values()
-    )
-    return finished_some and not any(entry.get("retired") for entry in dump.get("entries", ()))
+def _form(entry: ListedEntry) -> object:
+    return entry.name, "" if any(part in entry.name for part in _UNEVEN) else entry.input
 
 
-def _input(entry: Entry) -> str:
-    return ", ".join(
-        f"{dtype}{sizes}"
-        for dtype, sizes in zip(entry.get("input_dtypes", ()), entry.get("input_sizes", ()), strict=False)
-    )[:200]
-
-
-def _rows(entries: dict[int, dict[int, Entry]], members: list[int]) -> list[dict[str, Any]]:
+def _rows(entries: Entries, members: list[int]) -> list[RecorderRow]:
     """The newest first: the recent ones, and any older one that did not go well."""
     latest = {rank: seq for seq in sorted(entries) for rank in entries[seq]}
     rows = []
     for age, seq in enumerate(sorted(entries, reverse=True)):
         issued = entries[seq]
-
-        def form(rank: int, issued: dict[int, Entry] = issued) -> tuple[str, str]:
-            name = issued[rank]["profiling_name"]
-            return name, "" if any(part in name for part in _UNEVEN) else _input(issued[rank])
-
-        parts = sides(issued, form)
-        pending = sorted(rank for rank, entry in issued.items() if not entry.get("retired"))
+        signatures = {rank: _form(entry) for rank, entry in issued.items()}
+        calls = [
+            RecorderCall(part, issued[part[0]].name, issued[part[0]].input) for part in sides(issued, signatures.get)
+        ]
+        pending = sorted(rank for rank, entry in issued.items() if not entry.retired)
         missing = [rank for rank in members if latest.get(rank, 0) < seq]
-        state = "mismatch" if len(parts) > 1 else "in flight" if pending or missing else "completed"
-        if age < RECENT_PER_GROUP or state != "completed":
-            calls = [
-                {"ranks": part, "op": issued[part[0]]["profiling_name"], "input": _input(issued[part[0]])}
-                for part in parts
-            ]
-            rows.append({"seq": seq, "state": state, "calls": calls, "pending": pending, "missing": missing})
+        if len(calls) > 1:
+            rows.append(RecorderRow(seq, "mismatch", calls, pending, missing))
+        elif pending or missing:
+            rows.append(RecorderRow(seq, "in flight", calls, pending, missing))
+        elif age < RECENT_PER_GROUP:
+            rows.append(RecorderRow(seq, "completed", calls, pending, missing))
     return rows if len(rows) <= MAX_PER_GROUP else rows[: MAX_PER_GROUP // 2] + rows[-MAX_PER_GROUP // 2 :]
 
 
-def _text(data: dict[str, Any]) -> str:
+def _text(tables: list[RecorderTable], transfers: list[dict[str, object]]) -> str:
     lines = []
-    for group in data["groups"]:
+    for table in tables:
         lines.append(
-            f"=== Group {group['name']} ({group['description']}), ranks {format_ranks(group['ranks']) or 'unknown'} ==="
+            f"=== Group {table.name} ({table.description}), ranks {format_ranks(table.ranks) or 'unknown'} ==="
         )
-        for row in group["collectives"]:
-            calls = "; ".join(f"{call['op']} {call['input']} on {format_ranks(call['ranks'])}" for call in row["calls"])
-            missing = f"; not issued by {format_ranks(row['missing'])}" if row["missing"] else ""
-            lines.append(f"{row['seq']:>8}  {row['state']:<9}  {calls}{missing}")
-    lines += [
-        f"rank {each['rank']}: {each['op']} {each['input']} in group {each['group']}" for each in data["transfers"]
-    ]
+        for row in table.collectives:
+            calls = "; ".join(f"{call.op} {call.input} on {format_ranks(call.ranks)}" for call in row.calls)
+            missing = f"; not issued by {format_ranks(row.missing)}" if row.missing else ""
+            lines.append(f"{row.seq:>8}  {row.state:<9}  {calls}{missing}")
+    lines += [f"rank {each['rank']}: {each['op']} {each['input']} in group {each['group']}" for each in transfers]
     return "\n".join(lines or ["No operation is on record."]) + "\n"
+
+
+def _pages(path: str, title: str, handler: str, label: str, purpose: str, *arguments: str) -> list[Page]:
+    """A recorder's page, and the one that shows its documents as they are."""
+    menu = MenuEntry(Heading.TORCH, label, purpose)
+    return [
+        Page(path, title, partial(_tables, handler), Level.READ, menu, arguments=arguments),
+        Page(f"{path}_json", f"{title}, raw", partial(_raw, handler), Level.READ, arguments=arguments),
+    ]
+
+
+ROUTES = [
+    *_pages("/fr_trace", "Flight recorder", "fr_trace_json", "Flight recorder", "of gloo", "backend"),
+    *_pages("/fr_trace_nccl", "NCCL flight recorder", "dump_nccl_trace_json", "NCCL", "its flight recorder"),
+    *_pages(
+        "/torchcomms_fr_trace",
+        "TorchComms flight recorder",
+        "torchcomms_fr_trace_json",
+        "TorchComms",
+        "its flight recorder",
+    ),
+    Page(
+        path="/fr_dump_file",
+        title="Flight recorder, written to files",
+        build=_dump_file,
+        level=Level.PROFILE,
+        menu=MenuEntry(Heading.TORCH, "Dump to files", "each rank writes its flight recorder"),
+        arguments=("backend",),
+        most_ranks=None,
+        json_link=False,
+    ),
+]

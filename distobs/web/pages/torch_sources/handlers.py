@@ -1,30 +1,36 @@
-"""Pages that show what one handler says on each rank."""
+"""What these pages share: calling one worker handler on each rank, and showing its answers."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from distobs.protocol.wire import Answer
-from distobs.web.pages.page import Asking, Result, by_rank, split
+from distobs.web.pages.page import PageRequest, PageResult, by_rank
 
 MAX_SHOWN_CHARACTERS = 200_000
 
 
-def parsed(answers: dict[int, Answer]) -> tuple[dict[int, Any], dict[int, Answer]]:
-    good, failures = split(answers)
+class Documents(NamedTuple):
+    by_rank: dict[int, Any]  # JSON, in whatever shape the handler gave it
+    failures: dict[int, Answer]
+
+
+def split(answers: dict[int, Answer]) -> tuple[dict[int, Answer], dict[int, Answer]]:  # SHIM
+    failures = {rank: answer for rank, answer in answers.items() if answer.reason}
+    return {rank: answer for rank, answer in answers.items() if rank not in failures}, failures
+
+
+async def fetch_documents(request: PageRequest, handler: str, query: str = "") -> Documents:
+    good, failures = split(await request.job.fan_out.handler(handler, request.ranks, request.timeout, query))
     found = {}
     for rank, answer in good.items():
         try:
             found[rank] = msgspec.json.decode(answer.body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             failures[rank] = Answer.failure("error", f"its answer is not JSON: {error}")
-    return found, failures
-
-
-def _pretty(document: Any) -> str:
-    return msgspec.json.format(msgspec.json.encode(document)).decode()
+    return Documents(found, failures)
 
 
 def _shortened(text: str) -> str:
@@ -34,25 +40,15 @@ def _shortened(text: str) -> str:
     return f"{text[:half]}\n\n[{len(text) - 2 * half:,} characters left out; the JSON has them all]\n\n{text[-half:]}"
 
 
-async def documents(handler: str, query: str, asking: Asking) -> Result:
-    found, failures = parsed(await asking.job.fan_out.handler(handler, asking.ranks, asking.timeout, query))
-    texts = {rank: _pretty(document) for rank, document in found.items()}
+def show_documents(request: PageRequest, documents: Documents, template: str = "texts.html") -> PageResult:
+    found, failures = documents
+    texts = {rank: msgspec.json.format(msgspec.json.encode(document)).decode() for rank, document in found.items()}
     shown = {"texts": {rank: _shortened(text) for rank, text in texts.items()}}
-    return Result("texts.html", {"ranks": found}, lambda: by_rank(texts), asking.ranks, failures, shown)
+    return PageResult(template, {"ranks": found}, request.ranks, failures, shown, lambda: by_rank(texts))
 
 
-async def wait_counters(asking: Asking) -> Result:
-    result = await documents("wait_counter_values", "", asking)
-    result.template = "wait_counters.html"
-    return result
-
-
-async def pyspy(asking: Asking) -> Result:
-    asking.query.flag("nonblocking")  # accepted as torch does; only `native` ever pauses a rank
-    options = {name: asking.query.flag(name) for name in ("native", "subprocesses")}
-    query = "&".join(f"{name}=1" for name, wanted in options.items() if wanted)
-    good, failures = split(await asking.job.fan_out.handler("pyspy_dump", asking.ranks, asking.timeout, query))
+async def show_texts(request: PageRequest, handler: str, query: str, template: str, **shown: object) -> PageResult:
+    good, failures = split(await request.job.fan_out.handler(handler, request.ranks, request.timeout, query))
     texts = {rank: answer.text for rank, answer in good.items()}
-    return Result(
-        "pyspy.html", {"ranks": texts}, lambda: by_rank(texts), asking.ranks, failures, {"texts": texts, **options}
-    )
+    shown["texts"] = texts
+    return PageResult(template, {"ranks": texts}, request.ranks, failures, shown, lambda: by_rank(texts))

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from distobs.protocol.wire import Answer
-from distobs.web.pages.page import Asking, Result
+from distobs.web.access import Level
+from distobs.web.endpoint import Heading, MenuEntry
+from distobs.web.pages.page import Page, PageRequest, PageResult
 
 
-async def store(asking: Asking) -> Result:
-    fetched = await asking.job.fan_out.fetch("store", asking.ranks, asking.timeout)
-    rows, failures = next(iter(fetched.results), None), fetched.failures
+async def store(request: PageRequest) -> PageResult:
+    fetched = await request.job.fan_out.fetch("store", request.ranks, request.timeout)
+    rows = next(iter(fetched.results), None)
+    failures = fetched.failures
     keys = dict(rows) if isinstance(rows, list) else {}
     if not isinstance(rows, list) and not failures:
-        failures = dict.fromkeys(asking.ranks, Answer.failure("absent", rows or "the job has no TCPStore"))
-    return Result(
-        "store.html",
-        {"keys": keys},
-        lambda: "".join(f"{key}: {value}\n" for key, value in keys.items()),
-        asking.ranks,
-        failures,
+        failures = dict.fromkeys(request.ranks, Answer.failure("absent", rows or "the job has no TCPStore"))
+    text = "".join(f"{key}: {value}\n" for key, value in keys.items())
+    return PageResult("store.html", {"keys": keys}, request.ranks, failures, text=lambda: text)
+
+
+ROUTES = [
+    Page(
+        path="/tcpstore",
+        title="TCPStore",
+        build=store,
+        level=Level.READ,
+        menu=MenuEntry(Heading.TORCH, "TCPStore", "the store's keys"),
+        most_ranks=1,
     )
+]
