@@ -1,4 +1,7 @@
-"""A drop-in for `torch.distributed.debug`: change the import, and nothing else."""
+"""A drop-in for `torch.distributed.debug`: change the import, and nothing else.
+
+It runs in the script's own thread, and owns the process in which the script's DebugHandlers run.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ import math
 import multiprocessing
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import Any, Literal
 
 from distobs import config
@@ -23,6 +28,7 @@ from distobs.debug._frontend import (
 from distobs.probe.log import warn
 from distobs.probe.session import session
 from distobs.probe.shm.recorder import recorder
+from distobs.protocol import slots
 
 __all__ = [
     "DebugHandler",
@@ -39,7 +45,18 @@ __all__ = [
 ]
 
 _DEFAULT_DUMPS = ("stacks", "fr_trace", "torchcomms_health_check", "c10d_health_check")
-_running: dict[str, Any] = {}
+
+
+@dataclass
+class _DebugServer:
+    """What `stop_debug_server` must undo. Only the script's own calls use it."""
+
+    is_started: bool = False
+    stops_session: bool = False
+    host: BaseProcess | None = None
+
+
+_server = _DebugServer()
 
 
 def start_debug_server(
@@ -58,14 +75,15 @@ def start_debug_server(
     own, made by `start_method`. With `dump_dir`, the dumps named in `enabled_dumps` are written there every
     `dump_interval` seconds. With `worker_port`, the node's agent answers `/handler/NAME` there for this rank.
     """
-    if _running:
+    if _server.is_started:
         raise AssertionError("debug server already started")
     _check(port, worker_port, start_method)
     dump_interval = _seconds("dump_interval", dump_interval)
     fetch_timeout = _seconds("fetch_timeout", fetch_timeout)
     was_watched = session.folder is not None
     session.start({} if was_watched else {"port": port}, is_rank=True)
-    _running["stops_session"] = not was_watched
+    _server.is_started = True
+    _server.stops_session = not was_watched
     if session.folder is None:
         return
     own = [handler for handler in handlers or () if not is_built_in(handler)] if session.identity["rank"] == 0 else []
@@ -73,7 +91,7 @@ def start_debug_server(
     enabled = list(_DEFAULT_DUMPS if enabled_dumps is None else enabled_dumps)
     offered = DUMP_NAMES if handlers is None else [handler.dump_filename() for handler in handlers]
     socket = str(session.folder / f"{session.file_stem}.pages") if own else None
-    wish = {
+    request: slots.FrontendRequest = {
         "port": port,
         "worker_port": worker_port,
         "fetch_timeout": fetch_timeout,
@@ -87,7 +105,7 @@ def start_debug_server(
     }
     if socket:
         _start_host(start_method, own, socket, fetch_timeout)
-    if not recorder.publish("frontend", wish):
+    if not recorder.publish(slots.FRONTEND, request):
         warn("frontend", "the handlers' routes and links take more than 16 KiB, so they are not served.")
 
 
@@ -119,17 +137,19 @@ def _start_host(start_method: str | None, handlers: list[DebugHandler], socket: 
         arguments = (handlers, socket, session.identity["process"], fetch_timeout)
         host = context.Process(target=_host.serve, args=arguments, name="distobs-handlers", daemon=True)
         host.start()
-        _running["host"] = host
+        _server.host = host
     except Exception as error:
         warn("host", f"your DebugHandlers cannot be started: {type(error).__name__}: {error}. Training goes on.")
 
 
 def stop_debug_server() -> None:
     """Undo `start_debug_server`. Any rank may call it."""
-    if host := _running.get("host"):
-        host.kill()
-        host.join(5)
-    recorder.publish("frontend", None)
-    if _running.get("stops_session"):
+    if _server.host is not None:
+        _server.host.kill()
+        _server.host.join(5)
+        _server.host = None
+    recorder.publish(slots.FRONTEND, None)
+    if _server.stops_session:
         session.stop()
-    _running.clear()
+    _server.is_started = False
+    _server.stops_session = False

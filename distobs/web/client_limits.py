@@ -35,7 +35,7 @@ class ClientConnection(web.RequestHandler):
     """aiohttp's asyncio protocol for one connection, which also tells `Clients` when that opens and closes."""
 
     def __init__(self, server: web.Server, clients: Clients) -> None:
-        super().__init__(server, loop=asyncio.get_running_loop(), access_log=None)
+        super().__init__(server, loop=asyncio.get_running_loop(), access_log=None)  # type: ignore[arg-type]
         self._clients = clients
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

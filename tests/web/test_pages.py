@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from distobs.aggregator import profiles
+from distobs.aggregator.cluster.fanout import Gathered
 from distobs.protocol.wire import Answer
 from distobs.web.pages import profile
 from distobs.web.pages.page import PageRequest
@@ -129,7 +130,8 @@ def test_profile_is_a_download_in_chromes_format(job):
 
 def test_a_trace_is_kept_for_its_own_time_whatever_was_taken_before(monkeypatch):
     job = mock.Mock(profiles=profiles.Profiles())
-    job.fan_out.handler = mock.AsyncMock(return_value={0: Answer(200, b"{}")})  # as if its address were used again
+    answers = {0: Answer(200, b"{}")}  # the same each time, as if its address were used again
+    job.fan_out.ask = mock.AsyncMock(return_value=Gathered(answers, {}))
 
     async def kept_at(*times):
         now, kept = 0.0, []

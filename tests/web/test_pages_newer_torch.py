@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from distobs.agent import handlers
+from distobs.aggregator.cluster.fanout import Gathered
 from distobs.model.snapshot import Group
 from distobs.protocol.wire import Answer
 from distobs.web.pages.page import PageRequest
@@ -23,8 +24,11 @@ def build(name, answers, may_act=True, **arguments):
         calls.append((handler, ranks, query))
         return {rank: Answer(200, json.dumps(answers.get((handler, rank), {})).encode()) for rank in ranks}
 
+    async def ask(call, ranks, timeout):
+        return Gathered(await handler(call.name, ranks, timeout, call.query), {})
+
     job = mock.Mock(all_ranks=[0, 1, 2])
-    job.fan_out.handler = handler
+    job.fan_out = mock.Mock(handler=handler, ask=ask)
     job.snapshot().ranks = dict.fromkeys(job.all_ranks, mock.Mock(groups={"0": Group([(0, 3, 1)], "")}))
     request = PageRequest(job, [0, 1], Query(arguments, PAGES[name].arguments), 1, lambda level: may_act)
     return asyncio.run(PAGES[name].build(request)), calls

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 from aiohttp import web
 
+from distobs.aggregator.cluster.slot_reading import read_slots
 from distobs.aggregator.control import captures, dumper
 from distobs.aggregator.control.coordinator import ANSWER_SECONDS, RefusedError
 from distobs.aggregator.job import Job
+from distobs.protocol import slots
+from distobs.protocol.control import CaptureRequest
+from distobs.protocol.requests import ListDumps
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint, Heading, MenuEntry
-from distobs.web.pages.page import Page, PageRequest, PageResult, coordinator, ensure_coordinator
+from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
 from distobs.web.routes.control import command, decode
@@ -22,6 +26,7 @@ MAX_LISTED_RANKS = 8
 MAX_FIELDS_BYTES = 16 << 10
 OWN = "-"  # in place of a capture's name, which cannot begin with a dash
 WAIT_SECONDS = 60.0
+_SUMMED: Final = ("dumps", "bytes", "queued", "errors")
 _FORM_WAIT_SECONDS = 10.0
 
 
@@ -40,31 +45,28 @@ class _CancelBody(msgspec.Struct, forbid_unknown_fields=True):
 
 async def _build(request: PageRequest) -> PageResult:
     job = request.job
-    slots, silent = await captures.read_slots(job, job.all_ranks, request.timeout)
-    failures = {rank: answer for rank, answer in silent.items() if rank in request.ranks}
-    found = captures.describe(job, coordinator(job), slots)
-    own = _own({rank: slots[rank]["own"] for rank in request.ranks if slots.get(rank, {}).get("own")})
+    reading = await read_slots(job.fan_out, slots.DUMPER, job.all_ranks, request.timeout)
+    failures = {rank: reading.failures[rank] for rank in request.ranks if rank in reading.failures}
+    reports = {rank: reading.documents[rank] for rank in request.ranks if rank in reading.documents}
+    found = captures.describe(job, job.coordinator, reading.documents)
     chosen = request.query.text("capture") or next((each["name"] for each in found if each["dumps"]), OWN)
-    listed = [rank for rank in request.ranks if rank in slots][:MAX_LISTED_RANKS]
     containing = request.query.text("name")
-    fetched = await job.fan_out.fetch(
-        "dumps", listed, request.timeout, capture=None if chosen == OWN else chosen, containing=containing
-    )
-    listings = sorted(pair for result in fetched.results for pair in result.items())
+    listed = list(reports)[:MAX_LISTED_RANKS]
+    gathered = await job.fan_out.ask(ListDumps(None if chosen == OWN else chosen, containing), listed, request.timeout)
     data = {
-        "dumper": own,
+        "dumper": _own({rank: report["own"] for rank, report in reports.items() if report and report["own"]}),
         "captures": found,
         "listed": chosen,
-        "dumps": [{"rank": rank, **listing} for rank, listing in listings],
+        "dumps": [{"rank": rank, **listing} for rank, listing in sorted(gathered.result.items())],
         "ranks_not_listed": len(request.ranks) - len(failures) - len(listed),
     }
     shown = {"containing": containing, "own_name": OWN}
-    return PageResult("dumper.html", data, request.ranks, failures | fetched.failures, shown)
+    return PageResult("dumper.html", data, request.ranks, failures | gathered.failures, shown)
 
 
-def _own(statuses: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
-    """Ranks in the same state make one row."""
-    groups: dict[tuple[Any, ...], list[int]] = {}
+def _own(statuses: dict[int, slots.DumperStatus]) -> list[dict[str, object]]:
+    """The rows of the script's own dumper. Ranks in the same state share one."""
+    groups: dict[tuple[object, ...], list[int]] = {}
     for rank, status in statuses.items():
         groups.setdefault((status["enabled"], status["folder"], status["stopped"]), []).append(rank)
     return [
@@ -74,18 +76,17 @@ def _own(statuses: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
             "folder": folder,
             "stopped": stopped,
             "step": min(statuses[rank]["step"] for rank in ranks),
-            **{key: sum(statuses[rank][key] for rank in ranks) for key in ("dumps", "bytes", "queued", "errors")},
+            **{key: sum(statuses[rank][key] for rank in ranks) for key in _SUMMED},
         }
         for (enabled, folder, stopped), ranks in groups.items()
     ]
 
 
 async def _list_captures(request: web.Request) -> web.Response:
-    ensure_coordinator(request)  # SHIM
     Query(request.query, ())
     job = request.app[CONTEXT].job
-    slots, _ = await captures.read_slots(job, job.all_ranks, ANSWER_SECONDS)
-    return as_json({"captures": captures.describe(job, coordinator(job), slots)})
+    reading = await read_slots(job.fan_out, slots.DUMPER, job.all_ranks, ANSWER_SECONDS)
+    return as_json({"captures": captures.describe(job, job.coordinator, reading.documents)})
 
 
 async def _read(request: web.Request) -> bytes:
@@ -95,21 +96,29 @@ async def _read(request: web.Request) -> bytes:
     return body
 
 
-async def _start(job: Job, capture: _CaptureBody) -> dict[str, object]:
-    wish = msgspec.structs.asdict(capture)
-    wish["modules"] = [capture.modules] if isinstance(capture.modules, str) else capture.modules
-    change, notes = await captures.start(job, coordinator(job), wish)
+async def _start(job: Job, body: _CaptureBody) -> dict[str, object]:
+    modules = [body.modules] if isinstance(body.modules, str) else body.modules
+    capture = CaptureRequest(
+        modules=modules,
+        steps=body.steps,
+        grads=body.grads,
+        stats_only=body.stats_only,
+        at=body.at,
+        name=body.name or "",
+        cancel=False,
+    )
+    change, notes = await captures.start(job, job.coordinator, capture)
     if change.state == "called_off":
         raise RefusedError(change.message)
-    return {"name": change.payload["name"], "first_step": capture.at or change.step + 1, "notes": notes}
+    return {"name": change.payload["name"], "first_step": body.at or change.step + 1, "notes": notes}
 
 
 async def _change(job: Job, method: str, fields: dict[str, Any], seconds: float) -> str:
     """Changes the script's dumper. Says when that is due, if it is not in effect yet."""
-    change, landed = await dumper.change(coordinator(job), method, fields, seconds)
+    change, in_effect = await dumper.change(job.coordinator, method, fields, seconds)
     if change.state not in ("committed", "applied"):
         raise RefusedError(change.message)
-    return "" if landed else f"{change.title} is committed for step {change.step + 1}, which the job has not reached"
+    return "" if in_effect else f"{change.title} is committed for step {change.step + 1}, which the job has not reached"
 
 
 async def _post_capture(request: web.Request) -> web.Response:
@@ -122,7 +131,7 @@ async def _post_cancel(request: web.Request) -> web.Response:
     Query(request.query, ())
     job = request.app[CONTEXT].job
     body = decode(await _read(request) or b"{}", _CancelBody, '{"name": "a-capture"}')
-    return as_json({"name": await captures.cancel(job, coordinator(job), body.name)})
+    return as_json({"name": await captures.cancel(job, job.coordinator, body.name)})
 
 
 async def _post_sglang(request: web.Request) -> web.Response:
@@ -136,7 +145,7 @@ async def _post_sglang(request: web.Request) -> web.Response:
     if fields and method != "configure":
         raise RefusedError(f"{method} takes no fields")
     if method == "get_state":
-        return as_json(await dumper.states(coordinator(job)))
+        return as_json(await dumper.states(job.coordinator))
     if pending := await _change(job, method, fields, seconds):
         return as_json([{"pending": pending}] * job.roster.world_size, 202)
     return as_json([{}] * job.roster.world_size)
@@ -156,7 +165,7 @@ async def _post_form(request: web.Request) -> web.Response:
     if wanted == "capture":
         await _start(job, capture)
     elif wanted == "cancel":
-        await captures.cancel(job, coordinator(job), form.get("name"))
+        await captures.cancel(job, job.coordinator, form.get("name"))
     elif wanted in ("enable", "disable"):
         await _change(job, "configure", {"enable": wanted == "enable"}, _FORM_WAIT_SECONDS)
     elif wanted == "reset":

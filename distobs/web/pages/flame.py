@@ -12,7 +12,8 @@ from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frame
 from distobs.model.stacks import SameFrames
 from distobs.model.text import sentence
-from distobs.protocol.wire import Answer, Profile
+from distobs.protocol.requests import Flame
+from distobs.protocol.wire import Profile
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
 from distobs.web.pages.page import Page, PageRequest, PageResult
@@ -39,17 +40,13 @@ async def flame(request: PageRequest) -> PageResult:
         raise web.HTTPTooManyRequests(text="distobs: the ranks are being sampled; try again when that is done.\n")
     job.profiles.is_sampling = True
     try:
-        fetched = await job.fan_out.fetch("flame", ranks, seconds * _SLACK + request.timeout, seconds=seconds)
+        gathered = await job.fan_out.ask(Flame(seconds), ranks, seconds * _SLACK + request.timeout)
     finally:
         job.profiles.is_sampling = False
-    taken: dict[int, Profile] = {rank: profile for result in fetched.results for rank, profile in result.items()}
-    failures = fetched.failures | {rank: profile.failure for rank, profile in taken.items() if profile.failure}
-    good = {rank: profile for rank, profile in taken.items() if not profile.failure}
     asked = sorted(set(ranks) & set(request.ranks))
-    replaced = Answer.failure("missing", "it has just been replaced")
-    data = await asyncio.to_thread(compare, good, focus, not full) | {"duration": seconds, "focus": focus}
+    data = await asyncio.to_thread(compare, gathered.result, focus, not full) | {"duration": seconds, "focus": focus}
     shown = {"full": full, "most_seconds": MAX_SECONDS, "last_rank": job.roster.world_size - 1}
-    failed = {rank: failures.get(rank, replaced) for rank in asked if rank not in good}
+    failed = {rank: gathered.failures[rank] for rank in asked if rank not in gathered.result}
     return PageResult("flame.html", data, asked, failed, shown)
 
 

@@ -9,10 +9,11 @@ from distobs.aggregator.control import knobs
 from distobs.aggregator.control.coordinator import Change, RefusedError
 from distobs.aggregator.job import Job
 from distobs.model.knobs import MAX_TEXT, check_name
+from distobs.protocol import control
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Heading, MenuEntry
-from distobs.web.pages.page import Page, PageRequest, PageResult, coordinator
+from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
 from distobs.web.routes.control import command, decode
@@ -28,19 +29,16 @@ class _KnobBody(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def _build(request: PageRequest) -> PageResult:
-    changes = [change for change in coordinator(request.job).changes if change.action == "knob"]
+    proposed = request.job.coordinator.changes_of(control.KNOB)
     # Ranks are not read at one instant, so around a change's step they differ without disagreeing.
-    changing = {change.payload["name"] for change in changes if change.state == "committed" and not change.ranks}
-    found, failures, left_out = await knobs.survey(request.job, request.ranks, request.timeout)
-    for knob in found:
+    changing = {each.payload["name"] for each in proposed if each.change.state == "committed" and not each.change.ranks}
+    listing = await knobs.survey(request.job, request.ranks, request.timeout)
+    for knob in listing.knobs:
         if knob["name"] in changing:
             knob["differs"] = False
-    data = {
-        "knobs": found,
-        "knobs_left_out": left_out,
-        "changes": [{"name": change.payload["name"], **change.document()} for change in reversed(changes)],
-    }
-    return PageResult("knobs.html", data, request.ranks, failures)
+    changes = [{"name": each.payload["name"], **each.change.document()} for each in reversed(proposed)]
+    data = {"knobs": listing.knobs, "knobs_left_out": listing.left_out, "changes": changes}
+    return PageResult("knobs.html", data, request.ranks, listing.failures)
 
 
 async def _change(job: Job, body: _KnobBody, seconds: float) -> Change:
@@ -51,7 +49,7 @@ async def _change(job: Job, body: _KnobBody, seconds: float) -> Change:
         raise RefusedError(str(error)) from None
     if len(text or "") > MAX_TEXT:
         raise RefusedError(f"the value of knob {body.name} is longer than {MAX_TEXT} characters")
-    change = await knobs.change(job, coordinator(job), body.name, text, body.force)
+    change = await knobs.change(job, job.coordinator, body.name, text, body.force)
     await change.wait(seconds)
     return change
 

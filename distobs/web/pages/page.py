@@ -8,7 +8,6 @@ from functools import partial
 
 from aiohttp import web
 
-from distobs.aggregator.control.coordinator import Coordinator
 from distobs.aggregator.job import Job
 from distobs.model.ranks import name_ranks
 from distobs.model.text import sentence
@@ -33,17 +32,6 @@ class PageRequest:
 
 
 Asking = PageRequest  # SHIM
-
-
-def ensure_coordinator(request: web.Request) -> None:  # SHIM
-    context = request.app[CONTEXT]
-    if context.job.coordinator is None:
-        context.job.coordinator = Coordinator(context.job.fan_out, lambda line: context.say([line], [0]))
-
-
-def coordinator(job: Job) -> Coordinator:  # SHIM
-    assert job.coordinator is not None
-    return job.coordinator
 
 
 @dataclass
@@ -128,7 +116,6 @@ class Page:
 
     async def serve(self, request: web.Request, always_json: bool = False, refusal: str = "") -> web.Response:
         """`refusal` is why the page's form was refused."""
-        ensure_coordinator(request)  # SHIM
         job = request.app[CONTEXT].job
         query = Query(request.query, ("format", "ranks", "timeout", *self.arguments))
         wants_json = query.choice("format", ("html", "json")) == "json" or always_json

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from aiohttp import web
 
+from distobs.protocol.requests import CallHandler
 from distobs.protocol.wire import Answer
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint, Heading, MenuEntry
 from distobs.web.pages.page import Page, PageRequest, PageResult
-from distobs.web.pages.torch_sources.handlers import split
 from distobs.web.query import rank_in_path
 from distobs.web.responses import download
 
@@ -27,14 +27,13 @@ async def profile(request: PageRequest) -> PageResult:
     job.profiles.is_profiling = True
     try:
         timeout = seconds * 1.2 + max(request.timeout, _EXPORT_SECONDS)
-        good, failures = split(
-            await job.fan_out.handler("torch_profile", request.ranks, timeout, f"duration={seconds}")
-        )
+        gathered = await job.fan_out.ask(CallHandler("torch_profile", f"duration={seconds}"), request.ranks, timeout)
     finally:
         job.profiles.is_profiling = False
     job.profiles.make_room()
     traces = job.profiles.traces
-    for rank, answer in good.items():
+    failures = dict(gathered.failures)
+    for rank, answer in sorted(gathered.result.items()):
         if sum(map(len, traces.values())) + len(answer.body) > MAX_KEPT_BYTES:
             failures[rank] = Answer.failure("error", "the traces are too large to keep; ask for fewer ranks or seconds")
         else:

@@ -8,6 +8,7 @@ import shlex
 from aiohttp import web
 
 from distobs.aggregator.overview import phase_shares
+from distobs.protocol.requests import RankEnvironment, ReadEnvironment
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint
@@ -24,10 +25,10 @@ async def rank_page(request: web.Request) -> web.Response:
     assert rank is not None
     if query.choice("format", ("html", "json")) == "json":
         return as_json(job.verdict)
-    snapshot, fetched = await asyncio.gather(
-        job.detailed_snapshot(timeout, ranks=[rank]), job.fan_out.fetch("environment", [rank], timeout)
+    snapshot, gathered = await asyncio.gather(
+        job.detailed_snapshot(timeout, ranks=[rank]), job.fan_out.ask(ReadEnvironment(), [rank], timeout)
     )
-    command, variables = next((result[rank] for result in fetched.results if rank in result), ([], {}))
+    command, variables = gathered.result.get(rank, RankEnvironment([], {}))
     return render(
         request,
         "rank.html",
@@ -38,7 +39,7 @@ async def rank_page(request: web.Request) -> web.Response:
         state=snapshot.ranks.get(rank),
         shares=phase_shares([snapshot.ranks[rank]]) if rank in snapshot.ranks else {},
         detail=snapshot.details.get(rank),
-        failure=fetched.failures.get(rank),
+        failure=gathered.failures.get(rank),
         command=shlex.join(command),
         variables=variables,
         rank_view=rank_view,

@@ -10,7 +10,7 @@ from distobs.model.origin import USER, origin
 from distobs.model.snapshot import Stacks
 from distobs.model.stacks import SameFrames, StackGroup, as_traceback, join_groups
 from distobs.model.text import sentence
-from distobs.protocol.wire import Answer
+from distobs.protocol.requests import TakeStacks
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
 from distobs.web.pages.page import MAX_RANKS, Page, PageRequest, PageResult, by_rank
@@ -23,15 +23,8 @@ MAX_OTHER_THREADS = 16
 
 async def stacks(request: PageRequest) -> PageResult:
     raw = request.query.flag("raw")
-    fetched = await request.job.fan_out.fetch("stacks", request.ranks, request.timeout)
-    groups = join_groups(group for result in fetched.results for group in result)
-    failures = dict(fetched.failures)
-    for ranks, found in groups:
-        if found.error:
-            failures |= dict.fromkeys(
-                ranks, Answer.failure("dead" if found.source == "crash" else "error", found.error)
-            )
-    groups = [group for group in groups if group.stacks.threads]
+    gathered = await request.job.fan_out.ask(TakeStacks(), request.ranks, request.timeout)
+    groups = [group for group in join_groups(gathered.result) if group.stacks.threads]
 
     def texts(most: int | None = None) -> dict[int, str]:
         written = [(ranks, as_traceback(found)) for ranks, found in groups]
@@ -40,7 +33,7 @@ async def stacks(request: PageRequest) -> PageResult:
     data = {"groups": [{"ranks": ranks, "source": found.source, "threads": _threads(found)} for ranks, found in groups]}
     shown = {"texts": texts(MAX_RANKS)} if raw else trees(groups, request.job.verdict.findings)
     template = "texts.html" if raw else "stacks.html"
-    return PageResult(template, data, request.ranks, failures, shown, lambda: by_rank(texts()))
+    return PageResult(template, data, request.ranks, gathered.failures, shown, lambda: by_rank(texts()))
 
 
 def trees(groups: list[StackGroup], findings: list[Finding]) -> dict[str, object]:

@@ -23,9 +23,10 @@ async def healthz(request: web.Request) -> web.Response:
 
 async def readyz(request: web.Request) -> web.Response:
     """Ready means that there is something to serve. A hung job is ready: that is when it is needed."""
-    context = request.app[CONTEXT]
-    ready = context.job.roster.members or context.node_name == "serve"
-    return web.Response(text="ok\n" if ready else "no rank has reported yet\n", status=200 if ready else 503)
+    job = request.app[CONTEXT].job
+    if not job.role.is_ready(job.roster):
+        return web.Response(text="no rank has reported yet\n", status=503)
+    return web.Response(text="ok\n")
 
 
 async def diagnosis(request: web.Request) -> web.Response:

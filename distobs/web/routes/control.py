@@ -11,7 +11,7 @@ from distobs.aggregator.control.coordinator import RefusedError
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT, Context, Handler
 from distobs.web.endpoint import Endpoint
-from distobs.web.pages.page import Page, ensure_coordinator
+from distobs.web.pages.page import Page
 
 Body = TypeVar("Body")
 
@@ -20,7 +20,6 @@ def command(path: str, handler: Handler, form_of: Page | None = None) -> Endpoin
     """Declares a POST. If its handler raises RefusedError, the reason is a 400: as text, or on the form's page."""
 
     async def serve(request: web.Request) -> web.StreamResponse:
-        ensure_coordinator(request)  # SHIM
         try:
             _check_is_aggregator(request.app[CONTEXT])
             return await handler(request)
@@ -45,6 +44,6 @@ def decode(body: bytes, kind: type[Body], example: str) -> Body:
 
 def _check_is_aggregator(context: Context) -> None:
     """An agent could reach its own ranks alone, and they would then differ from the others."""
-    if context.job.partial:
+    if not context.job.role.takes_changes:
         where = f"at {context.aggregator_url}" if context.aggregator_url else "which this agent is not connected to"
         raise RefusedError(f"only the aggregator, {where}, can change the job")

@@ -6,7 +6,7 @@ import re
 
 from aiohttp import web
 
-from distobs.agent import control
+from distobs.protocol import control
 from distobs.protocol.wire import Answer
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT

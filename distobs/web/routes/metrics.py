@@ -110,9 +110,8 @@ async def service_discovery(request: web.Request) -> web.Response:
     """The aggregator is named as the asker reached it, and the other agents by the address that they came from."""
     targets = [request.host]
     for member in request.app[CONTEXT].job.roster.members:
-        host = member.link.address.removeprefix("::ffff:")
-        if host and member.digest.port and not (member.link.closed and member.has_ended):
-            targets.append(host_and_port(host, member.digest.port))
+        if member.link.is_remote and member.digest.port and not (member.link.closed and member.has_ended):
+            targets.append(host_and_port(member.link.address.removeprefix("::ffff:"), member.digest.port))
     labels = {"__metrics_path__": "/node/metrics"}
     if request.app[CONTEXT].settings.tls_cert:
         labels["__scheme__"] = "https"

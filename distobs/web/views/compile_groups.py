@@ -6,27 +6,72 @@ import os
 import re
 from collections import Counter
 from statistics import median
-from typing import Any
+from typing import TypedDict
+
+from distobs.protocol.compile_report import (
+    CompiledFunction,
+    CompileFailure,
+    CompileReport,
+    FailedGuard,
+    GraphBreak,
+    PastCompilation,
+)
 
 MAX_GROUPS = 6  # for one function
-
-Document = dict[str, Any]
 _NUMBER = re.compile(r"\d+")
-_DETAILS = ("history", "guards", "graph_breaks", "failures", "bypasses")
 
 
-def spread(seconds: dict[int, float]) -> Document:
+class Spread(TypedDict):
+    median: float
+    max: float
+    max_rank: int
+
+
+class CompileGroup(TypedDict):
+    """Ranks that fared alike with one function. The counts and lists are those of the first."""
+
+    ranks: list[int]
+    compilations: int
+    recompiles: int
+    failed: int
+    gave_up: bool
+    history: list[PastCompilation]
+    guards: list[FailedGuard]
+    graph_breaks: list[GraphBreak]
+    failures: list[CompileFailure]
+    bypasses: list[str]
+    seconds: Spread
+    lost_seconds: Spread
+    cache_ranks: dict[str, list[int]]
+
+
+class JobFunction(TypedDict):
+    """One function, over all ranks."""
+
+    name: str
+    file: str
+    line: int
+    seconds: Spread
+    lost_seconds: Spread
+    differing_ranks: list[int]
+    groups: list[CompileGroup]
+    ungrouped_ranks: list[int]
+    never_compiled_ranks: list[int]
+    unknown_ranks: list[int]
+
+
+def spread(seconds: dict[int, float]) -> Spread:
     slowest = max(seconds, key=seconds.__getitem__)
     return {"median": median(seconds.values()), "max": seconds[slowest], "max_rank": slowest}
 
 
-def site(item: Document) -> tuple[str, int]:
-    """Without its folder, which may differ from node to node."""
+def site(item: GraphBreak | CompileFailure) -> str:
+    """Its file and line, without the folder, which may differ from node to node."""
     where = item["where"]
-    return (os.path.basename(where["file"]), where["line"]) if where else ("", 0)
+    return f"{os.path.basename(where['file'])}:{where['line']}" if where else ""
 
 
-def _story(function: Document) -> tuple[object, ...]:
+def _outcome(function: CompiledFunction) -> tuple[object, ...]:
     """What must be equal for two ranks to agree. Times, cache luck and the sizes in a guard need not be."""
     return (
         function["compilations"],
@@ -38,13 +83,22 @@ def _story(function: Document) -> tuple[object, ...]:
     )
 
 
-def _group(by_rank: dict[int, Document]) -> Document:
+def _group(by_rank: dict[int, CompiledFunction]) -> CompileGroup:
     ranks = sorted(by_rank)
-    example = by_rank[ranks[0]]
+    first = by_rank[ranks[0]]
     return {
         "ranks": ranks,
-        **{name: example[name] for name in ("compilations", "recompiles", "failed", "gave_up", *_DETAILS)},
-        **{name: spread({rank: by_rank[rank][name] for rank in ranks}) for name in ("seconds", "lost_seconds")},
+        "compilations": first["compilations"],
+        "recompiles": first["recompiles"],
+        "failed": first["failed"],
+        "gave_up": first["gave_up"],
+        "history": first["history"],
+        "guards": first["guards"],
+        "graph_breaks": first["graph_breaks"],
+        "failures": first["failures"],
+        "bypasses": first["bypasses"],
+        "seconds": spread({rank: by_rank[rank]["seconds"] for rank in ranks}),
+        "lost_seconds": spread({rank: by_rank[rank]["lost_seconds"] for rank in ranks}),
         "cache_ranks": {
             result: [rank for rank in ranks if by_rank[rank]["caches"].get(result)]
             for result in ("hit", "miss", "bypass")
@@ -52,21 +106,24 @@ def _group(by_rank: dict[int, Document]) -> Document:
     }
 
 
-def _function(by_rank: dict[int, Document], reports: dict[int, Document]) -> Document:
-    stories: dict[tuple[object, ...], dict[int, Document]] = {}
+def _function(by_rank: dict[int, CompiledFunction], reports: dict[int, CompileReport]) -> JobFunction:
+    outcomes: dict[tuple[object, ...], dict[int, CompiledFunction]] = {}
     for rank, function in by_rank.items():
-        stories.setdefault(_story(function), {})[rank] = function
+        outcomes.setdefault(_outcome(function), {})[rank] = function
     # The fewest first, and among equals the one that lost most.
-    sides = sorted(stories.values(), key=lambda side: (len(side), -next(iter(side.values()))["lost_seconds"]))
+    sides = sorted(outcomes.values(), key=lambda side: (len(side), -next(iter(side.values()))["lost_seconds"]))
     lacking = [rank for rank in reports if rank not in by_rank]
     never = [rank for rank in lacking if reports[rank]["whole"] and not reports[rank]["unreported"]]
     parts = [sorted(side) for side in sides] + ([never] if never else [])
     most = max(map(len, parts))
-    tied = sum(len(part) == most for part in parts) > 1
+    tied = [len(part) for part in parts].count(most) > 1
     example = next(iter(by_rank.values()))
     return {
-        **{name: example[name] for name in ("name", "file", "line")},
-        **{name: spread({rank: by_rank[rank][name] for rank in by_rank}) for name in ("seconds", "lost_seconds")},
+        "name": example["name"],
+        "file": example["file"],
+        "line": example["line"],
+        "seconds": spread({rank: function["seconds"] for rank, function in by_rank.items()}),
+        "lost_seconds": spread({rank: function["lost_seconds"] for rank, function in by_rank.items()}),
         # With no largest group, none of them is the usual one.
         "differing_ranks": sorted(rank for part in parts if tied or len(part) < most for rank in part),
         "groups": [_group(side) for side in sides[:-1][: MAX_GROUPS - 1] + sides[-1:]],
@@ -76,9 +133,9 @@ def _function(by_rank: dict[int, Document], reports: dict[int, Document]) -> Doc
     }
 
 
-def functions(reports: dict[int, Document]) -> list[Document]:
-    """Those with the most trouble first."""
-    found: dict[tuple[object, ...], dict[int, Document]] = {}
+def functions(reports: dict[int, CompileReport]) -> list[JobFunction]:
+    """Each function once, those with the most trouble first."""
+    found: dict[tuple[object, ...], dict[int, CompiledFunction]] = {}
     for rank, report in reports.items():
         seen: Counter[tuple[object, ...]] = Counter()
         for function in sorted(report["functions"], key=lambda function: function["file"]):
@@ -86,7 +143,7 @@ def functions(reports: dict[int, Document]) -> list[Document]:
             seen[key] += 1
             found.setdefault((*key, seen[key]), {})[rank] = function
 
-    def weight(function: Document) -> tuple[object, ...]:
+    def weight(function: JobFunction) -> tuple[object, ...]:
         broken = any(group["gave_up"] or group["failed"] for group in function["groups"])
         return broken, function["lost_seconds"]["max"], bool(function["differing_ranks"]), function["seconds"]["max"]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from distobs.protocol.requests import CallHandler
 from distobs.protocol.wire import Answer
 from distobs.web.pages.page import PageRequest, PageResult, by_rank
 
@@ -17,15 +18,11 @@ class Documents(NamedTuple):
     failures: dict[int, Answer]
 
 
-def split(answers: dict[int, Answer]) -> tuple[dict[int, Answer], dict[int, Answer]]:  # SHIM
-    failures = {rank: answer for rank, answer in answers.items() if answer.reason}
-    return {rank: answer for rank, answer in answers.items() if rank not in failures}, failures
-
-
 async def fetch_documents(request: PageRequest, handler: str, query: str = "") -> Documents:
-    good, failures = split(await request.job.fan_out.handler(handler, request.ranks, request.timeout, query))
+    gathered = await request.job.fan_out.ask(CallHandler(handler, query), request.ranks, request.timeout)
     found = {}
-    for rank, answer in good.items():
+    failures = dict(gathered.failures)
+    for rank, answer in sorted(gathered.result.items()):
         try:
             found[rank] = msgspec.json.decode(answer.body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -48,7 +45,7 @@ def show_documents(request: PageRequest, documents: Documents, template: str = "
 
 
 async def show_texts(request: PageRequest, handler: str, query: str, template: str, **shown: object) -> PageResult:
-    good, failures = split(await request.job.fan_out.handler(handler, request.ranks, request.timeout, query))
-    texts = {rank: answer.text for rank, answer in good.items()}
+    gathered = await request.job.fan_out.ask(CallHandler(handler, query), request.ranks, request.timeout)
+    texts = {rank: answer.text for rank, answer in sorted(gathered.result.items())}
     shown["texts"] = texts
-    return PageResult(template, {"ranks": texts}, request.ranks, failures, shown, lambda: by_rank(texts))
+    return PageResult(template, {"ranks": texts}, request.ranks, gathered.failures, shown, lambda: by_rank(texts))

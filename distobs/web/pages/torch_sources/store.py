@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from distobs.protocol.requests import ListStore
 from distobs.protocol.wire import Answer
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
@@ -9,12 +10,14 @@ from distobs.web.pages.page import Page, PageRequest, PageResult
 
 
 async def store(request: PageRequest) -> PageResult:
-    fetched = await request.job.fan_out.fetch("store", request.ranks, request.timeout)
-    rows = next(iter(fetched.results), None)
-    failures = fetched.failures
-    keys = dict(rows) if isinstance(rows, list) else {}
-    if not isinstance(rows, list) and not failures:
-        failures = dict.fromkeys(request.ranks, Answer.failure("absent", rows or "the job has no TCPStore"))
+    gathered = await request.job.fan_out.ask(ListStore(), request.ranks, request.timeout)
+    failures = gathered.failures
+    keys = {}
+    if isinstance(gathered.result, list):
+        keys = dict(gathered.result)
+    elif not failures:
+        reason = gathered.result or "the job has no TCPStore"
+        failures = dict.fromkeys(request.ranks, Answer.failure("absent", reason))
     text = "".join(f"{key}: {value}\n" for key, value in keys.items())
     return PageResult("store.html", {"keys": keys}, request.ranks, failures, text=lambda: text)
 
