@@ -48,7 +48,8 @@ async def dump(context: Context, folder: Path, name: str, own: bool) -> None:
 
 
 async def _text(context: Context, name: str, own: bool) -> str | None:
-    frontend, job = context.frontend, context.job
+    frontend = context.frontend
+    job = context.job
     if own:
         status, _, body = await ask_host(
             str(frontend.socket), OWN_DUMP_ROUTE + quote(name, safe=""), frontend.fetch_timeout

@@ -20,7 +20,7 @@ TEAR = """
 def tear_when_told(*_):
     if rank == 1 and os.path.exists("tear.gate"):
         import ctypes, mmap
-        from distobs.protocol import layout
+        from distobs.protocol import layout, slots
         from distobs.probe.shm.recorder import recorder
         os.remove("tear.gate")
         start, size = layout.SLOTS["identity"]

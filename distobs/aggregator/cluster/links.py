@@ -19,6 +19,8 @@ R = TypeVar("R")
 
 
 class LinkError(Exception):
+    """A node gave no reply. `reason` is one of Answer's."""
+
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
