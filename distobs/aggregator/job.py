@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from distobs.aggregator.cluster.fanout import FanOut, Tally
 from distobs.aggregator.cluster.process_limits import share_frames
@@ -23,6 +24,16 @@ from distobs.model.spans import Attributes, resource
 from distobs.protocol.requests import Details, States
 
 Say = Callable[[list[str], list[int]], None]  # takes lines, and the ranks whose nodes should print them too
+
+
+@dataclass
+class AttemptEnd:
+    """What `distobs serve` told the agents when all ranks of an attempt had ended."""
+
+    attempt: int
+    summary: list[str]
+    at: float
+    awaits_scrape: bool  # the agents stay until they hear that a last one has come
 
 
 class Job:
@@ -51,6 +62,8 @@ class Job:
         self.started = time.time_ns()
         self.trace_steps_lost = 0
         self.lost_aggregator: LostNode | None = None
+        self.key: tuple[str, str | None] | None = None  # by which `distobs serve` tells it from the next job
+        self.end: AttemptEnd | None = None
         self.verdict = diagnose(self.snapshot())
 
     @property

@@ -11,6 +11,7 @@ import time
 from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import Link
 from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.job import AttemptEnd
 from distobs.aggregator.watch.summary import summary
 from distobs.config import Settings
 from distobs.export.otlp import exporter
@@ -28,10 +29,7 @@ class Standalone(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, Console("", lambda: None, lambda: None), "serve")
         self.begin_job(settings.run_id or "unknown", 0, roles.STANDALONE)
-        self._job_key: tuple[str, str | None] | None = None
         self._started_at = time.monotonic()
-        self._summed_up: object = None
-        self._lingering: tuple[float, list[str]] | None = None  # since when the agents wait for a last scrape
 
     def admit(self, digest: Digest, link: Link) -> Welcome:
         if not self.job.roster.knows(digest.node):
@@ -41,14 +39,14 @@ class Standalone(Service):
     def _meet(self, digest: Digest) -> None:
         key = digest.job, digest.run_id
         running = any(member.is_running for member in self.job.roster.members)
-        if key != self._job_key and running:
+        if key != self.job.key and running:
             raise RefusedError(f"it is watching another job, {self.job.run_id}")
         # The same command, run again after a clean end, is a new run rather than a restart.
-        if key != self._job_key or (not running and self.job.verdict.state in ("finished", "cancelled")):
-            self._job_key = key
+        if key != self.job.key or (not running and self.job.verdict.state in ("finished", "cancelled")):
             # If this process replaces another, the agents still know what that one called the run.
             run_id, attempt = digest.resumes or (new_run_id(), 0)
             self.begin_job(digest.run_id or self.settings.run_id or run_id, max(0, attempt), roles.STANDALONE)
+            self.job.key = key
             age = time.monotonic() - self._started_at
             self.watch.tracer.takes_over = any(state.uptime > age for state in digest.ranks)
             self.console.say([f"watching run {self.job.run_id} with {digest.world_size} ranks"])
@@ -65,18 +63,18 @@ class Standalone(Service):
         job = self.job
         members = job.roster.members
         ended = members and all(m.has_ended for m in members) and len(job.snapshot().ranks) == job.roster.world_size
-        if ended and self._summed_up != (job, job.roster.attempt):
+        end = job.end if job.end and job.end.attempt == job.roster.attempt else None
+        if ended and end is None:
             await self.watch.look(final=True)
             await self.watch.tracer.export()
             await self.export_metrics()
-            self._summed_up = (job, job.roster.attempt)
             lines = summary(job, self.watch)
+            job.end = AttemptEnd(job.roster.attempt, lines, time.monotonic(), awaits_scrape=self.is_scraped)
             self.console.say(lines)
             self.notify(Notice("over", lines, linger=self.is_scraped))
-            self._lingering = (time.monotonic(), lines) if self.is_scraped else None
-        elif self._lingering and (self.scraped_at or 0) > self._lingering[0]:
-            self.notify(Notice("over", self._lingering[1]))
-            self._lingering = None
+        elif end and end.awaits_scrape and (self.scraped_at or 0) > end.at:
+            end.awaits_scrape = False
+            self.notify(Notice("over", end.summary))
 
 
 async def serve(settings: Settings) -> None:

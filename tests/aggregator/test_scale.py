@@ -9,6 +9,7 @@ import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -154,3 +155,29 @@ def test_two_prometheus_shards_find_the_agents_through_sd_and_hold_each_series_o
             assert [each["metric"]["instance"] for each in query("up == 1")] == [f"127.0.0.1:{ports[number]}"]
         assert shards[0]("distobs_ranks_up == 2")
         assert not shards[1]("distobs_ranks_up", wait=False)
+
+
+@pytest.mark.parametrize("next_job", ["the same, restarted", "another", None])
+def test_a_last_scrape_releases_only_the_agents_of_the_job_that_ended(next_job, tmp_path):
+    def link():
+        return mock.Mock(is_remote=True, closed=False, send=mock.AsyncMock(), ask=mock.AsyncMock(return_value=[]))
+
+    async def notices_after_the_scrape():
+        service, agent = Standalone(config.load({"DISTOBS_DIR": str(tmp_path)})), link()
+        service.console.say = lambda lines: None
+        service.on_scrape()
+        service.admit(digest(1, ending=Ending(code=1)), agent)
+        await service.look()
+        await asyncio.sleep(0)
+        assert agent.send.await_args.args[0].linger
+        agent.send.reset_mock()
+        if next_job:
+            node, key = ("new node", "new job") if next_job == "another" else ("node", "")
+            service.admit(Digest(node, "host", 1, "new", 1, [RankState(0)], key), agent)
+        service.on_scrape()
+        await service.look()
+        await asyncio.sleep(0)
+        await service.console.let_go()
+        return [call.args[0].what for call in agent.send.await_args_list]
+
+    assert ("over" in asyncio.run(notices_after_the_scrape())) == (next_job is None)
