@@ -23,10 +23,9 @@ from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
 from distobs.host import source_text
 from distobs.model import secrets
-from distobs.model import stacks as model_stacks
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
-from distobs.model.stacks import StackGroup
+from distobs.model.stacks import StackGroup, group_stacks
 from distobs.protocol import control, requests
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.requests import BusyRank, RankEnvironment
@@ -137,7 +136,7 @@ class Node(Census):
     @_answers(requests.TakeStacks)
     async def _stacks(self, request: requests.TakeStacks, ranks: list[Rank], timeout: float) -> list[StackGroup]:
         taken = await _each(ranks, lambda rank: _traced(rank, stacks.take(rank, self._spy, timeout)))
-        return model_stacks.group_stacks(taken)
+        return group_stacks(taken)
 
     @_answers(requests.CallHandler)
     async def _handler(self, request: requests.CallHandler, ranks: list[Rank], timeout: float) -> dict[int, Answer]:
@@ -214,7 +213,3 @@ async def _traced(rank: Rank, asking: Awaitable[Asked]) -> Asked:
         elif result.reason not in ("", "absent"):
             span.error = f"{result.reason}: {result.text[:200]}"
         return result
-
-
-def group_stacks(groups: list[tuple[list[int], Stacks]]) -> list[tuple[list[int], Stacks]]:  # SHIM
-    return list(model_stacks.join_groups(groups))

@@ -46,12 +46,10 @@ class Job:
         attempt: int,
         role: Role = AGGREGATOR,
         say: Say = lambda lines, ranks: None,
-        partial: bool = False,
     ) -> None:
         self.settings = settings
         self.run_id = run_id
         self.role = role
-        self.partial = not role.sees_whole_job  # SHIM, as is the parameter
         self.roster = Roster(attempt)
         self.fan_out = FanOut(self.roster)
         self.episodes = Episodes()

@@ -1,8 +1,8 @@
-"""What agents and the aggregator say to each other, as MessagePack over one WebSocket."""
+"""What agents and the aggregator say to each other, as MessagePack over one WebSocket; and to `distobs run`."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypedDict
 
 from msgspec import Raw, Struct, field
 
@@ -137,3 +137,25 @@ class Piece(Struct, array_like=True, gc=False):
     name: str
     header: bytes
     samples: bytes
+
+
+class RunMessage(TypedDict, total=False):
+    """A line of JSON from an agent, or from a rank that starts one, to `distobs run`."""
+
+    expect: str
+    agent: str
+    folder: str
+    say: str
+    summary: list[str] | None
+    done: bool
+    stays: bool
+    linger: float
+    abort: bool
+
+
+class RunNews(TypedDict, total=False):
+    """A line of JSON from `distobs run` to an agent."""
+
+    cancelled: bool
+    status: int
+    pid: int

@@ -131,4 +131,4 @@ class Service:
     def abort(self, lines: list[str]) -> None:
         self.console.say(lines)
         for run in self.console.runs.values():
-            run.send(abort=True)
+            run.send({"abort": True})

@@ -11,13 +11,13 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from distobs.host import tasks
 from distobs.host.log import log, tolerating
 from distobs.host.runtime import is_own_peer, process_key
 from distobs.model.secrets import mask_text
 from distobs.model.text import printable
+from distobs.protocol.wire import RunMessage, RunNews
 
 MAX_QUEUED = 1000
 
@@ -32,7 +32,7 @@ class RunConnection:
     command: int = 0  # its process id
     released: bool = False
 
-    def send(self, **message: object) -> None:
+    def send(self, message: RunMessage) -> None:
         if not self.writer.is_closing():
             self.writer.write(json.dumps(message).encode() + b"\n")
 
@@ -70,13 +70,13 @@ class Console:
         reader, writer = await asyncio.open_unix_connection(sock=connection)
         run = RunConnection(writer)
         self.runs[name] = run
-        run.send(agent=process_key(os.getpid()), folder=self._folder)
+        run.send({"agent": process_key(os.getpid()), "folder": self._folder})
         tasks.spawn(self._listen(name, run, reader))
 
     async def _listen(self, name: str, run: RunConnection, reader: asyncio.StreamReader) -> None:
         with tolerating("the connection to `distobs run` has broken", Exception):
             async for line in reader:
-                message: dict[str, Any] = json.loads(line)
+                message: RunNews = json.loads(line)
                 if message.get("cancelled"):
                     self._on_cancel()
                 if "status" in message:
@@ -92,7 +92,7 @@ class Console:
         log.info("%s", "\n".join(lines))
         text = printable("distobs: " + "\n".join(lines) + "\n")
         if run := min(self.runs.values(), key=lambda run: run.ended_at is not None, default=None):
-            run.send(say=text)
+            run.send({"say": text})
         else:
             with tolerating("nobody reads the job's stderr", queue.Full):
                 self._queue.put_nowait(text.encode(errors="replace"))

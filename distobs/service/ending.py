@@ -70,7 +70,7 @@ def _release_early_runs(agent: Agent) -> None:
         others = any(other.ended_at is None for other in runs.values())
         if (others and run.status == 0) or now - run.ended_at > STRAY_RANKS_SECONDS:
             run.released = True
-            run.send(summary=None if others else summary(agent.job, agent.watch), done=True, stays=True)
+            run.send({"summary": None if others else summary(agent.job, agent.watch), "done": True, "stays": True})
 
 
 async def conclude(agent: Agent) -> None:
@@ -97,7 +97,7 @@ async def conclude(agent: Agent) -> None:
     await asyncio.wait([asyncio.ensure_future(agent.notify(Notice("over", lines, bool(linger))))], timeout=0.5)
     runs = [run for run in console.runs.values() if not run.released]
     if runs:
-        runs[-1].send(summary=lines)
+        runs[-1].send({"summary": lines})
     if not console.runs and not detached:
         console.say(lines)
     await agent.guard.run(agent.export_metrics)
@@ -106,7 +106,7 @@ async def conclude(agent: Agent) -> None:
     if unsent := await exporter.flush(deadline):
         console.warn(f"the job is over, and {unsent} spans, data points and log records could not be sent in time.")
     for run in runs:
-        run.send(done=True, linger=linger)
+        run.send({"done": True, "linger": linger})
     await console.let_go()
     (node.folder / runtime.LAUNCHER_ENDED).unlink(missing_ok=True)
     if detached:  # the script goes on, and may want its ports back

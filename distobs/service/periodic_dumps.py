@@ -13,10 +13,8 @@ from distobs.export import request_spans
 from distobs.host import storage
 from distobs.host.runtime import OWN_DUMP_ROUTE, write_atomically
 from distobs.web.context import Context
-from distobs.web.pages import PAGES
-from distobs.web.pages.page import Asking
-from distobs.web.query import Query
-from distobs.web.routes.pages import ask_host
+from distobs.web.registry import PAGES
+from distobs.web.routes.script_pages import ask_host
 
 WRITE_SECONDS = 60.0
 BUILT_IN = {
@@ -34,7 +32,8 @@ BUILT_IN = {
 async def dump(context: Context, folder: Path, name: str, own: bool) -> None:
     with request_spans.root("periodic dump", context.job.resource) as span:
         span.attributes["distobs.dump.kind"] = name
-        if (text := await _text(context, name, own)) is None:
+        text = await _text(context, name, own)
+        if text is None:
             return
         content = text.encode(errors="replace")
         keep = context.settings.keep_dumps
@@ -49,19 +48,13 @@ async def dump(context: Context, folder: Path, name: str, own: bool) -> None:
 
 async def _text(context: Context, name: str, own: bool) -> str | None:
     frontend = context.frontend
-    job = context.job
-    if own:
-        status, _, body = await ask_host(
-            str(frontend.socket), OWN_DUMP_ROUTE + quote(name, safe=""), frontend.fetch_timeout
-        )
-        if status >= 400:
-            raise RuntimeError(body.decode(errors="replace"))
-        return body.decode(errors="replace") if status == 200 else None
-    texts = []
-    for page in (PAGES[page] for page in BUILT_IN[name]):
-        result = await page.build(Asking(job, job.all_ranks[: page.most_ranks], Query({}, ()), frontend.fetch_timeout))
-        texts.append(f"##### {page.title} #####\n{result.as_text()}")
-    return "\n".join(texts)
+    if not own:
+        return "\n".join([await PAGES[page].as_text(context.job, frontend.fetch_timeout) for page in BUILT_IN[name]])
+    reply = await ask_host(str(frontend.socket), OWN_DUMP_ROUTE + quote(name, safe=""), frontend.fetch_timeout)
+    text = reply.body.decode(errors="replace")
+    if reply.status >= 400:
+        raise RuntimeError(text)
+    return text if reply.status == 200 else None
 
 
 def write(folder: Path, name: str, content: bytes, keep: int) -> None:

@@ -25,7 +25,7 @@ from distobs.model.findings import Finding
 from distobs.protocol import control, deltas
 from distobs.protocol.requests import read_request
 from distobs.protocol.wire import Delta, Digest, Reply, Request
-from distobs.web import server
+from distobs.web import registry
 from distobs.web.context import CONTEXT, Frontend
 from fuzz import trees
 from support import jobs
@@ -54,6 +54,7 @@ PAGES = (
     *("/timeline?format=html", "/timeline?format=otlp", "/timeline?format=perfetto", "/api/v1/incident"),
     *("/api/v1/stacks", "/api/v1/knobs", "/api/v1/handler/ping", "/ranks/0/handler/ping"),
 )
+HANDLERS = {path: each.handler for each in registry.endpoints() if "GET" in each.methods for path in each.paths}
 
 
 async def _judge(job):
@@ -137,7 +138,7 @@ async def ask(job, asker):
     request = make_mocked_request("GET", asker, match_info=match, app=web.Application(), transport=transport)
     request.app[CONTEXT] = context
     with contextlib.suppress(web.HTTPClientError):
-        return await server.ROUTES[path][1](request)
+        return await HANDLERS[path](request)
 
 
 def replies(data, folder):

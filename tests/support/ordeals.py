@@ -11,7 +11,7 @@ import time
 
 import requests
 
-from distobs.web.pages import PAGES
+from distobs.web.registry import PAGES
 from support.jobs import PATIENT, Job, torchrun
 
 # Each attempt starts afresh, so the weights depend on the world size and the number of steps alone.

@@ -11,8 +11,10 @@ from aiohttp import web
 from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import RefusedError
 from distobs.host.log import log
-from distobs.protocol.wire import MAX_MESSAGE_BYTES, Delta, Digest, Refusal, Upward
+from distobs.protocol.wire import LINK_ROUTE, MAX_MESSAGE_BYTES, Delta, Digest, Refusal, Upward
+from distobs.web.access import Level
 from distobs.web.context import CONTEXT
+from distobs.web.endpoint import Endpoint
 
 _UPWARD: msgspec.msgpack.Decoder[Upward] = msgspec.msgpack.Decoder(Upward)
 
@@ -49,3 +51,6 @@ async def link(request: web.Request) -> web.WebSocketResponse:
     finally:
         node.close()
     return socket
+
+
+ROUTES = [Endpoint(LINK_ROUTE, link, Level.LINK, quota="links", traced=False)]
