@@ -82,3 +82,19 @@ def test_a_dump_without_the_finished_operations_does_not_show_that_one_was_never
 def test_gloos_recorder_comes_from_the_handler_that_can_say_most(torchs, ours, chosen):
     rank = mock.Mock(lacks={}.get, call=mock.AsyncMock(side_effect=[torchs, ours]))
     assert asyncio.run(handlers.call(rank, None, "fr_trace_json", "", 1, b"")) is (torchs, ours)[chosen]
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes", "state"),
+    [
+        ("gloo:all_reduce", ([2, 3], [6]), "completed"),
+        ("nccl:_broadcast_oop", ([4], [6]), "completed"),
+        ("gloo:all_reduce", ([4], [6]), "mismatch"),
+        ("gloo:all_gather", ([4], [6]), "mismatch"),
+    ],
+)
+def test_the_recorders_page_calls_a_mismatch_what_doctor_does(op, sizes, state):
+    entry = {"process_group": ["0", ""], "collective_seq_id": 1, "profiling_name": op, "retired": True}
+    dumps = [{"entries": [entry | {"input_sizes": [size], "input_dtypes": ["Float"]}]} for size in sizes]
+    result, _ = build("fr_trace", {("fr_trace_json", rank): dump for rank, dump in enumerate(dumps)})
+    assert [row.state for row in result.data["groups"][0].collectives] == [state]

@@ -19,8 +19,6 @@ from distobs.web.query import bad
 ONLY_ACTIVE = "onlyactive=true"
 RECENT_PER_GROUP = 50
 MAX_PER_GROUP = 200
-# Each rank's own input may rightly differ in these.
-_UNEVEN = ("all_to_all", "scatter", "gather", "barrier", "coalesced")
 Entries = dict[int, dict[int, ListedEntry]]  # by sequence number, then by rank
 
 
@@ -95,20 +93,15 @@ async def _tables(handler: str, request: PageRequest) -> PageResult:
     return PageResult("flight_recorder.html", data, request.ranks, failures, text=lambda: _text(listed, transfers))
 
 
-def _form(entry: ListedEntry) -> object:
-    return entry.name, "" if any(part in entry.name for part in _UNEVEN) else entry.input
-
-
 def _rows(entries: Entries, members: list[int]) -> list[RecorderRow]:
     """The newest first: the recent ones, and any older one that did not go well."""
     latest = {rank: seq for seq in sorted(entries) for rank in entries[seq]}
     rows = []
     for age, seq in enumerate(sorted(entries, reverse=True)):
         issued = entries[seq]
-        signatures = {rank: _form(entry) for rank, entry in issued.items()}
-        calls = [
-            RecorderCall(part, issued[part[0]].name, issued[part[0]].input) for part in sides(issued, signatures.get)
-        ]
+        signatures = {rank: entry.signature for rank, entry in issued.items()}
+        parts = sides(issued, signatures.get)
+        calls = [RecorderCall(part, issued[part[0]].name, issued[part[0]].input) for part in parts]
         pending = sorted(rank for rank, entry in issued.items() if not entry.retired)
         missing = [rank for rank in members if latest.get(rank, 0) < seq]
         if len(calls) > 1:
