@@ -25,9 +25,11 @@ from distobs.debug._frontend import (
     format_fetch_summary,
     format_json,
 )
+from distobs.host import runtime
 from distobs.probe.log import warn
 from distobs.probe.session import session
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
 from distobs.protocol import slots
 
 __all__ = [
@@ -80,17 +82,17 @@ def start_debug_server(
     _check(port, worker_port, start_method)
     dump_interval = _seconds("dump_interval", dump_interval)
     fetch_timeout = _seconds("fetch_timeout", fetch_timeout)
-    was_watched = session.folder is not None
+    was_watched = attachment.folder is not None
     session.start({} if was_watched else {"port": port}, is_rank=True)
     _server.is_started = True
     _server.stops_session = not was_watched
-    if session.folder is None:
+    if attachment.folder is None:
         return
-    own = [handler for handler in handlers or () if not is_built_in(handler)] if session.identity["rank"] == 0 else []
+    own = [handler for handler in handlers or () if not is_built_in(handler)] if attachment.rank == 0 else []
     own_dumps = [handler.dump_filename() for handler in own]
     enabled = list(_DEFAULT_DUMPS if enabled_dumps is None else enabled_dumps)
     offered = DUMP_NAMES if handlers is None else [handler.dump_filename() for handler in handlers]
-    socket = str(session.folder / f"{session.file_stem}.pages") if own else None
+    socket = str(attachment.folder / f"{attachment.file_stem}.pages") if own else None
     request: slots.FrontendRequest = {
         "port": port,
         "worker_port": worker_port,
@@ -134,7 +136,7 @@ def _start_host(start_method: str | None, handlers: list[DebugHandler], socket: 
         context: Any = multiprocessing.get_context(
             start_method or multiprocessing.get_start_method(allow_none=True) or "fork"
         )
-        arguments = (handlers, socket, session.identity["process"], fetch_timeout)
+        arguments = (handlers, socket, runtime.process_key(os.getpid()), fetch_timeout)
         host = context.Process(target=_host.serve, args=arguments, name="distobs-handlers", daemon=True)
         host.start()
         _server.host = host

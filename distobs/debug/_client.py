@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from urllib.parse import quote, urlsplit
 
 from distobs.host import runtime, tls
-from distobs.probe.session import session
+from distobs.probe.sources.attachment import attachment
 
 node_folder: Path | None = None  # set in the handlers' process, where the probe is quiet
 
@@ -42,7 +42,7 @@ def _agent(folder: Path, deadline: float) -> dict[str, Any]:
 
 
 def call_all(endpoint: str, args: str, timeout: float) -> HandlerReplies:
-    folder = node_folder or session.folder
+    folder = node_folder or attachment.folder
     if folder is None:
         raise RuntimeError("fetch_all needs start_debug_server() or distobs.start() first")
     state = _agent(folder, time.monotonic() + max(timeout, 5))

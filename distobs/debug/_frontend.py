@@ -71,6 +71,7 @@ class FrontendServer:
         self._templates = rendering.environment({n: t for handler in handlers for n, t in handler.templates().items()})
         self._navigation: dict[str, object] = {}
         self._templates.globals.update(own_links=links, navigation=self._navigation)
+        self._templates.globals.update(zip=zip, enumerate=enumerate, format_json=format_json)
 
     def render_template(self, template: str, **kwargs: object) -> bytes:
         return self._templates.get_template(template).render(**kwargs).encode()
@@ -103,7 +104,7 @@ class BadArgumentError(ValueError):
 
 
 def fetch_all(endpoint: str, args: str = "", *, timeout: float = 60.0) -> tuple[list[str], list[Response]]:
-    """Call a worker handler on every rank. Returns each rank's address and reply, in order of rank."""
+    """Call a worker handler on every rank. Returns each rank's address and reply, in order of rank, as torch's does."""
     fetched = _client.call_all(endpoint, args, timeout)
     addresses = [f"{fetched.base}/ranks/{reply['rank']}/handler/{endpoint}?{args}" for reply in fetched.replies]
     return addresses, [Response(reply["status"], reply["text"]) for reply in fetched.replies]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -28,16 +27,11 @@ _TEMPLATES = {path.name: path.read_text(encoding="utf-8") for path in _FOLDER.it
 SCRIPT_SOURCE = f"'sha256-{base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()}'"
 
 
-def format_json(blob: str) -> str:
-    return json.dumps(json.loads(blob), indent=2)
-
-
 def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Environment:
     own = jinja2.DictLoader(_TEMPLATES)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader(dict(extra_templates or {})), own])
     templates = jinja2.Environment(loader=loader, autoescape=True, auto_reload=False)
-    templates.globals.update(zip=zip, enumerate=enumerate, format_json=format_json, root="./")
-    templates.globals.update(navigation={}, live_script=Markup(_SCRIPT))
+    templates.globals.update(root="./", navigation={}, live_script=Markup(_SCRIPT))
     templates.filters.update(
         duration=text.duration,
         size=text.size,

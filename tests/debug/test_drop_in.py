@@ -93,6 +93,7 @@ def test_the_signature_is_torchs():
 def test_own_handlers_dumps_and_stop(launch, method, watched):
     job = start(launch, method, watched=watched)
     assert 'href="./greetings">Greetings' in job.get("/stacks").text
+    assert 'href="./tcpstore">TCPStore' in job.get("/greetings").text
     assert job.get("/plain").text.count("in gate") == 2
     assert job.get("/greetings?times=x").status_code == 400
     assert job.get("/greetings", headers={"Host": "rebound.example"}).status_code == 401

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import requests
@@ -14,29 +15,8 @@ from support.jobs import Job, http
 
 SCRIPT = "import distobs; distobs.start(); gate()"
 ELSEWHERE = {"Host": "rebound.example"}
-PAGES = """stacks collectives pyspy_dump fr_trace fr_trace_json fr_trace_nccl fr_trace_nccl_json torchcomms_fr_trace
-torchcomms_fr_trace_json torchcomms_health_check c10d_health_check compile wait_counters tcpstore timeline knobs dumper""".split()
-HANDLERS = ["/handler/{name}", "/ranks/{rank}/handler/{name}", "/api/v1/handler/{name}"]
-# A new route fails the walk until it stands here.
-RULES = {
-    "GET": {
-        "probe": ["/healthz", "/readyz"],
-        "metrics": ["/metrics", "/node/metrics", "/ranks/{rank}/metrics", "/sd"],
-        "read": [
-            *("/", "/ranks/{rank}", "/ranks/{rank}/", "/ranks/{rank}/profile.json", "/favicon.ico", "/{rest}"),
-            *("/incidents", "/incidents/{name}"),
-            *(f"{prefix}/{page}" for page in PAGES for prefix in ("", "/ranks/{rank}")),
-            *(f"/api/v1/{name}" for name in "diagnosis overview status ranks stacks incident knobs captures".split()),
-        ],
-        "call": HANDLERS,
-        "profile": [f"{prefix}/{page}" for page in ("profile", "flame", "fr_dump_file") for prefix in ("", "/ranks/{rank}")],
-        "link": ["/api/v1/link"],
-    },
-    "POST": {
-        "call": HANDLERS,
-        "control": ["/knobs", "/api/v1/knobs", "/dumper", "/dumper/{method}", "/api/v1/captures", "/api/v1/captures/cancel"],
-    },
-}  # fmt: skip
+# A new route fails the walk until it stands in this file.
+WRITTEN = [line.split() for line in Path(__file__).with_name("route_levels.txt").read_text().splitlines()]
 # Who gets in under DISTOBS_AUTH=auto, token and none. `site` is another site's page, in a browser that has the token.
 EVERYONE = "stranger guesser owner reader controller site"
 ADMITTED = {
@@ -71,14 +51,15 @@ def filled(route):
     return re.sub(r"{\w+}", "ping", route.replace("{rank}", "0"))
 
 
-def listed():
-    return {(method, route): rule for method, rules in RULES.items() for rule in rules for route in rules[rule]}
+def paths(method, *levels):
+    return [path for its_method, path, level in WRITTEN if its_method == method and level in levels]
 
 
 @pytest.mark.parametrize("auth", AUTHS)
-def test_every_route_of_the_server_has_the_access_rule_that_is_written_here(jobs, auth):
+def test_every_route_of_the_server_has_the_access_rule_that_is_written_down(jobs, auth):
     router = Standalone(config.load({})).server._runner.app.router
-    routes, rules = {(route.method, route.resource.canonical) for route in router.routes()}, listed()
+    routes = {(route.method, route.resource.canonical) for route in router.routes()}
+    rules = {(method, path): level.lower() for method, path, level in WRITTEN}
     rules |= {("HEAD", route): rule for (method, route), rule in rules.items() if method == "GET"}
     assert routes == rules.keys()
     job, control = jobs[auth], bearer(jobs[auth], "control_token")
@@ -115,12 +96,12 @@ def test_the_stores_token_cannot_profile_by_another_route(jobs):
 
 
 def test_another_site_cannot_make_the_users_browser_act(jobs):
-    acting = [filled(route) for rule in ("call", "profile") for route in RULES["GET"][rule]]
+    acting = [filled(route) for route in paths("GET", "CALL", "PROFILE")]
     for headers in ({"Origin": "http://other.example"}, {"Sec-Fetch-Site": "cross-site"}):
         assert {jobs["auto"].get(path, headers=headers).status_code for path in acting} == {403}
 
 
-@pytest.mark.parametrize("route", RULES["POST"]["control"])
+@pytest.mark.parametrize("route", paths("POST", "CONTROL"))
 def test_control_needs_the_control_token_and_the_same_origin(jobs, route):
     job = jobs["auto"]
     control, url = bearer(job, "control_token"), job.url + filled(route)
@@ -159,7 +140,7 @@ def test_tokens_are_private_and_open_routes_show_no_paths(jobs):
     job = jobs["auto"]
     (folder,) = job.agents().values()
     assert (folder.stat().st_mode & 0o777, (folder / "token").stat().st_mode & 0o777) == (0o700, 0o600)
-    open_paths = map(filled, RULES["GET"]["probe"] + RULES["GET"]["metrics"])
+    open_paths = map(filled, paths("GET", "PROBE", "METRICS"))
     for text in [job.log, *(job.get(path).text for path in open_paths)]:
         assert str(job.folder) not in text
         assert job.state()["control_token"] not in text

@@ -210,7 +210,7 @@ def test_idle_connections_make_way_for_new_ones_and_links_do_not_count(serve, co
     assert status(link(fleet, connect)) == 101
 
 
-def test_unread_replies_are_dropped_oldest_first_when_they_fill_their_room(serve, connect):
+def test_unread_replies_are_dropped_oldest_first_when_they_pass_their_limit(serve, connect):
     fleet = serve(MAX_UNSENT_BYTES=2 * LARGE, UNREAD_SECONDS=1e6)
     readers = []
     for _ in range(5):

@@ -111,7 +111,10 @@ def _mark(view: View, graph: WaitGraph, lanes: dict[tuple[int, str], Lane]) -> F
 
 
 def _is_about(finding: Finding, culprits: list[int], typical: Issued) -> bool:
-    """Once the operations of a proven mismatch have left the record, a later difference is only its effect."""
+    """Whether the finding is about this divergence.
+
+    Once the operations of a proven mismatch have left the record, a later difference is only its effect.
+    """
     if finding.kind == "non_finite":
         return True
     same = (finding.ranks, finding.step) == (culprits, step_of(typical))

@@ -76,9 +76,10 @@ def choose(ranks: list[int], focus: int | None, alive: set[int]) -> list[int]:
 
 
 def compare(profiles: dict[int, Profile], focus: int | None, collapsed: bool = True) -> dict[str, object]:
-    parts = [{r: each for r, each in profiles.items() if (r == focus) == in_focus} for in_focus in (True, False)]
+    in_focus = {rank: profile for rank, profile in profiles.items() if rank == focus}
+    rest = {rank: profile for rank, profile in profiles.items() if rank != focus}
     same = SameFrames()
-    sides = [side(part, collapsed, same) for part in parts if part]
+    sides = [side(part, collapsed, same) for part in (in_focus, rest) if part]
     if not sides:
         return {"summary": "No rank could be sampled.", "differs": False, "lines": [], "graphs": [], "fallback": []}
     one = sides[0]

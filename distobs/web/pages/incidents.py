@@ -1,4 +1,4 @@
-"""/incidents: the run's saved incidents: their list, and each one as a bundle or as a page."""
+"""/incidents: the list of the run's saved incidents, and each one as a bundle or as a page."""
 
 from __future__ import annotations
 
@@ -60,9 +60,8 @@ async def one(request: web.Request) -> web.Response:
     source = f"From {name}, saved {found.manifest.created}."
     text = await asyncio.to_thread(lambda: incident_page(diagnose(found.snapshot), found.snapshot, source))
     # The file brings its own policy; a header alone can forbid framing.
-    return web.Response(
-        text=text, content_type="text/html", headers={"Content-Security-Policy": "frame-ancestors 'none'"}
-    )
+    headers = {"Content-Security-Policy": "frame-ancestors 'none'"}
+    return web.Response(text=text, content_type="text/html", headers=headers)
 
 
 ROUTES = [

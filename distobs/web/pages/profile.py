@@ -51,16 +51,7 @@ async def _download_trace(request: web.Request) -> web.Response:
 
 
 _MENU = MenuEntry(Heading.CONTROL, "Profile", "torch.profiler traces")
-ROUTES = [
-    Page(
-        "/profile",
-        "Profile",
-        profile,
-        Level.PROFILE,
-        _MENU,
-        arguments=("duration",),
-        most_ranks=MAX_RANKS,
-        json_link=False,
-    ),
-    Endpoint("/ranks/{rank}/profile.json", _download_trace, Level.READ, replaceable=True),
-]
+_PAGE = Page(
+    "/profile", "Profile", profile, Level.PROFILE, _MENU, arguments=("duration",), most_ranks=MAX_RANKS, json_link=False
+)
+ROUTES = [_PAGE, Endpoint("/ranks/{rank}/profile.json", _download_trace, Level.READ, replaceable=True)]

@@ -45,14 +45,8 @@ async def timeline(request: web.Request) -> web.Response:
     _keep_last(found, count)
     result = PageResult("timeline.html", {}, shown, failures)
     if form == "html":
-        values = {
-            "page": "timeline",
-            "title": "Timeline",
-            "rank": rank,
-            "json_link": True,
-            "charts": step_charts(found),
-        }
-        return render(request, result.template, result=result, left_out=len(ranks) - len(shown), **values)
+        values = {"page": "timeline", "title": "Timeline", "json_link": True, "left_out": len(ranks) - len(shown)}
+        return render(request, result.template, rank=rank, result=result, charts=step_charts(found), **values)
     if form == "perfetto":
         response = as_json(trace_files.perfetto(found))
         response.headers["Content-Disposition"] = 'attachment; filename="timeline.trace.json"'

@@ -76,12 +76,12 @@ async def ranks(request: web.Request) -> web.Response:
     query.choice("format", ("json",))
     snapshot = job.snapshot()
     lost = {rank for node in snapshot.lost for rank in node.ranks}
-    listed = [
-        _describe(snapshot.ranks[rank])
-        if rank in snapshot.ranks
-        else {"rank": rank, "up": False, "state": "unreachable" if rank in lost else "missing"}
-        for rank in query.ranks(job) or job.all_ranks
-    ]
+    listed = []
+    for rank in query.ranks(job) or job.all_ranks:
+        if rank in snapshot.ranks:
+            listed.append(_describe(snapshot.ranks[rank]))
+        else:
+            listed.append({"rank": rank, "up": False, "state": "unreachable" if rank in lost else "missing"})
     return as_json(
         {"run_id": job.run_id, "world_size": snapshot.world_size, "attempt": snapshot.attempt, "ranks": listed}
     )
