@@ -8,11 +8,14 @@ import json
 import socket
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 from urllib.parse import quote, urlsplit
 
 from distobs.host import runtime, tls
 from distobs.probe.sources.attachment import attachment
+
+if TYPE_CHECKING:
+    from distobs.service.state_file import AgentState
 
 node_folder: Path | None = None  # set in the handlers' process, where the probe is quiet
 
@@ -30,11 +33,11 @@ class HandlerReplies(NamedTuple):
     replies: list[HandlerReply]
 
 
-def _agent(folder: Path, deadline: float) -> dict[str, Any]:
+def _agent(folder: Path, deadline: float) -> AgentState:
     """The agent's state. Right after `start_debug_server`, the agent may still be starting."""
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError, ValueError):
-            state: dict[str, Any] = json.loads((folder / runtime.AGENT_STATE).read_text())
+            state: AgentState = json.loads((folder / runtime.AGENT_STATE).read_text())
             if runtime.is_alive(state["process"]):
                 return state
         time.sleep(0.05)

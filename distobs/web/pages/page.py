@@ -31,9 +31,6 @@ class PageRequest:
     allows: Callable[[Level], bool] = lambda level: True  # whether the asker has this access
 
 
-Asking = PageRequest  # SHIM
-
-
 @dataclass
 class PageResult:
     template: str

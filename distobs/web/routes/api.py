@@ -8,13 +8,11 @@ from distobs.aggregator.incidents import saving
 from distobs.aggregator.overview import caveats, live_overview
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import RankState
-from distobs.protocol.wire import LINK_ROUTE
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint
 from distobs.web.query import Query
 from distobs.web.responses import as_json, download
-from distobs.web.routes.link import link
 
 
 async def healthz(request: web.Request) -> web.Response:
@@ -105,5 +103,4 @@ ROUTES = [
     Endpoint("/api/v1/status", status, Level.READ, polled=True),
     Endpoint("/api/v1/ranks", ranks, Level.READ),
     Endpoint("/api/v1/incident", incident, Level.READ, quota="bundles"),
-    Endpoint(LINK_ROUTE, link, Level.LINK, quota="links", traced=False),
 ]

@@ -1,3 +1,0 @@
-"""Where `ask_host` was."""  # SHIM
-
-from distobs.web.routes.script_pages import ask_host as ask_host
