@@ -11,6 +11,7 @@ from distobs.agent.rank.rank import Rank
 from distobs.host import storage
 from distobs.host.log import log
 from distobs.model.dump_format import index_name
+from distobs.protocol import slots
 from distobs.protocol.dump_listing import DumpListing, DumpRow
 
 MAX_READ_BYTES = 4 << 20
@@ -22,9 +23,8 @@ Listing = DumpListing  # SHIM
 
 async def listing(rank: Rank, capture: str | None, containing: str, timeout: float) -> DumpListing:
     """Of that capture, or with None of the script's own dumper. Only the rank says where the folder is."""
-    slot = rank.file.slot("dumper") or {}
-    chosen = [each for each in slot.get("captures", ()) if each["name"] == capture] if capture else [slot.get("own")]
-    if not (folder := chosen and chosen[0] and chosen[0].get("folder")):
+    folder = _folder(rank, capture)
+    if not folder:
         return {"rows": [], "more": False, "error": ""}
     path = Path(folder, index_name(rank.number, rank.process.pid))
     try:
@@ -35,13 +35,23 @@ async def listing(rank: Rank, capture: str | None, containing: str, timeout: flo
         return {"rows": [], "more": False, "error": "" if isinstance(error, FileNotFoundError) else str(error)}
 
 
+def _folder(rank: Rank, capture: str | None) -> str | None:
+    report = rank.file.slot(slots.DUMPER)
+    if not report:
+        return None
+    if capture:
+        return next((each["folder"] for each in report["captures"] if each["name"] == capture), None)
+    return report["own"]["folder"] if report["own"] else None
+
+
 def _read(path: Path, containing: str) -> DumpListing:
     with path.open("rb") as file:
         start = file.seek(max(0, os.fstat(file.fileno()).st_size - MAX_READ_BYTES))
         lines = file.read(MAX_READ_BYTES).split(b"\n")[1:]  # the first is the header, or is cut
     rows: list[DumpRow] = []
     for line in reversed(lines):
-        if (row := _row(line)) and containing in row["name"]:
+        row = _row(line)
+        if row and containing in row["name"]:
             rows.append(row)
             if len(rows) > MAX_ROWS:
                 break

@@ -7,31 +7,49 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from distobs.agent import stacks
-from distobs.agent.rank import ending as rank_ending
+from distobs.agent.rank.ending import read_crash
 from distobs.agent.rank.rank import Rank
 from distobs.host import tasks
 from distobs.host.log import log
 from distobs.host.process import MemoryLimits
 from distobs.host.py_spy import Spy
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 _LAST_STACKS_SECONDS = 2.0
 _POST_MORTEM_SECONDS = 2.0
+_A_MOMENT = 0.5
+
+
+class _Claim(NamedTuple):
+    """Of the processes that give the same rank, the one with the greatest claim counts."""
+
+    confirmed: bool
+    alive: bool
+    precedence: float  # the first of the living, and the last of the dead
+
+    @staticmethod
+    def of(rank: Rank) -> _Claim:
+        started = rank.identity["started_at"]
+        return _Claim(rank.identity["confirmed"], not rank.gone, started if rank.gone else -started)
 
 
 class Census:
+    """Owns a `Rank` for each file in the node's folder, and chooses those that count as the job's ranks."""
+
     def __init__(self, folder: Path, on_change: Callable[[], None], warn: Callable[[str], None]) -> None:
         self.folder = folder
-        self.epoch = ""
+        self.epoch = ""  # changes when the node's ranks are restarted
         self.cancelled = False
         self.ranks: dict[int, Rank] = {}
         self.room: tuple[float, str] | None = None  # the memory that is left, and what limits it
         self._known: dict[str, Rank | None] = {}
-        self._on_change, self._warn = on_change, warn
-        self._spy, self._limits = Spy(), MemoryLimits()
+        self._on_change = on_change
+        self._warn = warn
+        self._spy = Spy()
+        self._limits = MemoryLimits()
         self._kills = deque([self._limits.kills()], maxlen=3)
         self._died_at = 0.0
 
@@ -51,15 +69,18 @@ class Census:
 
     def scan(self, patient: bool = True) -> None:
         for rank in self.processes:
-            if not rank.gone and (rank.process.descriptor is None or rank.file.slot("ending")) and rank.has_left():
+            if rank.gone:
+                continue
+            # A descriptor tells of a death by itself, but not of a rank that has called `distobs.stop`.
+            if (rank.process.descriptor is None or rank.file.slot(slots.ENDING)) and rank.has_left():
                 self._died(rank)
         fresh = [path for path in self.folder.glob(f"*{layout.RANK_SUFFIX}") if path.name not in self._known]
         if fresh and patient and self._has_just_failed():
             return
-        opened = [new for path in fresh if (new := self._open(path))]
+        opened = list(filter(None, map(self._open, fresh)))
         for rank in sorted(opened, key=lambda rank: rank.identity["started_at"]):
             self._admit(rank)
-        rank_ending.date_unseen([rank for rank in opened if rank.gone and rank.path.name in self._known])
+        _date_deaths([rank for rank in opened if rank.gone and rank.path.name in self._known])
         before = {number: rank.path for number, rank in self.ranks.items()}
         self._choose_ranks()
         if before != {number: rank.path for number, rank in self.ranks.items()}:
@@ -67,7 +88,8 @@ class Census:
 
     def _has_just_failed(self) -> bool:
         """A quick restart must not replace the ranks before the aggregator has seen how they ended."""
-        failed = any(ending.gone and ending.code != 0 for rank in self.ranks.values() if (ending := rank.ending()))
+        endings = (rank.ending() for rank in self.ranks.values())
+        failed = any(ending and ending.gone and ending.code != 0 for ending in endings)
         ended = not any(rank.process.is_alive() for rank in self.ranks.values())
         return failed and ended and time.monotonic() - self._died_at < _POST_MORTEM_SECONDS
 
@@ -82,26 +104,19 @@ class Census:
             return None
 
     def _admit(self, new: Rank) -> None:
-        def is_restarted_by_new(old: Rank) -> bool:
-            """A helper that a wrapper script ran before the real rank is simply replaced."""
-            tried = old.identity["confirmed"] or old.identity["lone"]
-            failed = (ending := old.ending()) is not None and ending.code != 0
-            return old.identity["restart"] != new.identity["restart"] or (
-                old.number == new.number and (tried or failed)
-            )
-
         for rank in self.ranks.values():
             if not rank.gone and rank.has_left():
                 self._died(rank)
         old = list(self.ranks.values())
         ended = bool(old) and all(rank.gone for rank in old)
-        if ended and (all(_is_before(rank, new) for rank in old) or any(map(is_restarted_by_new, old))):
+        if ended and (all(_is_before(rank, new) for rank in old) or any(_restarts(new, rank) for rank in old)):
             for rank in old:
                 self._forget(rank)
-            self.epoch, self.cancelled = "", False
+            self.epoch = ""
+            self.cancelled = False
         self.epoch = self.epoch or new.path.stem
         self._known[new.path.name] = new
-        log.info("rank %s is process %s", new.identity.get("rank"), new.process.pid)
+        log.info("rank %s is process %s", new.number, new.process.pid)
         if new.has_left():
             self._died(new)
         elif new.process.descriptor is not None:
@@ -113,15 +128,9 @@ class Census:
         processes = self.processes
         parents = {rank.identity["parent"] for rank in processes}
         candidates = [rank for rank in processes if rank.identity["confirmed"] or rank.process.key not in parents]
-        candidates = [
-            rank for rank in candidates if not rank.identity["lone"] or rank.identity["confirmed"]
-        ] or candidates
-
-        def claim(rank: Rank) -> tuple[bool, bool, float]:
-            started = rank.identity["started_at"]
-            return rank.identity["confirmed"], not rank.gone, started if rank.gone else -started
-
-        self.ranks = dict(sorted({rank.number: rank for rank in sorted(candidates, key=claim)}.items()))
+        placed = [rank for rank in candidates if not rank.identity["lone"] or rank.identity["confirmed"]]
+        by_number = {rank.number: rank for rank in sorted(placed or candidates, key=_Claim.of)}
+        self.ranks = dict(sorted(by_number.items()))
 
     def _died(self, rank: Rank) -> None:
         status = None if rank.process.is_alive() else rank.process.wait_status()
@@ -155,6 +164,32 @@ class Census:
         self.room = self._limits.room()
         for rank in self.ranks.values():
             rank.observe(now)
+
+
+def _date_deaths(found_dead: list[Rank]) -> None:
+    """The order in which ranks were found dead says nothing. Those that left no trace follow the first that did."""
+    traced = []
+    silent = []
+    for rank in found_dead:
+        if said := rank.announced_ending(for_good=True):
+            if said.error or said.code:
+                traced.append(time.monotonic() - said.age)
+        elif read_crash(rank.path).signal:
+            rank.died_at = rank.last_sign_at
+            traced.append(rank.last_sign_at)
+        else:
+            silent.append(rank)
+    if traced:
+        for rank in silent:
+            rank.died_at = min(min(traced) + _A_MOMENT, time.monotonic())
+
+
+def _restarts(new: Rank, old: Rank) -> bool:
+    """Whether `new` begins another attempt. A helper that a wrapper script ran before the real rank is just replaced."""
+    tried = old.identity["confirmed"] or old.identity["lone"]
+    ending = old.ending()
+    failed = ending is not None and ending.code != 0
+    return old.identity["restart"] != new.identity["restart"] or (old.number == new.number and (tried or failed))
 
 
 def _is_before(old: Rank, new: Rank) -> bool:

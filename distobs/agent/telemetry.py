@@ -21,32 +21,39 @@ SLOW_STEPS_REPORTED = 8
 
 
 class Telemetry:
+    """Remembers the node's latest slow steps, and hands its spans and metrics to the exporter."""
+
     def __init__(self, host: str, name: str) -> None:
-        self._host, self._name, self._started = host, name, time.time_ns()
+        self._host = host
+        self._name = name
+        self._started = time.time_ns()
         self._offset = epoch_offset()  # taken once: a start time that moved would read as a reset
-        self._slow: deque[tuple[str, int]] = deque(maxlen=SLOW_STEPS_REPORTED)
+        self._slow: deque[tuple[str, int]] = deque(maxlen=SLOW_STEPS_REPORTED)  # the rank's file, and the step
         self._looked_until: dict[str, int] = {}
 
-    def node_resource(self, run_id: str) -> Attributes:
+    def _node_resource(self, run_id: str) -> Attributes:
         return resource(run_id, f"agent-{self._name}", host_name=self._host)
 
-    def rank_resource(self, run_id: str, rank: Rank) -> Attributes:
+    def _rank_resource(self, run_id: str, rank: Rank) -> Attributes:
         number = rank.number
         return resource(
             run_id, f"rank-{number}", host_name=self._host, process_pid=rank.process.pid, distobs_rank=number
         )
 
     def slow_steps(self, ranks: Iterable[Rank]) -> list[int]:
-        """The latest few. Of those since the last call, only the slowest counts."""
+        """The latest few slow steps. Of those since the last call, only the slowest counts."""
         if not exporter.sends("traces"):
             return []
-        found, earlier, self._looked_until = [], self._looked_until, {}
+        found = []
+        earlier = self._looked_until
+        self._looked_until = {}
         for rank in ranks:
             name = rank.path.name
             self._looked_until[name] = int(rank.cells[layout.STEPS]) if rank.pace.typical else 0
-            found += [(seconds, name, step) for seconds, step in timeline.slow_steps(rank, earlier.get(name, 0))]
+            found += [(end.value, name, end.step) for end in timeline.slow_steps(rank, earlier.get(name, 0))]
         if found:
-            self._slow.append(max(found)[1:])
+            _, name, step = max(found)
+            self._slow.append((name, step))
         return [step for name, step in self._slow if name in self._looked_until]
 
     async def spans(
@@ -55,7 +62,7 @@ class Telemetry:
         """What is exported is not returned, but for each step's own span, from which the root is made."""
         results = []
         for rank in ranks:
-            own = self.rank_resource(ids.run_id, rank)
+            own = self._rank_resource(ids.run_id, rank)
             found = timeline.step_spans(rank, ids, steps, unended)
             if export:
                 found = {
@@ -76,5 +83,5 @@ class Telemetry:
         now = time.time_ns()
         for rank in ranks:
             started = int(rank.identity["started_at"] * 1e9) + self._offset
-            exporter.points(self.rank_resource(run_id, rank), list(points(by_rank[rank.number], started, now)))
-        exporter.points(self.node_resource(run_id), list(points(own, self._started, now)))
+            exporter.points(self._rank_resource(run_id, rank), list(points(by_rank[rank.number], started, now)))
+        exporter.points(self._node_resource(run_id), list(points(own, self._started, now)))

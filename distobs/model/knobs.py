@@ -18,13 +18,17 @@ from distobs.model.secrets import mask_value
 
 Value = bool | int | float | str
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
-RUN_TIME, ENVIRONMENT, FILE, DEFAULT = "run time", "environment", "file", "default"
+RUN_TIME = "run time"
+ENVIRONMENT = "environment"
+FILE = "file"
+DEFAULT = "default"
 
 MAX_KNOBS = 200
 MAX_TEXT = 1000
 MAX_FILE_BYTES = 64 << 10
 _NAME = re.compile(r"\w[\w./:-]{0,127}", re.ASCII)
-_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
 
 
 def check_name(name: object) -> str:
@@ -57,7 +61,8 @@ def from_text(text: str, kind: type) -> Value:
             return text.strip().lower() in _TRUE
         if kind in (int, float):
             return from_file(kind(text), kind)
-    raise ValueError(f"must be {KINDS[kind]}" + f" of up to {MAX_TEXT} characters" * (kind is str))
+    limit = f" of up to {MAX_TEXT} characters" if kind is str else ""
+    raise ValueError(f"must be {KINDS[kind]}{limit}")
 
 
 def from_file(value: Value, kind: type) -> Value:
@@ -72,6 +77,8 @@ def from_file(value: Value, kind: type) -> Value:
 
 @dataclass
 class KnobFile:
+    """The values of a TOML file, and its text, in which `place` finds a knob's line for a message."""
+
     path: str = ""
     text: str = ""
     values: dict[str, Any] = field(default_factory=dict)
@@ -84,16 +91,14 @@ class KnobFile:
 
     def _find(self, name: str) -> str:
         """The parser keeps no lines, so look for the last one that brings the name in."""
-        lines, word = self.text.split("\n"), name.rpartition(".")[2]
+        lines = self.text.split("\n")
+        word = name.rpartition(".")[2]
         suspects = [at for at, line in enumerate(lines) if word in line.partition("=")[0]]
         for at in reversed(suspects[:50]):
             with contextlib.suppress(ValueError, RecursionError):
                 key, equals, _ = lines[at].partition("=")
-                counts = (
-                    sum(each == name for each, _ in _flat(_parse("\n".join([*lines[:at], last]))))
-                    for last in ("", f"{key}=0" if equals else key)
-                )
-                if next(counts) < next(counts):
+                without = _count(name, lines[:at], "")
+                if without < _count(name, lines[:at], f"{key}=0" if equals else key):
                     return f"{self.path}, line {at + 1}"
         return f"{self.path}, line {suspects[0] + 1}" if suspects else self.path
 
@@ -106,13 +111,7 @@ def read_file(path: str) -> KnobFile:
     except RecursionError:
         raise SettingError(f"{path}: it is nested too deeply") from None
     except ValueError as error:
-        lines, said = file.text.rstrip("\n").split("\n"), re.search(r" \(at (?:line (\d+).*|end of .*)\)$", str(error))
-        number = min(int(said[1]) if said and said[1] else len(lines), len(lines))
-        key = lines[number - 1].partition("=")[0].strip()[:60]
-        reason = str(error)[: said.start() if said else 200]
-        hint = "; a name with / or : needs quotes" if re.match(r"[\w.-]+[/:]\w", key) else ""
-        hint += "; the line has a no-break space" * ("\xa0" in lines[number - 1])
-        raise SettingError(f"{path}, line {number}: {key!r} is not valid TOML: {reason}{hint}") from None
+        raise SettingError(_syntax_error(file, str(error))) from None
     for name, value in entries:
         try:
             check_name(name)
@@ -123,6 +122,24 @@ def read_file(path: str) -> KnobFile:
     return file
 
 
+def _syntax_error(file: KnobFile, message: str) -> str:
+    lines = file.text.rstrip("\n").split("\n")
+    said = re.search(r" \(at (?:line (\d+).*|end of .*)\)$", message)
+    number = min(int(said[1]), len(lines)) if said and said[1] else len(lines)
+    key = lines[number - 1].partition("=")[0].strip()[:60]
+    reason = message[: said.start() if said else 200]
+    if re.match(r"[\w.-]+[/:]\w", key):
+        reason += "; a name with / or : needs quotes"
+    if "\xa0" in lines[number - 1]:
+        reason += "; the line has a no-break space"
+    return f"{file.path}, line {number}: {key!r} is not valid TOML: {reason}"
+
+
+def _count(name: str, lines: list[str], last: str) -> int:
+    """How often those lines and a last one give that knob."""
+    return [each for each, _ in _flat(_parse("\n".join([*lines, last])))].count(name)
+
+
 def _check_entry(name: str, value: Any, file: KnobFile) -> None:
     try:
         if name in file.values:
@@ -131,7 +148,10 @@ def _check_entry(name: str, value: Any, file: KnobFile) -> None:
             raise ValueError("must be true, false or a whole number, as it is torch's")
         if type(value) not in KINDS:
             raise ValueError(f"must be true, false, a number or a string, not a {type(value).__name__}")
-        from_text(value, str) if isinstance(value, str) else from_file(value, type(value))
+        if isinstance(value, str):
+            from_text(value, str)
+        else:
+            from_file(value, type(value))
     except ValueError as error:
         raise ValueError(f"knob {name} {error}") from None
 

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from hashlib import blake2b
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -37,7 +37,7 @@ class RankSpans(Struct):
 
 
 class StepIds(Struct, frozen=True):
-    """Counting starts again when a better definition of a step turns up, so the mode is part of a step's name."""
+    """Names steps' traces. Counting starts again when a better definition of a step turns up, hence the mode."""
 
     run_id: str
     attempt: int
@@ -62,12 +62,18 @@ def random_id(size: int) -> str:
     return os.urandom(size).hex()
 
 
-def parse_traceparent(header: str | None) -> tuple[str, str, bool] | None:
-    """The trace, the parent span and whether they are sampled. None if the header is not valid."""
+class TraceParent(NamedTuple):
+    trace_id: str
+    span_id: str
+    sampled: bool
+
+
+def parse_traceparent(header: str | None) -> TraceParent | None:
+    """None if the header is not valid."""
     match = _TRACEPARENT.fullmatch((header or "").strip())
     if match is None or (match[1] == "00" and match[5]):
         return None
-    return match[2], match[3], bool(int(match[4], 16) & 1)
+    return TraceParent(match[2], match[3], bool(int(match[4], 16) & 1))
 
 
 def epoch_offset() -> int:

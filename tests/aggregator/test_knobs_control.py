@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.aggregator.cluster.fanout import Fetched
+from distobs.aggregator.cluster.fanout import Gathered
 from distobs.aggregator.control.coordinator import Coordinator
 from distobs.probe import control as probe
 from distobs.probe.sources.base import Source
 from distobs.protocol.control import ControlAction
+from distobs.protocol.requests import ReadSlot
 from distobs.protocol.wire import Answer
 
 ACT = ControlAction("act")
@@ -41,12 +42,12 @@ class OneRank:
             for call in list(self.clock.after_step):
                 call()
 
-    async def fetch(self, method, ranks, timeout, message=None, name=None):
-        if method == "slot":
-            return Fetched([{0: list(self.control._outcomes)}])
-        if self.meddle(message):
-            return Fetched(failures={0: Answer.failure("timeout", "lost")})
-        return Fetched([{0: Answer(*self.control.receive(json.dumps(message)))}])
+    async def ask(self, request, ranks, timeout):
+        if isinstance(request, ReadSlot):
+            return Gathered({0: list(self.control._outcomes)}, {})
+        if self.meddle(request.message):
+            return Gathered({}, {0: Answer.failure("timeout", "lost")})
+        return Gathered({0: Answer(*self.control.receive(json.dumps(request.message)))}, {})
 
     def change(self, then=lambda change: asyncio.sleep(0), **options):
         async def make():

@@ -39,7 +39,7 @@ class RawEvent(NamedTuple):
 
 
 class Cells(Sequence[float]):
-    """A cell that holds what the probe cannot have written reads as one that was never written."""
+    """A rank's cells. One that holds what the probe cannot have written reads as one that was never written."""
 
     def __init__(self, raw: memoryview[float]) -> None:
         self._raw = raw
@@ -142,13 +142,15 @@ class RankFile:
     def events(self, after: int = 0, last: int | None = None) -> Iterator[RawEvent]:
         """Newest first, between two indexes. One that is torn, damaged or overwritten is left out."""
         head = int(self.cells[layout.HEAD]) + _WRITER_LEAD
-        unpack, memory, size = layout.EVENT.unpack_from, self._memory, layout.EVENT.size
+        unpack = layout.EVENT.unpack_from
         for number in range(head if last is None else last, max(after, head - layout.RING_EVENTS), -1):
-            offset = layout.RING_AT + number % layout.RING_EVENTS * size
-            event = unpack(memory, offset)
+            offset = layout.RING_AT + number % layout.RING_EVENTS * layout.EVENT.size
+            event = unpack(self._memory, offset)
             # Read twice: the number is an event's last field, so it is the last to show an overwrite.
-            if event[-1] == number and unpack(memory, offset) == event and _is_sound(raw := RawEvent(*event)):
-                yield raw
+            if event[-1] == number and unpack(self._memory, offset) == event:
+                whole = RawEvent(*event)
+                if _is_sound(whole):
+                    yield whole
 
     def steps(self) -> Iterator[RawEvent]:
         """The ends of the steps that the ring still holds, newest first."""

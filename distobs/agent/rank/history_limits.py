@@ -15,9 +15,9 @@ AROUND_UNFINISHED = 3
 
 
 def detail_among(rank: Rank, among: int) -> RankDetail:
-    """`among` is the number of ranks that are asked."""
+    """A rank's details. `among` is the number of ranks that are asked."""
     detail = history.detail(rank, history.most_ops(among))
-    if scale.is_large(among):
+    if scale.policy_for(among).rations_details:
         latest = len(detail.ops) - max(LEAST_KEPT, OPS_IN_ALL // among)
         blocking = _oldest_unfinished(detail)
         detail.ops = [op for at, op in enumerate(detail.ops) if at >= latest or abs(at - blocking) <= AROUND_UNFINISHED]
@@ -29,7 +29,8 @@ def detail_among(rank: Rank, among: int) -> RankDetail:
 
 def _oldest_unfinished(detail: RankDetail) -> int:
     """Its place among the operations. The host may have run far ahead of the one that its device waits in."""
-    left, oldest = Counter(detail.incomplete), len(detail.ops)
+    left = Counter(detail.incomplete)
+    oldest = len(detail.ops)
     for at, op in reversed(list(enumerate(detail.ops))):
         channel = detail.calls[op.call].channel
         if op.reached is False or left[channel] > 0:

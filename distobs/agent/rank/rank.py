@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
 from distobs.agent.handler_client import NATIVE_HANDLERS, Worker, queries_device
-from distobs.agent.rank import ending as rank_ending
+from distobs.agent.rank.ending import add_status, read_crash
 from distobs.agent.rank.file import RankFile
 from distobs.agent.rank.trends import Growth, Pace
 from distobs.export.prometheus import Exemplars
@@ -22,14 +23,22 @@ from distobs.model import secrets
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import GIL_HELD_SECONDS, Ending, Error, Frames, Mark, Model, Stacks, Thread
-from distobs.protocol import layout
+from distobs.protocol import layout, records, slots
+from distobs.protocol.shapes import RawError, RawFrame
 from distobs.protocol.slots import RankIdentity
 from distobs.protocol.wire import Answer
 
 _CHILDREN_SECONDS = 5.0
 
 
+class _CpuSample(NamedTuple):
+    at: float
+    seconds: float
+
+
 class Rank:
+    """Owns a rank's file, its process and the way to its handlers, and keeps its trends and its ending."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file = RankFile(path)
@@ -43,41 +52,44 @@ class Rank:
         self.exemplars = Exemplars(STEP_BUCKETS)
         self.rss: int | None = None
         self.children_rss = 0
-        self.incomplete: tuple[float, dict[str, int]] | None = None
+        self.incomplete: tuple[float, dict[str, int]] | None = None  # PROGRESS_AT when NCCL was asked, and its counts
         self._worker = Worker(path)
-        self.growth, self.device_growth = Growth(), Growth()
-        self._children: tuple[float, list[int]] = (0.0, [])
-        self._cpu: deque[tuple[float, float]] = deque(maxlen=3)
+        self.growth = Growth()
+        self.device_growth = Growth()
         self.stopped_at: float | None = None
-        self._death: tuple[float, Ending] | None = None
-        self._stacks: tuple[float, Stacks] | None = None
-        self._marks: tuple[object, list[Mark]] = (None, [])
+        self.died_at: float | None = None
+        self._final_ending: Ending | None = None
+        self._children: list[int] = []
+        self._children_at = 0.0
+        self._cpu: deque[_CpuSample] = deque(maxlen=3)
+        self._stacks: dict[float, Stacks] = {}  # the latest, under the PROGRESS_AT at which they were taken
+        self._raw_marks: list[slots.RawMark] | None = None
+        self._marks: list[Mark] = []
         self._calls_seen = 0
         self.wait_counters = (0.0, b"")  # when they were read, and the answer
 
     @property
     def identity(self) -> RankIdentity:
-        identity: RankIdentity = self.file.slot("identity")
+        identity = self.file.slot(slots.IDENTITY)
+        if identity is None:
+            raise ValueError(f"{self.path} does not say which rank it is")
         return identity
 
     @property
     def number(self) -> int:
-        return int(self.identity["rank"])
+        return self.identity["rank"]
 
     @property
     def gone(self) -> bool:
-        return self._death is not None
-
-    @property
-    def died_at(self) -> float | None:
-        return self._death[0] if self._death else None
+        return self._final_ending is not None
 
     @property
     def marks(self) -> list[Mark]:
-        # A slot gives the same object until it has a new document.
-        if (raw := self.file.slot("marks")) is not self._marks[0]:
-            self._marks = (raw, msgspec.convert(raw or [], list[Mark]))
-        return self._marks[1]
+        raw = self.file.slot(slots.MARKS)
+        if raw is not self._raw_marks:  # a slot gives the same object until it has a new document
+            self._raw_marks = raw
+            self._marks = msgspec.convert(raw or [], list[Mark])
+        return self._marks
 
     @property
     def model(self) -> Model | None:
@@ -98,26 +110,27 @@ class Rank:
 
     @property
     def cpu_share(self) -> float | None:
-        now, used = time.monotonic(), self.process.thread_cpu_seconds(self.thread)
-        if used is None or not self._cpu or now - self._cpu[0][0] < 0.5:
+        now = time.monotonic()
+        used = self.process.thread_cpu_seconds(self.thread)
+        if used is None or not self._cpu or now - self._cpu[0].at < 0.5:
             return None
-        return max(0.0, (used - self._cpu[0][1]) / (now - self._cpu[0][0]))
+        return max(0.0, (used - self._cpu[0].seconds) / (now - self._cpu[0].at))
 
     @property
     def waits_on_device(self) -> bool:
         return self.cells[layout.DEVICE_STEPS] > 0 and self.cells[layout.DEVICE_PHASE_SECONDS + layout.WAIT] > 0
 
-    def frames(self, raw: Any) -> Frames:
+    def frames(self, raw: Sequence[RawFrame] | None) -> Frames:
         return source_text.frames(raw or (), self.process)
 
     def _read_sources_early(self) -> None:
         """The script may be edited during a long run, and its file system may be what the job later hangs on."""
-        calls = self.file.records("call")
+        calls = self.file.records(records.CALL)
         for call in islice(calls.values(), self._calls_seen, None):
             self.frames([frame for frame in call["frames"] if origin(frame[0]) == USER])
         self._calls_seen = len(calls)
 
-    def error(self, raw: dict[str, Any] | None) -> Error | None:
+    def error(self, raw: RawError | None) -> Error | None:
         if raw is None:
             return None
         message, *causes = (secrets.mask_text(text, self.secrets) for text in (raw["message"], *raw["causes"]))
@@ -132,58 +145,87 @@ class Rank:
         stopped = bool(fields) and fields[0] in "Tt"
         self.stopped_at = (self.stopped_at or now) if stopped else None
         if (used := self.process.thread_cpu_seconds(self.thread)) is not None:
-            self._cpu.append((now, used))
-        if now - self._children[0] >= _CHILDREN_SECONDS:
-            self._children = (now, self.process.children())
-        own, children = memory_of(self.process.pid), [size for pid in self._children[1] if (size := memory_of(pid))]
+            self._cpu.append(_CpuSample(now, used))
+        if now - self._children_at >= _CHILDREN_SECONDS:
+            self._children_at = now
+            self._children = self.process.children()
+        own, children = memory_of(self.process.pid), [size for pid in self._children if (size := memory_of(pid))]
         self.rss, self.children_rss = own[0] if own else None, sum(size[0] for size in children)
         if self.pace.update(self.cells, now, self.waits_on_device) and own:
             self.growth.add(now, own[1] + sum(size[1] for size in children))
-            if device := self.file.slot("device"):
+            if device := self.file.slot(slots.DEVICE):
                 self.device_growth.add(now, device.get("cuda_allocated_bytes", 0))
 
     def has_left(self) -> bool:
-        return bool((self.file.slot("ending") or {}).get("detached")) or not self.process.is_alive()
+        said = self.file.slot(slots.ENDING)
+        return bool(said and said.get("detached")) or not self.process.is_alive()
+
+    def announced_ending(self, for_good: bool) -> Ending | None:
+        """What the rank wrote about its end, if that still holds. `for_good` says that it has left."""
+        said = self.file.slot(slots.ENDING)
+        if not said:
+            return None
+        if not said.get("orderly") and not said.get("detached") and said["at"] < self.cells[layout.PROGRESS_AT]:
+            return None  # it carried on afterwards
+        if not for_good and "code" in said and not said.get("orderly"):
+            return None  # a call to exit can be caught
+        return Ending(
+            gone=for_good,
+            code=said.get("code"),
+            error=self.error(said.get("error")),
+            exit_frames=self.frames(said.get("exit_frames")),
+            called_exit=said.get("called_exit", False),
+            orderly=said.get("orderly", False),
+            detached=said.get("detached", False),
+            age=time.monotonic() - said["at"],
+        )
 
     def note_death(self, status: int | None, alone: bool, out_of_memory: bool) -> None:
-        self._death = (time.monotonic(), rank_ending.at_death(self, status, alone, out_of_memory))
+        died_at = time.monotonic()
+        ending = self.announced_ending(for_good=True) or Ending()
+        ending.alone = alone
+        if not ending.detached:
+            add_status(ending, status)
+            ending.out_of_memory = out_of_memory and ending.signal in ("SIGKILL", None) and ending.code is None
+            crash = read_crash(self.path)
+            ending.exit_frames = self.frames(crash.frames) or ending.exit_frames
+            if crash.signal and status is None:
+                ending.code = None
+                ending.signal = crash.signal
+        self.died_at = died_at
+        self._final_ending = ending
         self.rss = None
         self._worker.close()
 
-    def date_death(self, at: float) -> None:
-        assert self._death
-        self._death = (at, self._death[1])
-
     def note_status(self, status: int | None) -> None:
-        assert self._death
-        rank_ending.add_status(self._death[1], status)
+        assert self._final_ending
+        add_status(self._final_ending, status)
 
     def ending(self) -> Ending | None:
-        if self._death is None:
-            return rank_ending.announced(self, for_good=False)
-        died_at, ending = self._death
+        ending = self._final_ending
+        if ending is None or self.died_at is None:
+            return self.announced_ending(for_good=False)
         ending.exit_frames = source_text.completed(ending.exit_frames, self.process)
         if ending.error is not None:
             frames = source_text.completed(ending.error.frames, self.process)
             ending.error = msgspec.structs.replace(ending.error, frames=frames)
-        return msgspec.structs.replace(ending, age=ending.age + time.monotonic() - died_at)
+        return msgspec.structs.replace(ending, age=ending.age + time.monotonic() - self.died_at)
 
     def remember_stacks(self, taken: Stacks, progress: float) -> None:
-        self._stacks = (progress, taken)
+        self._stacks = {progress: taken}
 
     def last_stacks(self) -> Stacks:
         """Of a rank that has ended: where it crashed or raised, or where it stood if it did not move again."""
-        ending = self.ending()
-        if self._stacks and self._stacks[0] == self.cells[layout.PROGRESS_AT]:
-            return self._stacks[1]
-        frames = (ending.error.frames if ending.error else ending.exit_frames) if ending else ()
+        if taken := self._stacks.get(self.cells[layout.PROGRESS_AT]):
+            return taken
+        ending = self.ending() or Ending()
+        frames = ending.error.frames if ending.error else ending.exit_frames
         threads = [Thread("At its end", frames, "training", self.process.pid)] if frames else []
         return Stacks(threads, "crash", error="" if frames else "the rank has ended")
 
     def lacks(self, feature: str) -> str | None:
         """The reason, if its torch cannot give that. The names are those of the probe's `absent_features`."""
-        reason: str | None = self.identity.get("absent", {}).get(feature)
-        return reason
+        return self.identity.get("absent", {}).get(feature)
 
     async def call(self, name: str, query: str, timeout: float, body: bytes = b"") -> Answer:
         if self.gone or self.cells[layout.EXITING]:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+
+import msgspec
 
 from distobs.agent.rank.rank import Rank
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Channel, Group, Memory, NonFinite, RankState, Recompiles
-from distobs.protocol import layout
+from distobs.protocol import layout, records, slots
 
 RECENT_CREATIONS = 32
 
 
 def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> RankState:
-    cells, identity = rank.cells, rank.identity
+    cells = rank.cells
+    identity = rank.identity
     now = rank.died_at or time.monotonic()
     channels = _channels(rank)
     used = {channel.group for channel in channels.values()}
-    call = rank.file.records("call").get(int(cells[layout.WAIT_CALL]))
+    call = rank.file.records(records.CALL).get(int(cells[layout.WAIT_CALL]))
     return RankState(
         rank=rank.number,
         host=host,
@@ -44,8 +46,8 @@ def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> R
         waiting=(call["channel"], int(cells[layout.WAIT_SEQ])) if call else None,
         channels=channels,
         groups={
-            group["name"]: Group([tuple(run) for run in group["members"]], group["label"], group["prior"])
-            for group in rank.file.records("group").values()
+            group["name"]: Group(group["members"], group["label"], group["prior"])
+            for group in rank.file.records(records.GROUP).values()
             if group["name"] in used
         },
         windows=list(rank.pace.windows),
@@ -54,14 +56,14 @@ def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> R
         model=rank.model,
         marks=rank.marks,
         non_finite=_non_finite(rank),
-        recompiles=[_recompiles(rank, function, now) for function in rank.file.slot("compile") or ()],
+        recompiles=[_recompiles(rank, function, now) for function in rank.file.slot(slots.RECOMPILES) or ()],
         setup=identity.get("setup", {}),
     )
 
 
 def _channels(rank: Rank) -> dict[str, Channel]:
-    records = list(rank.file.records("channel").values())
-    creations = [record for record in records if record["kind"] == "create"]
+    described = rank.file.records(records.CHANNEL).values()
+    creations = [record for record in described if record["kind"] == "create"]
     old = {record["name"] for record in creations[:-RECENT_CREATIONS]}
     return {
         record["name"]: Channel(
@@ -72,7 +74,7 @@ def _channels(rank: Rank) -> dict[str, Channel]:
             record["peer"],
             record["tag"],
         )
-        for record in records
+        for record in described
         if record["name"] not in old
     }
 
@@ -80,19 +82,23 @@ def _channels(rank: Rank) -> dict[str, Channel]:
 def _memory(rank: Rank, now: float, room: tuple[float, str] | None) -> list[Memory]:
     memory = [Memory(samples, *(room or (None, ""))) for samples in rank.growth.rising(now)]
     for samples in rank.device_growth.rising(now):
-        memory.append(Memory(samples, rank.file.slot("device")["total"] - samples[-1][1], "device"))
+        if device := rank.file.slot(slots.DEVICE):
+            memory.append(Memory(samples, device["total"] - samples[-1][1], "device"))
     return memory
 
 
 def _non_finite(rank: Rank) -> NonFinite | None:
-    raw = rank.file.slot("non_finite")
+    raw = rank.file.slot(slots.NON_FINITE)
     if not raw or not ("loss_step" in raw or "weights_step" in raw):
         return None
-    return NonFinite(**(raw | {"frames": rank.frames(raw.get("frames"))}))
+    return msgspec.convert({**raw, "frames": rank.frames(raw.get("frames"))}, NonFinite)
 
 
-def _recompiles(rank: Rank, raw: dict[str, Any], now: float) -> Recompiles:
-    fields = {name: value for name, value in raw.items() if name != "at"}
-    fields |= {"frame": rank.frames([raw["frame"]])[0], "frames": rank.frames(raw["frames"])}
-    fields["reason"] = mask_text(raw.get("reason", ""))  # a guard quotes the values that it compares
-    return Recompiles(**fields, age=now - raw["at"])
+def _recompiles(rank: Rank, raw: slots.RawRecompiles, now: float) -> Recompiles:
+    completed = {
+        "frame": rank.frames([raw["frame"]])[0],
+        "frames": rank.frames(raw["frames"]),
+        "reason": mask_text(raw.get("reason", "")),  # a guard quotes the values that it compares
+        "age": now - raw["at"],
+    }
+    return msgspec.convert({**raw, **completed}, Recompiles)

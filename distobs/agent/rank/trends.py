@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from distobs.model.snapshot import Window
 from distobs.protocol import layout
@@ -17,29 +18,34 @@ KEPT_MEMORY_SAMPLES = 60
 _LEAST_GROWTH_BYTES = 16 << 20
 
 
-def _totals(cells: Sequence[float], on_device: bool) -> list[float]:
-    """Running totals in the order of a Window's fields."""
+class _Reading(NamedTuple):
+    steps: float
+    at: float
+    on_device: bool  # the phases are timed by the GPU
+    timed_steps: float
+    spent: dict[str, float]  # running totals, by the names of a Window's fields
+
+
+def _read(cells: Sequence[float], now: float, on_device: bool) -> _Reading:
     first = layout.DEVICE_PHASE_SECONDS if on_device else layout.PHASE_SECONDS
-    phases = list(cells[first : first + len(layout.PHASES)])
-    return [
-        cells[layout.DEVICE_STEPS if on_device else layout.STEPS],
-        sum(phases),
-        phases[layout.WAIT],
-        phases[layout.INPUT],
-        sum(cells[layout.GC_SECONDS : layout.GC_SECONDS + 3]),
-        cells[layout.COMPILE_SECONDS],
-        phases[layout.FORWARD],
-        phases[layout.BACKWARD],
-        phases[layout.OPTIMIZER],
-    ]
+    spent = dict(zip(layout.PHASES, cells[first : first + len(layout.PHASES)], strict=True))
+    spent["seconds"] = sum(spent.values())
+    del spent["other"]
+    spent["gc"] = sum(cells[layout.GC_SECONDS : layout.GC_SECONDS + 3])
+    spent["compile"] = cells[layout.COMPILE_SECONDS]
+    timed_steps = cells[layout.DEVICE_STEPS if on_device else layout.STEPS]
+    return _Reading(cells[layout.STEPS], now, on_device, timed_steps, spent)
 
 
 class Pace:
+    """How long a rank's recent steps took, and where their time went."""
+
     def __init__(self) -> None:
         self.windows: deque[Window] = deque(maxlen=KEPT_WINDOWS)
         self._paces: deque[float] = deque(maxlen=KEPT_PACES)
-        self._last = (0.0, 0.0)
-        self._opened: tuple[float, float, bool, list[float]] | None = None
+        self._steps = 0.0
+        self._seconds = 0.0
+        self._opened: _Reading | None = None  # at the start of the window that is not closed yet
 
     @property
     def typical(self) -> float | None:
@@ -47,31 +53,38 @@ class Pace:
 
     def update(self, cells: Sequence[float], now: float, waits_on_device: bool) -> bool:
         """True if steps have ended since the last call."""
-        steps, seconds = cells[layout.STEPS], cells[layout.STEP_SECONDS]
-        (last_steps, last_seconds), self._last = self._last, (steps, seconds)
-        if steps < last_steps:
+        steps = cells[layout.STEPS]
+        seconds = cells[layout.STEP_SECONDS]
+        has_stepped = steps > self._steps
+        if has_stepped:
+            self._paces.append((seconds - self._seconds) / (steps - self._steps))
+            self._close_window(_read(cells, now, waits_on_device))
+        elif steps < self._steps:
             self._paces.clear()
             self._opened = None
-        if steps <= last_steps:
-            return False
-        self._paces.append((seconds - last_seconds) / (steps - last_steps))
-        self._close_window(steps, now, waits_on_device, _totals(cells, waits_on_device))
-        return True
+        self._steps = steps
+        self._seconds = seconds
+        return has_stepped
 
-    def _close_window(self, steps: float, now: float, on_device: bool, totals: list[float]) -> None:
-        if self._opened is not None and self._opened[2] == on_device:
-            opened_steps, opened_at, _, before = self._opened
-            if now - opened_at < (1.9 if steps - opened_steps >= 3 else 5.0) or totals[0] <= before[0]:
+    def _close_window(self, latest: _Reading) -> None:
+        opened = self._opened
+        if opened is not None and opened.on_device == latest.on_device:
+            steps = latest.steps - opened.steps
+            timed_steps = latest.timed_steps - opened.timed_steps
+            if latest.at - opened.at < (1.9 if steps >= 3 else 5.0) or timed_steps <= 0:
                 return
-            counted, *spent = (after - earlier for after, earlier in zip(totals, before, strict=True))
-            # The GPU times only some steps; the host's own counters cover them all.
-            scale = (steps - opened_steps) / counted if on_device else 1.0
-            spent = [value if place in (3, 4) else value * scale for place, value in enumerate(spent)]
-            self.windows.append(Window(int(steps - opened_steps), *(round(value, 6) for value in spent)))
-        self._opened = (steps, now, on_device, totals)
+            spent = {}
+            for name, total in latest.spent.items():
+                # The GPU times only some steps; the host's own counters cover them all.
+                scale = steps / timed_steps if latest.on_device and name not in ("gc", "compile") else 1.0
+                spent[name] = round((total - opened.spent[name]) * scale, 6)
+            self.windows.append(Window(int(steps), **spent))
+        self._opened = latest
 
 
 class Growth:
+    """Samples of one kind of memory, at three spacings."""
+
     def __init__(self) -> None:
         self._series: list[deque[tuple[float, float]]] = [deque(maxlen=KEPT_MEMORY_SAMPLES) for _ in MEMORY_SPACINGS]
         self._lowest = [float("inf")] * len(MEMORY_SPACINGS)

@@ -1,1 +1,1 @@
-"""A rank's steps as spans."""
+"""A rank's steps as spans, made from its ring when they are asked for. Nothing here keeps state."""

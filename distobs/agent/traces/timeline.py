@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from distobs.agent.rank.file import RawEvent
 from distobs.agent.rank.rank import Rank
-from distobs.agent.traces.step_intervals import Stretch, stretches
+from distobs.agent.traces.step_intervals import StepInterval, intervals
 from distobs.model.spans import Attributes, Span, StepIds, epoch_offset, span_id
 from distobs.protocol import layout
 
@@ -30,7 +30,9 @@ class _Step(NamedTuple):
 
 
 def _steps(rank: Rank, wanted: Collection[int], unended: bool) -> Iterator[_Step]:
-    file, newest, first = rank.file, None, min(wanted, default=math.inf)
+    file = rank.file
+    newest = None
+    first = min(wanted, default=math.inf)
     for end in file.steps():
         newest = newest or end
         if end.step < first:
@@ -55,7 +57,8 @@ def _current_phase(rank: Rank, events: list[RawEvent]) -> list[RawEvent]:
     # All time since the first phase has been given to some phase, but for the one that still lasts.
     seconds = cells[layout.PHASE_SECONDS : layout.PHASE_SECONDS + len(layout.PHASES)]
     since = cells[layout.FIRST_PHASE_AT] + sum(seconds) if cells[layout.FIRST_PHASE_AT] else cells[layout.PROGRESS_AT]
-    call, seq = int(cells[layout.WAIT_CALL]), int(cells[layout.WAIT_SEQ])
+    call = int(cells[layout.WAIT_CALL])
+    seq = int(cells[layout.WAIT_SEQ])
     return [RawEvent(since, math.inf, layout.PHASE_EVENT, int(cells[layout.PHASE]), call, 0, 0, 0, seq, 0)]
 
 
@@ -69,33 +72,40 @@ def step_spans(rank: Rank, ids: StepIds, wanted: Collection[int], unended: str |
 
 
 def _tree(rank: Rank, ids: StepIds, step: _Step, offset: int, unended: str | None) -> list[Span]:
-    trace, error = ids.trace(step.number), None if step.ended else unended or None
-    found = [each for each in stretches(rank.file, step.events) if _shows_in(each, step)]
+    trace = ids.trace(step.number)
+    error = unended if unended and not step.ended else None
+    found = [each for each in intervals(rank.file, step.events) if _shows_in(each, step)]
     attributes: Attributes = {"distobs.rank": rank.number, "distobs.step": step.number}
     if len(found) > MAX_SPANS:
         attributes["distobs.spans.left_out"] = len(found) - MAX_SPANS
         found = sorted(found, key=lambda each: each.start - each.end)[:MAX_SPANS]
     if not step.ended:
         attributes["distobs.ended"] = False
-    if error and (ending := rank.ending()) and (ending.error or ending.signal):
+    ending = rank.ending() if error else None
+    if ending and (ending.error or ending.signal):
         error = f"{error}; this rank ended with {ending.error or ending.signal}"
 
     def nanoseconds(moment: float) -> int:
         return round(min(max(moment, step.start), step.end) * 1e9) + offset
 
-    start, end = nanoseconds(step.start), nanoseconds(step.end)
-    top = Span(f"rank {rank.number}", trace, span_id(trace, rank.number), ids.root(step.number), start, end)
-    top.attributes, top.error = attributes, error
+    own_id = span_id(trace, rank.number)
+    start = nanoseconds(step.start)
+    top = Span(
+        f"rank {rank.number}", trace, own_id, ids.root(step.number), start, nanoseconds(step.end), attributes, error
+    )
     for each in found:
         if each.start < step.start or each.end > step.end + _SLIVER_SECONDS:
             each.attributes["distobs.cut"] = True
-        each.error = error if each.end == math.inf and not step.ended else each.error
+        if each.end == math.inf and not step.ended:
+            each.error = error
     spans = [top]
     holders: dict[int, list[Span]] = {}  # by thread: the spans that have begun and may hold the next
-    timed = [(nanoseconds(each.start), nanoseconds(each.end), each) for each in found]
-    for start, end, each in sorted(
-        timed, key=lambda item: (item[0], -item[1], not item[2].holds_others, item[2].start)
-    ):
+    outer_first = sorted(
+        found, key=lambda each: (nanoseconds(each.start), -nanoseconds(each.end), not each.holds_others, each.start)
+    )
+    for each in outer_first:
+        start = nanoseconds(each.start)
+        end = nanoseconds(each.end)
         around = holders.setdefault(each.thread, [])
         around[:] = [holder for holder in around if holder.end >= start]
         parent = next((holder for holder in reversed(around) if holder.end >= end), top)
@@ -106,9 +116,9 @@ def _tree(rank: Rank, ids: StepIds, step: _Step, offset: int, unended: str | Non
     return spans
 
 
-def _shows_in(stretch: Stretch, step: _Step) -> bool:
+def _shows_in(interval: StepInterval, step: _Step) -> bool:
     # The first step begins inside the blocks that are open at the first forward pass.
-    return stretch.start >= step.start or stretch.end - step.start >= (_SLIVER_SECONDS if step.number > 1 else 0)
+    return interval.start >= step.start or interval.end - step.start >= (_SLIVER_SECONDS if step.number > 1 else 0)
 
 
 def busy_seconds(rank: Rank, number: int) -> float | None:
@@ -119,11 +129,11 @@ def busy_seconds(rank: Rank, number: int) -> float | None:
     return None
 
 
-def slow_steps(rank: Rank, after: int) -> list[tuple[float, int]]:
-    """The length and number of the later steps that took much longer than is typical."""
+def slow_steps(rank: Rank, after: int) -> list[RawEvent]:
+    """The ends of the later steps that took much longer than is typical."""
     typical = rank.pace.typical
     if typical is None or rank.cells[layout.STEPS] <= after:
         return []
     least = max(SLOW_FACTOR * typical, typical + SLOW_EXCESS_SECONDS)
     ends = takewhile(lambda end: end.step > after, rank.file.steps())
-    return [(end.value, end.step) for end in ends if end.value >= least]
+    return [end for end in ends if end.value >= least]

@@ -8,6 +8,7 @@ from typing import Any, Generic
 from distobs.aggregator.cluster.fanout import FanOut
 from distobs.protocol import slots
 from distobs.protocol.conversion import convert
+from distobs.protocol.requests import ReadSlot
 from distobs.protocol.slots import Document, Slot
 from distobs.protocol.wire import Answer
 
@@ -30,16 +31,15 @@ async def read_slots(
 ) -> SlotReading[Document]:
     if isinstance(slot, str):  # SHIM
         slot = next(each for each in slots.ALL if each.name == slot)
-    fetched = await fan_out.fetch("slot", ranks, timeout, name=slot.name)
-    given = {rank: raw for result in fetched.results for rank, raw in result.items()}
-    replaced = Answer.failure("missing", "it has just been replaced")
+    gathered = await fan_out.ask(ReadSlot(slot.name), ranks, timeout)
     reading = SlotReading[Document]()
     for rank in sorted(ranks):
-        if rank not in given:
-            reading.failures[rank] = fetched.failures.get(rank, replaced)
+        if rank in gathered.failures:
+            reading.failures[rank] = gathered.failures[rank]
             continue
+        raw = gathered.result[rank]
         try:
-            reading.documents[rank] = None if given[rank] is None else convert(given[rank], slot.shape)
+            reading.documents[rank] = None if raw is None else convert(raw, slot.shape)
         except ValueError as error:
             reading.failures[rank] = unreadable(error)
     return reading

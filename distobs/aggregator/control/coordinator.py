@@ -35,6 +35,7 @@ from distobs.protocol.control import (
     Payload,
 )
 from distobs.protocol.conversion import convert
+from distobs.protocol.requests import SendControl
 from distobs.protocol.wire import Answer
 
 ANSWER_SECONDS = 3.0
@@ -228,10 +229,10 @@ class Coordinator:
         self, ranks: list[int], message: ControlMessage, seconds: float = ANSWER_SECONDS
     ) -> dict[int, Answer]:
         decisions = [(id, each.decision) for id, each in self._unconfirmed.items()]
-        # Equal fetches that overlap are shared, and an earlier one's answers would be stale.
+        # Equal requests that overlap are shared, and an earlier one's answers would be stale.
         message = message | {"verdicts": decisions, "nonce": secrets.token_hex(4)}
-        fetched = await self._fan_out.fetch("control", ranks, seconds, message=message)
-        answers = fetched.failures | {rank: _checked(each) for said in fetched.results for rank, each in said.items()}
+        gathered = await self._fan_out.ask(SendControl(message), ranks, seconds)
+        answers = gathered.failures | {rank: _checked(answer) for rank, answer in gathered.result.items()}
         heard = {rank for rank, answer in answers.items() if not answer.reason}
         for id, decision in decisions:
             unconfirmed = self._unconfirmed.get(id)
@@ -239,7 +240,7 @@ class Coordinator:
                 unconfirmed.ranks -= heard
                 if not unconfirmed.ranks:
                     del self._unconfirmed[id]
-        return {rank: answers.get(rank) or Answer.failure("missing", "it has just been replaced") for rank in ranks}
+        return {rank: answers[rank] for rank in ranks}
 
     async def _decide(self, change: Change, decision: Decision) -> None:
         self._unconfirmed[change.id] = _Unconfirmed(decision, set(self._all))
@@ -331,7 +332,7 @@ def _reply(answer: Answer) -> ControlReply:
 
 def _checked(answer: Answer) -> Answer:
     try:
-        if not answer.reason and answer.status != REFUSED:
+        if answer.status != REFUSED:
             _reply(answer)
         return answer
     except (ValueError, RecursionError) as error:
