@@ -72,7 +72,7 @@ class Census:
             if rank.gone:
                 continue
             # A descriptor tells of a death by itself, but not of a rank that has called `distobs.stop`.
-            if (rank.process.descriptor is None or rank.file.slot(slots.ENDING)) and rank.has_left():
+            if (rank.process.descriptor is None or rank.file.slot(slots.ENDING) is not None) and rank.has_left():
                 self._died(rank)
         fresh = [path for path in self.folder.glob(f"*{layout.RANK_SUFFIX}") if path.name not in self._known]
         if fresh and patient and self._has_just_failed():
@@ -185,7 +185,7 @@ def _date_deaths(found_dead: list[Rank]) -> None:
 
 
 def _restarts(new: Rank, old: Rank) -> bool:
-    """Whether `new` begins another attempt. A helper that a wrapper script ran before the real rank is just replaced."""
+    """Whether `new` begins another attempt. A helper that ran before the real rank is simply replaced."""
     tried = old.identity["confirmed"] or old.identity["lone"]
     ending = old.ending()
     failed = ending is not None and ending.code != 0

@@ -31,7 +31,7 @@ class Telemetry:
         self._slow: deque[tuple[str, int]] = deque(maxlen=SLOW_STEPS_REPORTED)  # the rank's file, and the step
         self._looked_until: dict[str, int] = {}
 
-    def _node_resource(self, run_id: str) -> Attributes:
+    def node_resource(self, run_id: str) -> Attributes:
         return resource(run_id, f"agent-{self._name}", host_name=self._host)
 
     def _rank_resource(self, run_id: str, rank: Rank) -> Attributes:
@@ -84,4 +84,4 @@ class Telemetry:
         for rank in ranks:
             started = int(rank.identity["started_at"] * 1e9) + self._offset
             exporter.points(self._rank_resource(run_id, rank), list(points(by_rank[rank.number], started, now)))
-        exporter.points(self._node_resource(run_id), list(points(own, self._started, now)))
+        exporter.points(self.node_resource(run_id), list(points(own, self._started, now)))

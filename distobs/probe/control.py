@@ -10,31 +10,42 @@ import json
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
-from distobs.probe.session import session
 from distobs.probe.shm.live_slot import LiveSlot
-from distobs.probe.shm.metrics import record_metric
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.base import Source
+from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.steps.clock import clock
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
+from distobs.protocol.control import (
+    CAPTURE,
+    DUMPER,
+    KNOB,
+    REFUSED,
+    Announcement,
+    ControlMessage,
+    ControlReply,
+    Decision,
+)
+from distobs.protocol.slots import ChangeOutcome
 
 MAX_OPEN = 32
 KEPT_OUTCOMES = 160
 UNDECIDED_SECONDS = 30.0
 OVERDUE_SECONDS = 0.25
-# An action's name: its module, imported at the first announcement, and the counter of its outcomes, if it has one.
-ACTIONS: dict[str, tuple[str, str | None]] = {
-    "knob": ("distobs.probe.knobs", "knob_changes_total"),
-    "dumper": ("distobs.dumper.sglang.remote", None),
-    "capture": ("distobs.dumper.live.action", None),
+# The module that carries out each action. It is imported at the first message for it.
+ACTIONS = {
+    KNOB.name: "distobs.probe.knobs",
+    DUMPER.name: "distobs.dumper.sglang.remote",
+    CAPTURE.name: "distobs.dumper.live.action",
 }
 
 
-class Action(Protocol):
+class ActionModule(Protocol):
+    """`protocol/control.py` has the types for each action. A module may also have `count(outcome)`, for a metric."""
+
     def check(self, payload: Any) -> None:
         """On a handler's thread. Raises ValueError to refuse. Must change nothing: the rest may be called off."""
 
@@ -45,75 +56,87 @@ class Action(Protocol):
         """On a handler's thread. Needed only if the aggregator has questions for this action."""
 
 
-def _action(name: str) -> Action:
+def _action(name: str) -> ActionModule:
     if name not in ACTIONS:
         raise ValueError(f"this rank's distobs does not know the action {name!r}")
-    action: Any = importlib.import_module(ACTIONS[name][0])
-    return action  # type: ignore[no-any-return]
+    return importlib.import_module(ACTIONS[name])
 
 
 @dataclass
-class _Change:
+class _PendingChange:
     id: str
     name: str
-    action: Action
+    action: ActionModule
     payload: Any
     step: int
     due_since: float | None = None  # when it was first seen waiting past its step
     overdue: bool = False
 
 
+class HandlerReply(NamedTuple):
+    status: int
+    body: bytes
+
+
 class Control:
+    """Owns the changes that this rank has heard of, and their outcomes.
+
+    Handlers' threads add changes, the training thread runs them, and the heartbeat thread looks for stuck ones.
+    """
+
     def __init__(self) -> None:
-        self._announced: dict[str, _Change] = {}
-        self._committed: dict[str, _Change] = {}  # in the order in which they must run
-        self._outcomes: deque[tuple[str, str, int, str]] = deque(maxlen=KEPT_OUTCOMES)
+        self._announced: dict[str, _PendingChange] = {}
+        self._committed: dict[str, _PendingChange] = {}  # in the order in which they must run
+        self._outcomes: deque[ChangeOutcome] = deque(maxlen=KEPT_OUTCOMES)
         self._slot = LiveSlot(self._publish)
-        session.chores.extend((self._look_for_undecided, self._look_for_overdue))
+        attachment.periodic_tasks.extend((self._look_for_undecided, self._look_for_overdue))
 
     def forget(self) -> None:
-        self._announced, self._committed = {}, {}
+        self._announced = {}
+        self._committed = {}
         clock.after_step.pop(self._step_ended, None)
 
-    def receive(self, body: bytes | str) -> tuple[int, bytes]:
-        """Every message may carry verdicts, so that none is overtaken by a later change."""
-        message = json.loads(body)
-        for id, verdict in message.get("verdicts", ()):
-            self._decide(id, verdict)
+    def receive(self, body: bytes | str) -> HandlerReply:
+        """Every message may carry decisions, so that none is overtaken by a later change."""
+        message: ControlMessage = json.loads(body)
+        for id, decision in message.get("verdicts", ()):
+            self._decide(id, decision)
         try:
             if "announce" in message:
-                self._announce(**message["announce"])
+                self._announce(message["announce"])
             answer = _action(message["ask"]).answer(message["question"]) if "ask" in message else None
         except ValueError as error:
-            return 422, str(error).encode(errors="replace")
-        steps, counting = clock.steps, Source.all.get("steps")
-        position = {
+            return HandlerReply(REFUSED, str(error).encode(errors="replace"))
+        steps = clock.steps
+        reply: ControlReply = {
             "steps": steps,
             "pace": recorder.cells[layout.STEP_SECONDS] / steps if steps else None,
-            "mode": layout.STEP_MODES[clock.mode] if counting and counting.on else None,
+            "mode": layout.STEP_MODES[clock.mode] if clock.is_counting else None,
             "last_due": max((change.step for change in list(self._committed.values())), default=0),
             "answer": answer,
         }
-        return 200, json.dumps(position).encode()
+        return HandlerReply(200, json.dumps(reply).encode())
 
-    def _announce(self, id: str, name: str, payload: Any, step: int) -> None:
-        action = _action(name)
+    def _announce(self, announced: Announcement) -> None:
+        action = _action(announced["name"])
         if len(self._committed) >= MAX_OPEN:
             raise ValueError(f"{MAX_OPEN} changes are already waiting for their step")
-        action.check(payload)
+        action.check(announced["payload"])
         for old in list(self._announced)[:-MAX_OPEN]:
             self._announced.pop(old, None)
-        self._announced[id] = _Change(id, name, action, payload, step)
+        self._announced[announced["id"]] = _PendingChange(action=action, **announced)
 
-    def _decide(self, id: str, verdict: str) -> None:
+    def _decide(self, id: str, decision: Decision) -> None:
         change = self._announced.pop(id, None)
-        if verdict == "drop":
+        if decision == "drop":
             return
         if change is not None:
             self._committed[id] = change
             clock.after_step[self._step_ended] = None
-        if verdict == "now" and (change := self._committed.pop(id, None)):
-            self._run(change, "applied")
+        if decision == "now":
+            change = self._committed.pop(id, None)
+            if change:
+                self._run(change, "applied")
 
     def _step_ended(self) -> None:
         for change in list(self._committed.values()):
@@ -126,7 +149,7 @@ class Control:
         if self._committed:  # one has arrived meanwhile
             clock.after_step[self._step_ended] = None
 
-    def _run(self, change: _Change, outcome: str) -> None:
+    def _run(self, change: _PendingChange, outcome: str) -> None:
         trouble = ""
         try:
             change.action.run(change.payload)
@@ -134,15 +157,16 @@ class Control:
             if interrupts.is_interruption(error):  # the peers have made this change, so try again after the next step
                 self._committed = {change.id: change, **self._committed}
                 raise
-            outcome, trouble = "missed", ascii(error)[:100]
-        self._outcomes.append((change.id, outcome, clock.steps, trouble))
+            outcome = "missed"
+            trouble = ascii(error)[:100]
+        self._outcomes.append(ChangeOutcome(change.id, outcome, clock.steps, trouble))
         self._slot.refresh()
-        if counter := ACTIONS[change.name][1]:
-            record_metric(counter, outcome=outcome)
+        if count := getattr(change.action, "count", None):
+            count(outcome)
 
     def _publish(self) -> None:
         outcomes = list(self._outcomes)
-        while not recorder.publish("control", outcomes):
+        while not recorder.publish(slots.CONTROL, outcomes):
             del outcomes[: 1 + len(outcomes) // 8]
 
     def _look_for_overdue(self) -> None:
@@ -152,7 +176,7 @@ class Control:
                 change.due_since = change.due_since or monotonic()
                 if monotonic() - change.due_since > OVERDUE_SECONDS:
                     change.overdue = True
-                    self._outcomes.append((change.id, "overdue", clock.steps, ""))
+                    self._outcomes.append(ChangeOutcome(change.id, "overdue", clock.steps, ""))
                     self._slot.refresh()
 
     def _look_for_undecided(self) -> None:
@@ -162,7 +186,7 @@ class Control:
                 change.due_since = change.due_since or monotonic()
                 if monotonic() - change.due_since > UNDECIDED_SECONDS:
                     message = (
-                        f"rank {session.identity.get('rank')} never heard whether the {change.name} change after "
+                        f"rank {attachment.identity.get('rank')} never heard whether the {change.name} change after "
                         f"step {change.step} was committed, and has not made it. Other ranks may have."
                     )
                     warn(change.id, message)

@@ -14,17 +14,25 @@ from distobs.model import knobs as model
 from distobs.model.knobs import KINDS, MAX_KNOBS, KnobFile, Value
 from distobs.probe.hooks import interrupts
 from distobs.probe.hooks.patching import opaque
-from distobs.probe.log import warn
-from distobs.probe.session import session
 from distobs.probe.shm.live_slot import LiveSlot
+from distobs.probe.shm.metrics import RankMetric
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.base import Source
+from distobs.probe.sources.attachment import attachment
+from distobs.protocol import slots
+from distobs.protocol.control import KnobChange
+from distobs.protocol.slots import KnobRow
 
 Kind = TypeVar("Kind", bool, int, float, str)
+
+KNOB_CHANGES = RankMetric(
+    "knob_changes_total", "Changes of knobs at run time: applied at their step, or missed.", "outcome"
+)
 
 
 @dataclass
 class _Knob:
+    """A knob that has been read. The thread that reads it first and the one that changes it both settle it."""
+
     default: Value
     environment: str  # as it was at the first read
     key: str  # its attribute of `_guarded`
@@ -67,7 +75,8 @@ def _key_for_compiler(name: str, default: Value) -> str:
     _slow_read(name, default)
     if name not in _knobs or _kind_of(name, default) is not type(_knobs[name].default):
         baked.add(name)
-        setattr(_guarded, key := f"knob_{next(_keys)}", _slow_read(name, default))
+        key = f"knob_{next(_keys)}"
+        setattr(_guarded, key, _slow_read(name, default))
         return key
     return _knobs[name].key
 
@@ -90,18 +99,20 @@ def _kind_of(name: str, default: object) -> type:
 
 
 def _slow_read(name: str, default: Value) -> Value:
-    kind, known = _kind_of(name, default), _knobs.get(name)
+    kind = _kind_of(name, default)
+    known = _knobs.get(name)
     if known is not None and known.key in vars(_guarded) and type(known.default) is kind:
         return default if known.value is None else known.value
     text = known.environment if known else os.environ.get(model.variable(model.check_name(name)), "")
     fresh = _Knob(kind(default), text, f"knob_{next(_keys)}")
     if known is None and len(_knobs) < MAX_KNOBS:
         hide_from_compiler()
-        _settle(name, fresh := _knobs.setdefault(name, fresh))
+        fresh = _knobs.setdefault(name, fresh)
+        _settle(name, fresh)
         _slot.refresh()
     else:
         if known is None:
-            warn("knobs", f"over {MAX_KNOBS} knobs are read; further ones are slower and not listed.", Source.node)
+            attachment.warn("knobs", f"over {MAX_KNOBS} knobs are read; further ones are slower and not listed.")
         _resolve(name, fresh)
     return default if fresh.value is None else fresh.value
 
@@ -116,13 +127,15 @@ def _file() -> KnobFile:
         except Exception as error:
             interrupts.pass_on(error)
             _known_file = KnobFile()
-            warn("knob file", f"{error}. The file is ignored, and training goes on.", Source.node)
+            attachment.warn("knob file", f"{error}. The file is ignored, and training goes on.")
     return _known_file
 
 
 def _resolve(name: str, entry: _Knob) -> None:
-    """A value of the wrong type is refused aloud, and the next source holds."""
-    file, kind, problem = _file(), type(entry.default), ""
+    """Takes the value of the first source that has one. One of the wrong type is refused aloud."""
+    file = _file()
+    kind = type(entry.default)
+    problem = ""
     offers = (
         (model.RUN_TIME, _run_time.get(name), model.from_text),
         (model.ENVIRONMENT, entry.environment or None, model.from_text),
@@ -132,14 +145,18 @@ def _resolve(name: str, entry: _Knob) -> None:
         if given is None:
             continue
         try:
-            entry.value, entry.source, entry.problem = convert(given, kind), source, problem
+            entry.value = convert(given, kind)
+            entry.source = source
+            entry.problem = problem
             return
         except ValueError as error:
             places = {model.RUN_TIME: "the value set at run time", model.ENVIRONMENT: model.variable(name)}
             place = places.get(source) or file.place(name)
             problem = f"{place}: knob {name} {error}, not {model.shown(name, given):.60}"
-            warn(problem, f"{problem}. That value is ignored.", Source.node)
-    entry.value, entry.source, entry.problem = None, model.DEFAULT, problem
+            attachment.warn(problem, f"{problem}. That value is ignored.")
+    entry.value = None
+    entry.source = model.DEFAULT
+    entry.problem = problem
 
 
 def _settle(name: str, entry: _Knob) -> None:
@@ -166,10 +183,11 @@ def use_file(file: KnobFile) -> None:
     _slot.refresh()
 
 
-def check(change: dict[str, Any]) -> None:
-    """With `run`, the control action: `text` is the new value of the knob `name`, or None to unset it."""
-    name, text = change["name"], change["text"]
-    if "knobs" in session.settings.disable:
+def check(change: KnobChange) -> None:
+    """With `run` and `count`, the control action that sets a knob."""
+    name = change["name"]
+    text = change["text"]
+    if "knobs" in attachment.settings.disable:
         raise ValueError("DISTOBS_DISABLE turns the knobs off")
     if name in baked:
         raise ValueError(f"knob {name} was read into a compiled graph, which would not notice a change")
@@ -182,8 +200,9 @@ def check(change: dict[str, Any]) -> None:
             raise ValueError(f"knob {name} {error}, not {model.shown(name, text):.60}") from None
 
 
-def run(change: dict[str, Any]) -> None:
-    name, text = change["name"], change["text"]
+def run(change: KnobChange) -> None:
+    name = change["name"]
+    text = change["text"]
     if text is None:
         _run_time.pop(name, None)
     else:
@@ -193,20 +212,25 @@ def run(change: dict[str, Any]) -> None:
     _slot.refresh()
 
 
-def _row(name: str, entry: _Knob) -> list[Any]:
+def count(outcome: str) -> None:
+    KNOB_CHANGES.add(outcome=outcome)
+
+
+def _row(name: str, entry: _Knob) -> KnobRow:
     value = entry.default if entry.value is None else entry.value
     if isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value)):
         value = str(value)[: model.MAX_TEXT]
     elif abs(value) >= 1 << 63 and isinstance(value, int):
         value = f"{value:#x}"[: model.MAX_TEXT]
-    return [name, type(entry.default).__name__, value, entry.source, entry.problem]
+    return KnobRow(name, type(entry.default).__name__, value, entry.source, entry.problem)
 
 
 def _publish() -> None:
     rows = [_row(name, entry) for name, entry in list(_knobs.items())]
-    rows += [[name, None, text, model.RUN_TIME, ""] for name, text in list(_run_time.items()) if name not in _knobs]
+    unread = [(name, text) for name, text in list(_run_time.items()) if name not in _knobs]
+    rows += [KnobRow(name, None, text, model.RUN_TIME, "") for name, text in unread]
     kept = len(rows)
-    while not recorder.publish("knobs", {"rows": rows[:kept], "left_out": len(rows) - kept}):
+    while not recorder.publish(slots.KNOBS, slots.KnobTable(rows=rows[:kept], left_out=len(rows) - kept)):
         kept = kept * 3 // 4
 
 

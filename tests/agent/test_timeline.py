@@ -2,10 +2,9 @@
 
 import asyncio
 import math
-import os
-import time
 
 import pytest
+from fuzz.rank_files import own_identity
 
 from distobs.agent.rank.rank import Rank
 from distobs.agent.traces import timeline
@@ -15,11 +14,10 @@ from distobs.aggregator.traces import step_traces
 from distobs.aggregator.traces.tracer import Tracer
 from distobs.config import Settings
 from distobs.export.trace_files import lanes
-from distobs.host import runtime
 from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.spans import MAX_TRACE_RANKS, Span, StepIds
 from distobs.probe.shm.recorder import Recorder
-from distobs.protocol import layout
+from distobs.protocol import layout, records
 from distobs.protocol.requests import BusyRank
 from distobs.protocol.wire import Digest
 
@@ -30,7 +28,7 @@ IDS = StepIds("run", 0, "forward")
 def ring(tmp_path):
     """Takes (start, end, phase or span name) of one step from 0 to 100, and returns the spans as a tree."""
     writer, path = Recorder(), tmp_path / "a.rank"
-    writer.attach(path, {"rank": 0, "process": runtime.process_key(os.getpid()), "started_at": time.monotonic()})
+    writer.attach(path, own_identity())
 
     def tree(*pieces):
         before = writer.event(0, 0, layout.GC_EVENT, 0, 0, 0, 0, 0, 0)
@@ -39,7 +37,7 @@ def ring(tmp_path):
                 writer.event(start, end - start, layout.PHASE_EVENT, layout.PHASES.index(name), 0, 0, 0, 0, 0)
             else:
                 kind = layout.SPAN_BEGIN_EVENT if end == math.inf else layout.SPAN_EVENT
-                writer.event(start, end - start, kind, writer.describe("span", {"name": name}), 0, 0, 0, 0, 0)
+                writer.event(start, end - start, kind, writer.describe(records.SPAN, {"name": name}), 0, 0, 0, 0, 0)
         writer.event(0, 100, layout.STEP_EVENT, 0, 0, 7, 0, 0, before)
         writer.cells[layout.STEPS] = 7
         rank = Rank(path)

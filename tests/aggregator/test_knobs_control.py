@@ -10,7 +10,6 @@ import pytest
 from distobs.aggregator.cluster.fanout import Gathered
 from distobs.aggregator.control.coordinator import Coordinator
 from distobs.probe import control as probe
-from distobs.probe.sources.base import Source
 from distobs.protocol.control import ControlAction
 from distobs.protocol.requests import ReadSlot
 from distobs.protocol.wire import Answer
@@ -22,14 +21,18 @@ class OneRank:
     """Stands in for the fan-out. `meddle` sees each message first, and loses it by returning True."""
 
     def __init__(self, monkeypatch):
-        self.clock, self.ran, self.tallied, self.said = SimpleNamespace(steps=10, mode=2, after_step={}), [], [], []
+        self.clock, self.ran, self.counted, self.said = (
+            SimpleNamespace(steps=10, mode=2, is_counting=True, after_step={}),
+            [],
+            [],
+            [],
+        )
         self.meddle = lambda message: False
         action = SimpleNamespace(check=lambda _: None, run=lambda payload: self.ran.append((payload, self.clock.steps)))
+        action.count = self.counted.append
         monkeypatch.setitem(sys.modules, "an_action", action)
-        monkeypatch.setitem(probe.ACTIONS, "act", ("an_action", "counter"))
-        monkeypatch.setitem(Source.all, "steps", SimpleNamespace(on=True))
+        monkeypatch.setitem(probe.ACTIONS, "act", "an_action")
         monkeypatch.setattr(probe, "clock", self.clock)
-        monkeypatch.setattr(probe, "record_metric", lambda _, outcome: self.tallied.append(outcome))
         self.control = probe.Control()
         self.roster = SimpleNamespace(
             attempt=0, world_size=1, states=lambda: ({}, []), is_at=lambda attempt: attempt == 0
@@ -77,7 +80,7 @@ def test_a_commit_that_comes_late_is_repeated_run_and_reported_as_missed(rank):
 
     rank.meddle = lambda message: bool(message["verdicts"])
     change = rank.change(pass_the_step)
-    assert (change.state, change.ranks, rank.tallied) == ("missed", [0], ["missed"])
+    assert (change.state, change.ranks, rank.counted) == ("missed", [0], ["missed"])
     assert rank.ran == [("it", change.step + 4)]
     assert f"rank 0 followed from step {change.step + 5}" in rank.said[-1]
     assert not rank.clock.after_step

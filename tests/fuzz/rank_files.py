@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ import msgspec
 from distobs.agent.rank import history, state
 from distobs.agent.rank.rank import Rank
 from distobs.agent.traces import timeline
+from distobs.host import runtime
 from distobs.model.spans import StepIds
 from distobs.protocol import layout
 from distobs.protocol.wire import Digest
@@ -43,6 +45,21 @@ class Parts(msgspec.Struct):
     slots: list[tuple[int, bytes]]  # where, and what with its checksum
     table: list[object]
     events: list[tuple[float, float, int, int, int, int, int, int, int, int]]
+
+
+def own_identity():
+    """For a file that a test writes, with the test's process as rank 0."""
+    place = {
+        "rank": 0,
+        "world_size": 1,
+        "local_rank": 0,
+        "all_local": True,
+        "confirmed": False,
+        "lone": True,
+        "job": None,
+    }
+    unknown = dict.fromkeys(("launcher", "parent", "restart", "store", "job_key", "run_socket"), "")
+    return place | unknown | {"process": runtime.process_key(os.getpid()), "started_at": time.monotonic()}
 
 
 def seeds():

@@ -11,7 +11,7 @@ from distobs.model import secrets
 from distobs.model.origin import FRAMEWORK, LIBRARY, MACHINERY, USER, origin
 from distobs.model.ranks import format_ranks, from_runs, parse_ranks, to_runs
 from distobs.probe.shm.recorder import Recorder
-from distobs.protocol import layout
+from distobs.protocol import layout, records, slots
 
 
 @given(st.sets(st.integers(0, 99), min_size=1))
@@ -87,23 +87,23 @@ def test_the_file_is_within_4_mb_and_its_ring_keeps_the_newest_events(files, tmp
 
 def test_a_write_that_was_cut_off_leaves_what_was_there_before(files):
     writer, reader = files
-    writer.publish("ending", {"try": 1})
-    writer.publish("ending", {"try": 2})
+    writer.publish(slots.ENDING, {"at": 1})
+    writer.publish(slots.ENDING, {"at": 2})
     start, size = layout.SLOTS["ending"]
     writer.memory[start + size + layout.SLOT_HEADER.size + 3] = 0
     first, last = (writer.event(0.0, 0.0, layout.STEP_EVENT, 0, 0, step, 0, 0, 0) for step in (1, 2))
     end = layout.RING_AT + (last % layout.RING_EVENTS + 1) * layout.EVENT.size
     writer.memory[end - 8 : end] = bytes(8)
-    assert reader().slot("ending") == {"try": 1}
+    assert reader().slot(slots.ENDING) == {"at": 1}
     assert [event.number for event in reader().events()] == [first]
 
 
 def test_a_full_table_still_has_room_for_essential_records(files):
     writer, reader = files
-    while writer.describe("call", {"frames": "x" * 10_000}):
+    while writer.describe(records.CALL, {"frames": "x" * 10_000}):
         pass
-    number = writer.describe("span", {"name": "0"}, essential=True)
-    assert reader().records("span") == {number: {"name": "0"}}
+    number = writer.describe(records.SPAN, {"name": "0"}, essential=True)
+    assert reader().records(records.SPAN) == {number: {"name": "0"}}
 
 
 def test_memory_room_is_that_of_the_tightest_cgroup(tmp_path):

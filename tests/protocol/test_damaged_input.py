@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import os
-import time
 import warnings
 import zipfile
 
@@ -17,21 +15,27 @@ from distobs.aggregator.cluster.roster import RefusedError, Roster
 from distobs.aggregator.incidents import bundle
 from distobs.config import SettingError
 from distobs.dumper.filters import Filter
-from distobs.host import runtime
 from distobs.model import dump_format
 from distobs.model.findings import Diagnosis, Finding
 from distobs.model.snapshot import Group, NonFinite, Op, RankDetail, RankState, Snapshot, Window
 from distobs.probe.shm.recorder import Recorder
-from distobs.protocol import deltas, layout
+from distobs.protocol import deltas, layout, records, slots
 from distobs.protocol.wire import Delta, Digest
 
 CALL = {"op": "barrier", "channel": "0", "peer": None, "frames": [("a.py", 1, "f")], "via": "", "api": ""}
 RECORDS = {
-    "call": CALL,
-    "channel": {"name": "0", "group": "0", "kind": "collective", "peer": None, "tag": 0, "cell": layout.FIXED_CELLS},
-    "group": {"name": "0", "members": [(0, 2, 1)], "label": "", "prior": 0, "frames": []},
-    "tensor": {"dtype": "float32", "shape": [2]},
-    "span": {"name": "load"},
+    records.CALL: CALL,
+    records.CHANNEL: {
+        "name": "0",
+        "group": "0",
+        "kind": "collective",
+        "peer": None,
+        "tag": 0,
+        "cell": layout.FIXED_CELLS,
+    },
+    records.GROUP: {"name": "0", "members": [(0, 2, 1)], "label": "", "prior": 0, "frames": []},
+    records.TENSOR: {"dtype": "float32", "shape": [2]},
+    records.SPAN: {"name": "load"},
 }
 
 
@@ -39,9 +43,9 @@ RECORDS = {
 def file(tmp_path):
     """The writer of a rank's file with one step in it, and the agent's view of that rank."""
     writer, path = Recorder(), tmp_path / "a.rank"
-    writer.attach(path, {"rank": 0, "process": runtime.process_key(os.getpid()), "started_at": time.monotonic()})
+    writer.attach(path, rank_files.own_identity())
     numbers = {kind: writer.describe(kind, record) for kind, record in RECORDS.items()}
-    first = writer.event(1.0, 2.0, layout.OP_EVENT, numbers["call"], numbers["tensor"], 0, 0, 0, 1)
+    first = writer.event(1.0, 2.0, layout.OP_EVENT, numbers[records.CALL], numbers[records.TENSOR], 0, 0, 0, 1)
     writer.event(1.0, 1.0, layout.STEP_EVENT, 0, 0, 1, 0, 0, first - 1)
     writer.cells[layout.STEPS], writer.cells[layout.STEP_MODE] = 1, layout.BY_OPTIMIZER
     rank = Rank(path)
@@ -63,7 +67,24 @@ def test_a_whole_document_in_another_slot_is_not_taken_for_that_slots(file):
     source, _ = layout.SLOTS["identity"]
     for name, (start, _) in layout.SLOTS.items():
         writer.memory[start : start + 1024] = writer.memory[source : source + 1024]
-        assert (rank.file.slot(name) is None) == (name != "identity")
+        assert (rank.file.unchecked_slot(name) is None) == (name != "identity")
+
+
+@pytest.mark.parametrize("slot", slots.ALL, ids=lambda slot: slot.name)
+def test_a_document_of_another_shape_is_passed_over(file, slot):
+    writer, rank = file
+    before = rank.file.slot(slot)
+    writer.publish(slot, [{"step": "first"}])
+    assert rank.file.slot(slot) is before
+    rank_files.read_everything(rank)
+
+
+@pytest.mark.parametrize(("step", "is_read"), [(0, True), (-1, False), (1 << 62, False)])
+def test_a_number_in_a_slot_must_lie_within_its_bounds(file, step, is_read):
+    writer, rank = file
+    outcomes = [slots.ChangeOutcome("id", "applied", step, "")]
+    writer.publish(slots.CONTROL, outcomes)
+    assert rank.file.slot(slots.CONTROL) == (outcomes if is_read else None)
 
 
 def test_a_loss_that_is_not_finite_is_no_damage(file):
@@ -79,21 +100,21 @@ def test_damaged_records_are_left_out_and_later_ones_are_read(file):
             writer.describe(kind, {name: value for name, value in record.items() if name != field})
             writer.describe(kind, record | {field: {}})
     for kind, changed in [
-        ("channel", {"cell": layout.CELL_COUNT}),
-        ("channel", {"tag": 1 << 70}),
-        ("group", {"members": [[0]]}),
-        ("call", {"frames": [["a.py", 1]]}),
-        ("call", {"handling": {"type": "KeyError"}}),
+        (records.CHANNEL, {"cell": layout.CELL_COUNT}),
+        (records.CHANNEL, {"tag": 1 << 70}),
+        (records.GROUP, {"members": [[0]]}),
+        (records.CALL, {"frames": [["a.py", 1]]}),
+        (records.CALL, {"handling": {"type": "KeyError"}}),
     ]:
         writer.describe(kind, RECORDS[kind] | changed)
     for line in (b"null", b"[{},1,{}]", b"[" * 5000, b'["span",9,{"name":"\xed\xa0\x80"}]', b"?"):
         at = layout.TABLE_AT + writer._table_used
-        writer.describe("span", {"name": "x" * 5000})
+        writer.describe(records.SPAN, {"name": "x" * 5000})
         writer.memory[at : layout.TABLE_AT + writer._table_used - 1] = line.ljust(layout.TABLE_AT + writer._table_used - 1 - at)  # fmt: skip
-    writer.describe("span", {"name": "later"})
+    writer.describe(records.SPAN, {"name": "later"})
     rank_files.read_everything(rank)
     found = {kind: list(rank.file.records(kind).values()) for kind in RECORDS}
-    assert found == {kind: [record] for kind, record in RECORDS.items()} | {"span": [{"name": "load"}, {"name": "later"}]}  # fmt: skip
+    assert found == {kind: [record] for kind, record in RECORDS.items()} | {records.SPAN: [{"name": "load"}, {"name": "later"}]}  # fmt: skip
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,14 @@ def is_interruption(error: BaseException) -> bool:
 
 def _is_handler(frame: FrameType) -> bool:
     """A handler is given the frame that it interrupted. That still shows after it has put another in its place."""
-    code, variables = frame.f_code, frame.f_locals
+    code = frame.f_code
+    variables = frame.f_locals
     names = code.co_varnames[: code.co_argcount]
     arguments = [variables.get(name) for name in names]
     if code.co_flags & _VARARGS:
         rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
-        arguments += rest if type(rest) is tuple else ()
+        if type(rest) is tuple:
+            arguments += rest
     if any(type(argument) is FrameType for argument in arguments):
         return True
     if origin(code.co_filename) == MACHINERY:

@@ -17,7 +17,7 @@ from distobs.probe.sources.collectives.waits import Issued, waits
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol.layout import WAIT
 
-# The operation, whether the call waits for it, and whatever `take_back` needs.
+# The operation, whether the call waits for it, and whatever `take_back` needs. A bare tuple: the hot path.
 Noted = tuple[Issued, bool, Any]
 
 
@@ -32,15 +32,19 @@ def make_kernel(
     DDP calls operators from C++ in the middle of backward. A handler's exception there would leave it with half of
     its buckets reduced, so the operator always runs, and the exception is raised once C++ has returned.
     """
-    redispatch, latest = operator._handle.redispatch_boxed, waits.latest
+    redispatch = operator._handle.redispatch_boxed
+    latest = waits.latest
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     @opaque
     @interrupts.sheltered
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            noted = interruption = None
-            waiting, left, earlier = False, clock.phase, latest.issued
+            noted = None
+            interruption = None
+            waiting = False
+            left = clock.phase
+            earlier = latest.issued
             # Python looks for signals after a call, but not after a step of an iterator.
             issue = starmap(partial(redispatch, **kwargs) if kwargs else redispatch, [(keys & below, *args)])
             if source.on:

@@ -12,9 +12,15 @@ from distobs.probe.hooks import passive, torch_requirements
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 # Even these reach a TorchFunctionMode and a subclass's `__torch_function__`, unless they are used under `unseen()`.
 _base: Any = torch._C.TensorBase
-shape, dtype, device, gradient = _base.shape.__get__, _base.dtype.__get__, _base.device.__get__, _base.grad.__get__
-is_cpu, is_meta, requires_grad = _base.is_cpu.__get__, _base.is_meta.__get__, _base.requires_grad.__get__
-numel, element_size = _base.numel, _base.element_size
+shape = _base.shape.__get__
+dtype = _base.dtype.__get__
+device = _base.device.__get__
+gradient = _base.grad.__get__
+is_cpu = _base.is_cpu.__get__
+is_meta = _base.is_meta.__get__
+requires_grad = _base.requires_grad.__get__
+numel = _base.numel
+element_size = _base.element_size
 unseen: Any = torch._C.DisableTorchFunction
 # For the hot path, where each call costs a round of cache misses. A plain tensor needs `unseen()` only in a mode.
 in_function_mode: Any = torch_requirements.find("_C._is_torch_function_mode_enabled")
@@ -39,7 +45,9 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def layers(module: nn.Module) -> dict[str, nn.Module]:
     """The module and all below it, by the prefix of their parameters' names, in the order of `named_modules`."""
-    found, seen, pending = {}, set(), [("", module)]
+    found = {}
+    seen = set()
+    pending = [("", module)]
     while pending:
         prefix, layer = pending.pop()
         if id(layer) not in seen:

@@ -17,17 +17,20 @@ def is_a(thing: object, kind: type) -> bool:
 def fields(thing: object) -> dict[str, Any]:
     """Its own `__dict__`, or an empty one."""
     for kind in type(thing).__mro__:
-        if type(found := kind.__dict__.get("__dict__")) is GetSetDescriptorType:
+        found = kind.__dict__.get("__dict__")
+        if type(found) is GetSetDescriptorType:
             return found.__get__(thing)  # type: ignore[no-any-return]
     return {}
 
 
 def stored(thing: object, name: str) -> Any:
     """An attribute as it is stored in the object, a slot or the class, or None. A property is not called."""
-    if (value := fields(thing).get(name)) is not None:
+    value = fields(thing).get(name)
+    if value is not None:
         return value
     for kind in type(thing).__mro__:
-        if type(value := kind.__dict__.get(name)) is MemberDescriptorType:
+        value = kind.__dict__.get(name)
+        if type(value) is MemberDescriptorType:
             try:
                 return value.__get__(thing)
             except AttributeError:
@@ -56,7 +59,8 @@ def entries(mapping: Any) -> dict[Any, Any]:
     if type(mapping) is dict:
         return mapping
     if is_a(mapping, UserDict):
-        return entries(data) if is_a(data := fields(mapping).get("data"), dict) else {}
+        data = fields(mapping).get("data")
+        return entries(data) if is_a(data, dict) else {}
     return dict(dict.items(mapping)) if is_a(mapping, dict) else {}
 
 

@@ -14,15 +14,18 @@ from typing import Any, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CODE_SLOTS = 255
-_SKIP_CODE, _SKIP_CODE_RECURSIVE = 1, 2  # from torch 2.6's csrc/dynamo/extra_state.h
+# From torch 2.6's csrc/dynamo/extra_state.h.
+_SKIP_CODE = 1
+_SKIP_CODE_RECURSIVE = 2
 
 
 def _skip(code: CodeType, callees_too: bool) -> None:
-    # This runs as modules load. If torch lacks it, `interfaces` keeps the sources' hooks from being installed.
+    # This runs as modules load. If torch lacks it, `torch_requirements` keeps hooks from being installed.
     with contextlib.suppress(AttributeError):
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         if not hasattr(frames, "set_code_exec_strategy"):
-            return _skip_in_torch_2_6(frames, code, callees_too)
+            _skip_in_torch_2_6(frames, code, callees_too)
+            return
         action = frames._FrameAction
         strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
         frames.set_code_exec_strategy(code, strategy)

@@ -19,7 +19,7 @@ _is_profiled = torch_requirements.find("_C._autograd._profiler_enabled")
 def readable(value: Any) -> torch.Tensor | None:
     """The plain, local tensor behind `value`, if no dispatch mode or profiler would see it being read.
 
-    Call it, and read the tensor, under `models.unseen()`.
+    Call it, and read the tensor, under `model_reading.unseen()`.
     """
     if type(value) not in PLAIN_TENSORS:
         value = passive.stored(value, "_local_tensor")
@@ -33,6 +33,8 @@ def readable(value: Any) -> torch.Tensor | None:
 
 
 class Readback:
+    """Owns the copies that are on their way from the device. The training thread polls them at a step's end."""
+
     def __init__(self) -> None:
         self.on: Callable[[], bool] = lambda: False  # the cuda source polls, so without it nothing is read there
         self.pending: deque[tuple[Any, Callable[[], None]]] = deque()

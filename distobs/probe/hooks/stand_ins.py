@@ -19,9 +19,11 @@ class _StandIn:
     __slots__ = ("__dict__", "__weakref__", "_listener", "_original")  # `functools.wraps` copies the dict
 
     def __init__(self, original: Any, listener: Listener) -> None:
-        self._original, self._listener = original, listener
+        self._original = original
+        self._listener = listener
         if type(original) is BuiltinFunctionType:
-            self.__module__, self.__doc__ = original.__module__, original.__doc__
+            self.__module__ = original.__module__
+            self.__doc__ = original.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._listener(sys._getframe().f_back, (*args, *kwargs.values()))

@@ -1,1 +1,1 @@
-"""Writes the rank's file in shared memory."""
+"""Writing the rank's file, which `recorder` owns. Any thread may write, also from a signal handler."""

@@ -63,7 +63,8 @@ def _cause(error: BaseException) -> BaseException | None:
 
 def message(error: BaseException) -> str:
     """`str(error)` if that runs none of the script's code. Else the error's arguments, as far as they are plain."""
-    arguments, to_text = _arguments_of(error), passive.stored(error, "__str__")
+    arguments = _arguments_of(error)
+    to_text = passive.stored(error, "__str__")
     in_python = type(to_text) is FunctionType
     if type(to_text) is WrapperDescriptorType or (in_python and origin(to_text.__code__.co_filename) == MACHINERY):
         shown = list(passive.fields(error).values()) if in_python else []

@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from distobs.probe.session import session  # SHIM
-from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
 
 
 class LiveSlot:
@@ -16,13 +15,12 @@ class LiveSlot:
         self._write = write
         self._stale = False
         self._writing = threading.Lock()
-        recorder.on_attach.append(self._attached)
-        session.on_attach.append(self._attached)  # SHIM
+        attachment.on_attach.append(self._attached)
 
     def refresh(self) -> None:
         """Whoever is writing at this moment writes once more."""
         self._stale = True
-        while self._stale and recorder.attached and self._writing.acquire(blocking=False):
+        while self._stale and attachment.folder and self._writing.acquire(blocking=False):
             try:
                 self._stale = False
                 self._write()

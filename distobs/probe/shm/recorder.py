@@ -8,7 +8,6 @@ import mmap
 import os
 import threading
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +19,19 @@ from distobs.protocol.slots import Document, Slot
 pack_event = EVENT.pack_into
 EVENT_SIZE = EVENT.size
 event_indexes = itertools.count(1)
-# Calls and tensors may be endless; groups and the script's series must still find room.
+# Calls and tensors may be endless; groups and the script's series must still find space.
 _TABLE_RESERVE = 400_000
 
 
 class Recorder:
-    """Takes no lock on the hot path: the garbage collector and signal handlers can re-enter it anywhere."""
+    """Owns the mapping, and hands out its cells and table space. Any thread may use it.
+
+    It takes no lock on the hot path: the garbage collector and signal handlers can re-enter it anywhere.
+    """
 
     cells: memoryview[float]
 
     def __init__(self) -> None:
-        self.attached = False
-        self.on_attach: list[Callable[[], None]] = []  # the session calls these: a new file begins with empty slots
         self._lock = threading.RLock()
         self._versions = itertools.count(1)
         self._ids = itertools.count(1)
@@ -60,16 +60,14 @@ class Recorder:
             memory[: len(layout.MAGIC)] = layout.MAGIC
             with self._lock:
                 self._move_to(memory)
-            self.publish("identity", identity)
+            self.publish("identity", identity)  # SHIM
             partial.rename(path)
-            self.attached = True
         finally:
             os.close(descriptor)
             partial.unlink(missing_ok=True)
 
     def detach(self) -> None:
         """Continue in private memory. Safe in a forked child, where another thread may have held the lock."""
-        self.attached = False
         self._lock = threading.RLock()
         self._move_to(mmap.mmap(-1, layout.FILE_SIZE, access=mmap.ACCESS_COPY))
 
@@ -112,7 +110,8 @@ class Recorder:
         content = layout.SLOT_HEADER.pack(next(self._versions), len(body), zlib.crc32(body, start)) + body
         if len(content) > size:
             return False
-        half = self._slot_halves[name] = 1 - self._slot_halves.get(name, 1)
+        half = 1 - self._slot_halves.get(name, 1)
+        self._slot_halves[name] = half
         self.memory[start + half * size : start + half * size + len(content)] = content
         return True
 
