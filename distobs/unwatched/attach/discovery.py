@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from distobs.host import process_table
 from distobs.host.launchers import Position, job_name, number, position, ranks_of_node
-from distobs.host.process_table import MAX_DEPTH, Entry
-from distobs.unwatched.attach import local_variables
+from distobs.unwatched.attach import local_variables, process_table
 from distobs.unwatched.attach.evidence import OutsideError
+from distobs.unwatched.attach.process_table import MAX_DEPTH, Entry
 
 MAX_RANKS = 256
 MainStack = Callable[[int], list[dict[str, Any]]]  # py-spy's frames of a process's main thread, if it can be read

@@ -9,14 +9,14 @@ import time
 from typing import Any
 
 from distobs.agent.stacks import MAX_CHILDREN
-from distobs.host import process_table, source_text
+from distobs.host import source_text
 from distobs.host.process import Process
 from distobs.host.py_spy import Spy, SpyError
 from distobs.host.thread_choice import chosen_frames, chosen_threads
 from distobs.model.origin import MACHINERY, origin
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Thread
-from distobs.unwatched.attach import local_variables
+from distobs.unwatched.attach import local_variables, process_table
 from distobs.unwatched.attach.evidence import Reading, Watched
 
 SPY_SECONDS = 20.0
