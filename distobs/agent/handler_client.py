@@ -15,6 +15,7 @@ from distobs.protocol import layout
 from distobs.protocol.wire import Answer
 
 MAX_ANSWER_BYTES = 128 << 20
+_REASONS = {200: "", 409: "busy"}
 # These are written in C++ and answer while the GIL is held. Any other is taken to need it.
 NATIVE_HANDLERS = (
     "ping",
@@ -39,6 +40,8 @@ def queries_device(name: str, query: str) -> bool:
 
 
 class Worker:
+    """The client of one rank's handlers. It owns the requests that are under way. Used on the event loop."""
+
     def __init__(self, rank_file: Path) -> None:
         self._rank_file = rank_file
         self._turns: dict[str, asyncio.Lock] = {}
@@ -49,9 +52,9 @@ class Worker:
             request.cancel()
 
     async def call(self, name: str, query: str, timeout: float, body: bytes = b"") -> Answer:
-        """A blocked handler keeps its thread, so the next of its kind waits until it has really returned."""
-        lane = name if name in NATIVE_HANDLERS or name.startswith("distobs_") else "python"
-        turn = self._turns.setdefault(lane, asyncio.Lock())
+        """Waits until the last call of its kind has really returned, since a blocked handler keeps its thread."""
+        kind = name if name in NATIVE_HANDLERS or name.startswith("distobs_") else "python"
+        turn = self._turns.setdefault(kind, asyncio.Lock())
 
         async def in_turn() -> Answer:
             await turn.acquire()
@@ -72,7 +75,9 @@ class Worker:
         socket = self._rank_file.with_suffix(layout.OWN_HANDLERS_SUFFIX if is_ours else layout.TORCH_HANDLERS_SUFFIX)
         connector = aiohttp.UnixConnector(str(socket), force_close=True)
         url = URL(f"http://rank/handler/{name}?{query}")
-        headers = {"Accept-Encoding": "identity"} | ({"traceparent": parent} if (parent := traceparent()) else {})
+        headers = {"Accept-Encoding": "identity"}
+        if parent := traceparent():
+            headers["traceparent"] = parent
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as client,
@@ -89,9 +94,7 @@ class Worker:
         if reply.status == 404 and is_ours:
             return Answer.failure("absent", content.decode(errors="replace"))
         if reply.status == 404 and b"Failed to find handler" in content:
-            unused = name.startswith("torchcomms_")
-            return Answer.failure(
-                "absent", "this job does not use TorchComms" if unused else f"the rank has no handler {name}"
-            )
-        reason = "" if reply.status == 200 else "busy" if reply.status == 409 else "error"
-        return Answer(reply.status, content, reply.content_type, reason)
+            if name.startswith("torchcomms_"):
+                return Answer.failure("absent", "this job does not use TorchComms")
+            return Answer.failure("absent", f"the rank has no handler {name}")
+        return Answer(reply.status, content, reply.content_type, _REASONS.get(reply.status, "error"))

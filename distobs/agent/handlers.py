@@ -9,6 +9,7 @@ from distobs.agent.handler_client import names_another_backend
 from distobs.agent.rank.rank import Rank
 from distobs.host.py_spy import Spy, SpyError
 from distobs.model import secrets
+from distobs.model.stacks import as_traceback
 from distobs.protocol.wire import Answer
 
 
@@ -17,7 +18,7 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
     if name == "dump_traceback":
         found = await stacks.take(rank, spy, timeout)
         failure = Answer.failure("dead" if rank.gone else "error", found.error)
-        return failure if found.error else Answer(200, stacks.as_traceback(found).encode())
+        return failure if found.error else Answer(200, as_traceback(found).encode())
     if name == "pyspy_dump" and not rank.gone:
         asked = {option for option, values in parse_qs(query).items() if values[0] not in ("0", "false")}
         # py-spy must pause a process to unwind its native frames.
@@ -42,8 +43,10 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
 
 
 async def _gloos_recorder(rank: Rank, timeout: float) -> Answer:
-    """torch's handler comes first, as it needs no GIL. But there is none before 2.10, and from 2.16 on it leaves out
-    the finished operations."""
+    """Asks torch's handler, which needs no GIL, and else the probe's.
+
+    torch has none before 2.10, and from 2.16 on it leaves out the finished operations.
+    """
     torchs = await rank.call("fr_trace_json", "", timeout)
     if torchs.reason not in ("", "absent") or b'"retired":true' in torchs.body:
         return torchs

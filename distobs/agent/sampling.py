@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import random
-import re
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
 
 from distobs.agent.rank.rank import Rank
 from distobs.agent.stacks import training_frames
 from distobs.host import source_text
 from distobs.host.log import log
-from distobs.host.py_spy import Spy, SpyError
+from distobs.host.py_spy import RecordedStack, Spy, SpyError, parse_threads
 from distobs.model.origin import USER, origin
 from distobs.model.snapshot import Frame, Frames
 from distobs.protocol.wire import Answer, Profile
@@ -22,7 +20,6 @@ from distobs.protocol.wire import Answer, Profile
 RATE = 50
 HANDLER_RATE = 10  # each of these samples takes the rank's GIL
 _READING_SECONDS = 1.0
-_THREAD = re.compile(r'Thread (\w+)(?: "(.*)")?', re.S)
 
 
 async def profile(rank: Rank, spy: Spy, seconds: int, timeout: float) -> Profile:
@@ -47,19 +44,12 @@ def _with_text(frames: list[Frame], rank: Rank) -> list[Frame]:
     ]
 
 
-def _recorded(recording: dict[str, Any], rank: Rank) -> Counter[Frames]:
-    frames = [{"filename": f["file"], "line": f["line"], "name": f["name"]} for f in recording["shared"]["frames"]]
+def _recorded(recording: Iterable[RecordedStack], rank: Rank) -> Counter[Frames]:
+    """The frames are bare, so that a line is equal in every sample."""
     samples: Counter[Frames] = Counter()
-    for thread in recording["profiles"]:
-        if not (named := _THREAD.fullmatch(thread["name"])):
-            continue
-        # py-spy writes the system's id in decimal, or else Python's in hexadecimal.
-        number = int(named[1], 0)
-        ids = {"os_thread_id": None, "thread_id": number} if named[1].startswith("0x") else {"os_thread_id": number}
-        known = {"pid": rank.process.pid, "thread_name": named[2], **ids}
-        for stack, count in Counter(map(tuple, thread["samples"])).items():
-            if found := training_frames([known | {"frames": [frames[at] for at in reversed(stack)]}], rank):
-                samples[found] += count
+    for thread, count in recording:
+        if found := training_frames([thread], rank, source_text.bare_frame):
+            samples[found] += count
     return samples
 
 
@@ -70,7 +60,7 @@ async def _from_handler(rank: Rank, end: float, deadline: float, refusal: SpyErr
         if answer.reason:
             message = f"py-spy: {refusal}; the rank's own handler: {answer.text}"
             return _packed(samples, "handler") if samples else Profile(failure=Answer.failure(answer.reason, message))
-        if found := training_frames(json.loads(answer.body), rank):
+        if found := training_frames(parse_threads(answer.body), rank, source_text.bare_frame):
             samples[found] += 1
         await asyncio.sleep(random.uniform(0, 2 / HANDLER_RATE))  # an even pause could keep time with the step
     return _packed(samples, "handler") if samples else Profile(failure=Answer.failure("error", str(refusal)))

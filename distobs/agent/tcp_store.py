@@ -13,7 +13,11 @@ MAX_KEYS = 10_000
 MAX_SHOWN_VALUE = 1000
 MAX_VALUE_BYTES = 64 << 20
 # From QueryType and validationMagicNumber in torch's TCPStoreBackend.hpp.
-_VALIDATE, _SET, _GET, _CHECK, _LIST_KEYS = 0, 1, 3, 5, 17
+_VALIDATE = 0
+_SET = 1
+_GET = 3
+_CHECK = 5
+_LIST_KEYS = 17
 _MAGIC = 0x3C85F7CE
 _SIZE = struct.Struct("=Q")
 
@@ -26,11 +30,12 @@ def _sized(content: bytes) -> bytes:
     return _SIZE.pack(len(content)) + content
 
 
-class Store:
-    """Keys are given as torch's client shows them, without the slash that it adds."""
+class StoreClient:
+    """One connection, for one task at a time. Keys are as torch's client shows them, without the slash that it adds."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self.local_address: str = writer.get_extra_info("sockname")[0]
         writer.write(struct.pack("=BI", _VALIDATE, _MAGIC))
 
@@ -69,11 +74,11 @@ def host_of(address: str) -> str:
 
 
 @contextlib.asynccontextmanager
-async def connect(address: str) -> AsyncIterator[Store]:
+async def connect(address: str) -> AsyncIterator[StoreClient]:
     try:
         reader, writer = await asyncio.open_connection(host_of(address), int(address.rpartition(":")[2]))
         try:
-            yield Store(reader, writer)
+            yield StoreClient(reader, writer)
         finally:
             writer.close()
     except (OSError, EOFError, OverflowError, UnicodeError) as error:
@@ -85,7 +90,9 @@ async def listing(address: str, known_secrets: list[str]) -> list[tuple[str, str
     rows = []
     async with connect(address) as store:
         for key in (await store.keys())[:MAX_KEYS]:
-            if (value := await store.get(key)) is not None:
-                name, text = key.decode(errors="backslashreplace"), repr(value[: 2 * MAX_SHOWN_VALUE])
+            value = await store.get(key)
+            if value is not None:
+                name = key.decode(errors="backslashreplace")
+                text = repr(value[: 2 * MAX_SHOWN_VALUE])
                 rows.append((name, secrets.mask_text(secrets.mask_value(name, text), known_secrets)[:MAX_SHOWN_VALUE]))
     return rows

@@ -12,8 +12,10 @@ from pathlib import Path
 
 from distobs.host import runtime
 
+_FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 60.0
-_FORK_POLLS, _POLL_SECONDS = 400, 0.005
+_FORK_POLLS = 400
+_POLL_SECONDS = 0.005
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 # It forks, so that the agent is no child of a rank, which may wait for or kill its children. The paths that it is
 # given come last: the agent may run under the script's interpreter, and must then find this same copy of distobs.
@@ -25,11 +27,15 @@ _MAIN = (
 
 
 class AgentStarter:
+    """Starts one folder's agent, ever more slowly while it keeps dying. One thread at a time uses it."""
+
     def __init__(self, folder: Path, environ: dict[str, str], warn: Callable[[str], None]) -> None:
         self.environ = environ
-        self._folder, self._warn = folder, warn
+        self._folder = folder
+        self._warn = warn
         self._child: subprocess.Popen[bytes] | None = None
-        self._pause, self._not_before, self._started_at = 0.25, 0.0, 0.0
+        self._pause = 0.0
+        self._started_at = 0.0
 
     def ensure(self) -> bool:
         """True if there was one already. It holds a lock on the folder, so whoever gets that knows there is none."""
@@ -48,12 +54,13 @@ class AgentStarter:
 
     def _start(self, lock: int) -> None:
         now = time.monotonic()
-        if now < self._not_before:
+        if now < self._started_at + self._pause:
             return
         if self._started_at or (self._folder / runtime.AGENT_STATE).exists():
             self._warn("the agent ended and is being started again. Training goes on.")
-        self._pause = 0.25 if now - self._started_at > 5 else min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-        self._started_at, self._not_before = now, now + self._pause
+        died_soon = self._pause > 0 and now - self._started_at <= 5
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS) if died_soon else _FIRST_PAUSE_SECONDS
+        self._started_at = now
         self._child = subprocess.Popen(
             [*self._command(), "distobs-agent", str(self._folder), str(lock)],
             stdin=subprocess.DEVNULL,

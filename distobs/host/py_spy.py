@@ -1,4 +1,4 @@
-"""Runs py-spy, which reads a process from outside, and so works when that is stopped or holds the GIL."""
+"""Runs py-spy and parses what it prints. It reads from outside, so a process may be stopped or hold the GIL."""
 
 from __future__ import annotations
 
@@ -6,18 +6,63 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
-from collections.abc import Awaitable
-from typing import Any
+from collections import Counter
+from collections.abc import Awaitable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
 
 from distobs.host import syscalls
 
 MAX_AT_ONCE = 8
 _TRIES = 4
+_RECORDED_THREAD = re.compile(r'Thread (\w+)(?: "(.*)")?', re.S)
 # Starting a program blocks until the kernel has found it, and py-spy may be installed on a file system that hangs.
 _THROUGH_SHELL = ["/bin/sh", "-c", 'exec "$0" "$@"'] if os.path.exists("/bin/sh") else []
+
+
+class SpyVariable(Struct):
+    name: str
+    repr: str | None = None
+
+
+class SpyFrame(Struct):
+    filename: str
+    line: int
+    name: str
+    locals: list[SpyVariable] | None = None
+
+    @property
+    def function(self) -> str:
+        """Its name without that of its class."""
+        return self.name.rpartition(".")[2]
+
+
+class SpyThread(Struct):
+    """As `py-spy dump --json` gives it, and the probe's `distobs_stacks` handler."""
+
+    pid: int
+    frames: list[SpyFrame]  # innermost first
+    thread_name: str | None = None
+    thread_id: int = 0  # Python's
+    os_thread_id: int | None = None
+    active: bool | None = None
+    owns_gil: bool | None = None
+
+
+class RecordedStack(NamedTuple):
+    thread: SpyThread
+    samples: int
+
+
+def parse_threads(text: str | bytes) -> list[SpyThread]:
+    # Not msgspec's decoder, which refuses the lone surrogates of a file name that is no UTF-8.
+    return msgspec.convert(json.loads(text), list[SpyThread])
 
 
 class SpyError(Exception):
@@ -27,14 +72,18 @@ class SpyError(Exception):
 
 
 class Spy:
+    """The py-spy program, and the turns that limit how many dumps run at once. Used on one event loop."""
+
     def __init__(self) -> None:
         folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
         self._program = shutil.which("py-spy", path=os.pathsep.join(folders))
         self._turns = asyncio.Semaphore(MAX_AT_ONCE)
 
-    async def threads(self, pid: int, timeout: float) -> list[dict[str, Any]]:
-        threads: list[dict[str, Any]] = json.loads(await self.dump(pid, ["--json", "--nonblocking"], timeout))
-        return threads
+    async def threads(self, pid: int, timeout: float, *options: str) -> list[SpyThread]:
+        try:
+            return parse_threads(await self.dump(pid, ["--json", "--nonblocking", *options], timeout))
+        except ValueError as error:
+            raise SpyError(str(error)) from None
 
     async def dump(self, pid: int, options: list[str], timeout: float) -> str:
         async def in_turn() -> str:
@@ -43,18 +92,17 @@ class Spy:
 
         return await _within(timeout, in_turn())
 
-    async def record(self, pid: int, seconds: int, rate: int, timeout: float) -> dict[str, Any]:
-        """Every thread's samples, in speedscope's form. It takes no turn, or it would hold up the diagnosis."""
-        # In memory: the job may hang on the file system of /tmp, and its loaders need the room in /dev/shm.
+    async def record(self, pid: int, seconds: int, rate: int, timeout: float) -> Iterator[RecordedStack]:
+        """Every thread's different stacks. It takes no turn, or it would hold up the diagnosis."""
+        # In memory: the job may hang on the file system of /tmp, and its loaders need the space in /dev/shm.
         with open(syscalls.memfd_create("profile"), "rb") as file:
             options = ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--nonblocking", "--idle"]
             output = ["--format", "speedscope", "--full-filenames", "-o", f"/proc/{os.getpid()}/fd/{file.fileno()}"]
             await _within(timeout, self._run(["record", *options, *output]))
             try:
-                recording: dict[str, Any] = json.load(file)
+                return _recorded_stacks(json.load(file), pid)
             except ValueError:
                 raise SpyError("py-spy wrote no profile") from None
-        return recording
 
     async def _run(self, arguments: list[str]) -> str:
         if self._program is None:
@@ -76,6 +124,18 @@ class Spy:
             if error.refused:
                 break
         raise error
+
+
+def _recorded_stacks(speedscope: dict[str, Any], pid: int) -> Iterator[RecordedStack]:
+    frames = [SpyFrame(frame["file"], frame["line"], frame["name"]) for frame in speedscope["shared"]["frames"]]
+    for profile in speedscope["profiles"]:
+        if named := _RECORDED_THREAD.fullmatch(profile["name"]):
+            # py-spy writes the system's id in decimal, or else Python's in hexadecimal.
+            number = int(named[1], 0)
+            system_id = None if named[1].startswith("0x") else number
+            for stack, count in Counter(map(tuple, profile["samples"])).items():
+                own = [frames[at] for at in reversed(stack)]
+                yield RecordedStack(SpyThread(pid, own, named[2], number, system_id), count)
 
 
 async def _within(timeout: float, running: Awaitable[str]) -> str:

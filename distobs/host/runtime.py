@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from distobs.host import procfs
+
 # The socket of `distobs run`, and the interpreter that has the agent's libraries, which `distobs env` names too.
 RUN_SOCKET_VARIABLE = "_DISTOBS_RUN"
 PYTHON_VARIABLE = "_DISTOBS_PYTHON"
@@ -63,7 +65,7 @@ def _annexes(folder: Path) -> list[Path]:
 
 
 def place(path: Path, create: Callable[[Path], None]) -> Path | None:
-    """Creates a file in a node's folder, or else a link to it, which takes no room. Returns the root of such a file.
+    """Creates a file in a node's folder, or else a link to it, which takes no space. Returns the root of such a file.
 
     A node's processes must all meet in one folder, also when its file system fills up between two of them.
     """
@@ -98,25 +100,26 @@ def _is_of_living_rank(path: Path) -> bool:
     return is_alive(path.stem.rpartition("-")[0])
 
 
-def stat_fields(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat after the name, from the state on; empty if there is no such process."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
+def stat_fields(pid: int) -> list[str]:  # SHIM
+    return procfs.read(pid, "stat").rpartition(")")[2].split()
 
 
 def process_key(pid: int) -> str:
     """Names a process beyond the reuse of its id; empty if there is no such process."""
-    fields = stat_fields(pid)
-    return f"{pid}-{fields[19]}" if fields else ""
+    found = procfs.stat(pid)
+    return f"{pid}-{found.start_ticks}" if found else ""
+
+
+def stat_of(key: str) -> procfs.ProcessStat | None:
+    """None once that process has been reaped, whoever has its id now."""
+    pid, _, started = key.partition("-")
+    found = procfs.stat(int(pid)) if pid.isdigit() else None
+    return found if found and str(found.start_ticks) == started else None
 
 
 def is_alive(key: str) -> bool:
-    pid, _, started = key.partition("-")
-    fields = stat_fields(int(pid)) if pid.isdigit() else []
-    return bool(fields) and fields[19] == started and fields[0] not in "ZX"
+    found = stat_of(key)
+    return found is not None and not found.has_ended
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
@@ -137,7 +140,7 @@ def lock(descriptor: int) -> None:
 
 
 def wake_agent(folder: Path) -> None:
-    """A stopped agent would never sum the job up, nor let go of its stderr, which a pipeline waits for."""
+    """Resumes a stopped agent. It would never sum the job up, nor let go of its stderr, which a pipeline waits for."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         key = json.loads((folder / AGENT_STATE).read_text())["process"]
         if is_alive(key):

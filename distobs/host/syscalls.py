@@ -10,7 +10,8 @@ _MFD_CLOEXEC = 1
 
 def _checked(result: int) -> int:
     if result < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
     return result
 
 

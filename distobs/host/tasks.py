@@ -21,7 +21,8 @@ def spawn(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
 
 def _note_end(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
-    if not task.cancelled() and (error := task.exception()):
+    error = None if task.cancelled() else task.exception()
+    if error:
         report_internal_error(error)
 
 

@@ -29,7 +29,8 @@ def client_context(cert: str | None, ca: str | None) -> ssl.SSLContext | None:
 
     Names are not checked: agents find each other at addresses that nobody knew when the certificate was made.
     """
-    if (path := ca or cert) is None:
+    path = ca or cert
+    if path is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False

@@ -3,7 +3,11 @@
 import re
 from functools import lru_cache
 
-MACHINERY, FRAMEWORK, LIBRARY, USER = range(4)  # the higher, the more it tells the user
+# The higher, the more it tells the user.
+MACHINERY = 0
+FRAMEWORK = 1
+LIBRARY = 2
+USER = 3
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _MACHINERY = re.compile(
@@ -25,6 +29,11 @@ def library_path(file: str) -> str:
         if matches := list(folder.finditer(file)):
             return file[matches[-1].end() :]
     return ""
+
+
+def is_probe(file: str) -> bool:
+    """Whether its frames are left out of the stacks that are shown."""
+    return "/distobs/probe/" in file or "/distobs/_boot/" in file
 
 
 @lru_cache(maxsize=4096)

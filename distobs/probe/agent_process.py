@@ -13,6 +13,7 @@ from pathlib import Path
 from distobs import config
 from distobs.host import runtime
 from distobs.host.agent_starter import AgentStarter
+from distobs.host.launchers import TORCH
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 
@@ -21,12 +22,15 @@ _TRUSTED_SECONDS = 4.0  # a process id also answers for a zombie
 
 
 class AgentProcess:
+    """Owns the starter, and the id of the agent last met. Used while a rank attaches, then by the probe's thread."""
+
     def __init__(self, folder: Path, node: str, variables: dict[str, str]) -> None:
         self._folder = folder
         self._starter = AgentStarter(
             folder, self._clean(os.environ | variables), lambda text: warn("agent", text, node)
         )
-        self._pid, self._trusted_until = 0, 0.0
+        self._pid = 0
+        self._trusted_until = 0.0
         atexit.register(runtime.wake_agent, folder)
 
     @staticmethod
@@ -38,13 +42,14 @@ class AgentProcess:
                 environ[name] = os.path.abspath(value)
         environ |= config.absolute_paths(environ)
         # A tool that looks for ranks by their variables must not take the agent for one.
-        return {name: value for name, value in environ.items() if name not in ("RANK", "LOCAL_RANK")}
+        return {name: value for name, value in environ.items() if name not in (TORCH.rank, TORCH.local_rank)}
 
     def ensure(self) -> None:
         if self._pid and time.monotonic() < self._trusted_until:
             # Each call below gives the GIL up and must take it from the training thread again. This one does not.
             with interrupts.suppress(OSError):
-                return os.kill(self._pid, 0)
+                os.kill(self._pid, 0)
+                return
         if self._starter.ensure():
             self._meet_agent()
 
@@ -62,4 +67,5 @@ class AgentProcess:
             if pid != self._pid and os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
                 # Under Yama's scope 1, only a named process and its children may read this one's stack.
                 ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
-            self._pid, self._trusted_until = pid, time.monotonic() + _TRUSTED_SECONDS
+            self._pid = pid
+            self._trusted_until = time.monotonic() + _TRUSTED_SECONDS

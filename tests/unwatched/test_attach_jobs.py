@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from distobs.host.runtime import stat_fields
+from distobs.host import procfs
 from distobs.unwatched import attach
 from faults import score
 from support.jobs import PYTHON, Job, torchrun, until
@@ -95,7 +95,7 @@ def as_another_user(pid):
     """Loads everything first, as the interpreter may lie where that user cannot read."""
     script = f"""
 import os, msgspec
-from distobs.unwatched import attach as outside
+from distobs.unwatched import attach
 attach.examine({pid}, 0.01)
 os.setgroups([]); os.setgid(65534); os.setuid(65534)
 seen = attach.examine({pid}, 1.5)
@@ -115,7 +115,7 @@ def test_when_ptrace_is_refused_it_says_how_to_get_it_and_still_sees_a_stopped_r
     os.kill(job.ranks[1], signal.SIGSTOP)
     try:
         diagnosis, _, snapshot = as_another_user(job.ranks[0])
-        assert stat_fields(job.ranks[1])[0] == "T"
+        assert procfs.stat(job.ranks[1]).state == "T"
     finally:
         os.kill(job.ranks[1], signal.SIGCONT)
     (finding,) = diagnosis["findings"]
@@ -201,7 +201,7 @@ def test_two_jobs_are_kept_apart_and_absent_ranks_are_unseen(launch, scheme):
     children = Path(f"/proc/{jobs[0][2]}/task/{jobs[0][2]}/children")
     for pid in (*until(children.read_text).split(), jobs[0][2]):
         os.kill(int(pid), signal.SIGKILL)
-    until(lambda: not stat_fields(jobs[0][2]))
+    until(lambda: not procfs.stat(jobs[0][2]))
     seen = attach.examine(jobs[0][0], 0.1)
     assert (seen.diagnosis.unseen_ranks, pids(seen.snapshot)) == ([2, 3], jobs[0][:2])
     assert seen.diagnosis.status != "healthy" and any("other nodes" in note for note in seen.notes)

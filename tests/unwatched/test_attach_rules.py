@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from distobs.aggregator.incidents import bundle
-from distobs.host.launchers import position
+from distobs.host.launchers import placement
 from distobs.model.snapshot import GIL_HELD_SECONDS, Frame, Thread
 from distobs.unwatched.attach import loops, notes, rules
 from distobs.unwatched.attach.evidence import Arguments, Observation, Reading, Watched
@@ -193,5 +193,5 @@ def test_the_way_to_permission_follows_yama(tmp_path, scope, words):
     ],
 )
 def test_the_rank_in_an_environment(variables, expected):
-    found = position(dict(pair.split("=") for pair in variables.split()))
+    found = placement(dict(pair.split("=") for pair in variables.split()))
     assert (found and found.rank) == expected

@@ -1,8 +1,12 @@
-"""Examines a job that did not start under distobs, from /proc and its stacks. It changes nothing in the job."""
+"""Examines a job that did not start under distobs, from /proc and its stacks. It changes nothing in the job.
+
+`discovery` finds the ranks, `sampling` reads them into `evidence`, and `rules` judges that without any I/O.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import random
 import socket
 import time
@@ -12,56 +16,58 @@ from distobs.host.py_spy import Spy
 from distobs.model.findings import Diagnosis
 from distobs.model.snapshot import RankDetail, RankState, Snapshot, Stacks
 from distobs.unwatched.attach import loops, notes, rules
-from distobs.unwatched.attach.discovery import Job, find_job
+from distobs.unwatched.attach.discovery import LocalJob, find_job
 from distobs.unwatched.attach.evidence import Observation, OutsideError
 from distobs.unwatched.attach.rank_comparison import Scene
-from distobs.unwatched.attach.sampling import Sampler, main_stack
+from distobs.unwatched.attach.sampling import Sampler
 
-__all__ = ["Examination", "OutsideError", "examine"]
+__all__ = ["OutsideError", "ProcessExamination", "examine"]
 
 MAX_SECONDS = 600.0
 _LEAST_READINGS = 4
 _READINGS_PER_WATCH = 10
-# In multiples of `seconds`: how long a wait must last to count, and the longest watch.
-_PATIENCE, _LONGEST = 2.0, 6.0
+_PATIENCE = 2.0  # how long a wait must last to count, in multiples of `seconds`
+_LONGEST = 6.0  # the longest watch, likewise
 
 
 @dataclass
-class Examination:
+class ProcessExamination:
     diagnosis: Diagnosis
     snapshot: Snapshot
     notes: list[str]  # what it cannot know, and how to get permission
     observation: Observation
 
 
-def examine(pid: int, seconds: float = 3.0) -> Examination:
+def examine(pid: int, seconds: float = 3.0) -> ProcessExamination:
     """Blocks for `seconds` if the job moves. One that does not is watched for up to six times as long."""
     if not 0 < seconds <= MAX_SECONDS:
         raise OutsideError(f"the time to watch must be above 0 and at most {MAX_SECONDS:.0f} seconds, not {seconds}")
-    job = find_job(pid, main_stack)
+    job = find_job(pid)
     samplers = {rank: Sampler(entry.key) for rank, entry in job.ranks.items()}
     observation = asyncio.run(_watch(job, samplers, seconds))
     observation.jumps = loops.jumps(f for each in observation.ranks.values() for f in each.readings[-1].frames)
     scene = Scene(observation, _PATIENCE * seconds)
     finding = rules.find(scene)
-    healthy = rules.is_moving(scene) and not scene.unknown
+    status = "healthy" if rules.is_moving(scene) and not scene.unknown else "unknown"
     diagnosis = Diagnosis(
         run_id=job.name,
         world_size=job.world_size,
-        status=finding.severity if finding else "healthy" if healthy else "unknown",
+        status=finding.severity if finding else status,
         findings=[finding] if finding else [],
         unseen_ranks=[rank for rank in scene.unknown if rank not in observation.ranks],
     )
     advice = [notes.permission(pid, job.ranks[rank].user) for rank in observation.ranks if samplers[rank].refused][:1]
-    *missing, limits = notes.about(scene, found=finding is not None)
-    return Examination(diagnosis, _snapshot(job, scene), [*missing, *advice, *job.notes, limits], observation)
+    remarks = [*notes.about(scene, found=finding is not None), *advice, *job.notes, notes.LIMITS]
+    return ProcessExamination(diagnosis, _snapshot(job, scene), remarks, observation)
 
 
-async def _watch(job: Job, samplers: dict[int, Sampler], seconds: float) -> Observation:
-    spy, start, count = Spy(), time.monotonic(), 0
-    while True:
+async def _watch(job: LocalJob, samplers: dict[int, Sampler], seconds: float) -> Observation:
+    spy = Spy()
+    start = time.monotonic()
+    for count in itertools.count(1):
         await asyncio.gather(*(sampler.read(spy) for sampler in samplers.values()))
-        observation, elapsed, count = _observation(job, samplers), time.monotonic() - start, count + 1
+        observation = _observation(job, samplers)
+        elapsed = time.monotonic() - start
         if elapsed >= seconds and count >= _LEAST_READINGS:
             scene = Scene(observation, _PATIENCE * seconds)
             settled = not scene.read or rules.is_suspended(scene) or rules.is_moving(scene) or rules.find(scene)
@@ -73,14 +79,14 @@ async def _watch(job: Job, samplers: dict[int, Sampler], seconds: float) -> Obse
     return observation
 
 
-def _observation(job: Job, samplers: dict[int, Sampler]) -> Observation:
+def _observation(job: LocalJob, samplers: dict[int, Sampler]) -> Observation:
     alive = {rank: sampler.watched for rank, sampler in samplers.items() if sampler.process.is_alive()}
     if not alive:
         raise OutsideError("the job's ranks on this machine ended while they were examined")
     return Observation(job.world_size, alive, gone=sorted((job.expected | set(samplers)) - set(alive)))
 
 
-def _snapshot(job: Job, scene: Scene) -> Snapshot:
+def _snapshot(job: LocalJob, scene: Scene) -> Snapshot:
     observation = scene.observation
     snapshot = Snapshot(job.name, job.world_size, partial=len(observation.ranks) < job.world_size)
     for rank, watched in observation.ranks.items():

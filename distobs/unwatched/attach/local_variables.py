@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import re
 import zlib
-from typing import Any
 
+from distobs.host.py_spy import SpyFrame
+from distobs.host.thread_choice import LOADER_LOOP
 from distobs.model.origin import MACHINERY, origin
 from distobs.unwatched.attach.evidence import Arguments
 
-Stack = list[dict[str, Any]]  # py-spy's frames, innermost first
+Stack = list[SpyFrame]  # innermost first
 _CHANGES_WITH_STEPS = re.compile(r"-?\d[\d.e+-]*|<Tensor at \w+>")
 
 
 def _of(stack: Stack, file: str, *functions: str) -> dict[str, str]:
     """The variables of the outermost such frame."""
     for frame in reversed(stack):
-        if frame["filename"].endswith(file) and frame["name"].rpartition(".")[2] in functions:
-            return {variable["name"]: variable["repr"] or "" for variable in frame.get("locals") or ()}
+        if frame.filename.endswith(file) and frame.function in functions:
+            return {variable.name: variable.repr or "" for variable in frame.locals or ()}
     return {}
 
 
@@ -35,7 +36,7 @@ def spawn_count(stack: Stack) -> int | None:
 
 def is_serving(stack: Stack) -> bool:
     """A DataLoader worker of a torch that does not name them, or a manager."""
-    return any(frame["name"].rpartition(".")[2] in ("_worker_loop", "serve_forever") for frame in stack)
+    return any(frame.function in (LOADER_LOOP, "serve_forever") for frame in stack)
 
 
 def arguments(stack: Stack) -> Arguments:
@@ -53,6 +54,6 @@ def arguments(stack: Stack) -> Arguments:
 
 def checksum(stack: Stack) -> int:
     """Tells two visits to one line apart, unless the line is at a module's top level, whose variables are not shown."""
-    own = (frame for frame in stack if origin(frame["filename"]) != MACHINERY)
-    values = (variable["repr"] or "" for frame in own for variable in frame.get("locals") or ())
+    own = (frame for frame in stack if origin(frame.filename) != MACHINERY)
+    values = (variable.repr or "" for frame in own for variable in frame.locals or ())
     return zlib.crc32(" ".join(value for value in values if _CHANGES_WITH_STEPS.fullmatch(value)).encode())

@@ -14,14 +14,15 @@ from distobs.unwatched.attach.rank_comparison import Scene
 from distobs.unwatched.attach.rules import is_moving, is_suspended
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
-_LIMITS = (
+LIMITS = (
     "Stacks show where each rank is now. They do not show which operations it issued, since when it has waited, "
     "its GPU, slow ranks or wrong numbers. Start the job under `distobs run` for those."
 )
 
 
 def permission(pid: int, user: int | None, yama: Path = _YAMA) -> str:
-    scope, owner = "", str(user)
+    scope = ""
+    owner = str(user)
     with contextlib.suppress(OSError):
         scope = yama.read_text().strip()
     with contextlib.suppress(KeyError):
@@ -40,7 +41,8 @@ def permission(pid: int, user: int | None, yama: Path = _YAMA) -> str:
 
 
 def about(scene: Scene, found: bool) -> list[str]:
-    observation, notes = scene.observation, []
+    observation = scene.observation
+    notes = []
     if unread := sorted(set(observation.ranks) - set(scene.read)):
         error = observation.ranks[unread[0]].readings[-1].error
         notes.append(f"No stack could be read of {name_ranks(unread)} ({error}).")
@@ -56,4 +58,4 @@ def about(scene: Scene, found: bool) -> list[str]:
         places = "; ".join(f"{name_ranks(side)} at {scene.line(side[0])}" for side in scene.sides(scene.read)[:4])
         seconds = duration(readings[-1].at - readings[0].at)
         notes.append(f"In {seconds}, neither a hang nor progress on every rank was seen: {places}.")
-    return [*notes, _LIMITS]
+    return notes

@@ -1,0 +1,108 @@
+"""Reads /proc. Of a process that has gone, or is closed to this user, everything reads as empty.
+
+Ranks cannot load psutil, and it shows neither a thread's files, pending signals nor a zombie's exit status.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+
+class ProcessStat(NamedTuple):
+    """Of a process, or of one of its threads."""
+
+    state: str
+    parent: int
+    group: int
+    flags: int
+    cpu_ticks: int
+    threads: int
+    start_ticks: int
+    wait_status: int | None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in "ZX"
+
+    @property
+    def cpu_seconds(self) -> float:
+        return seconds(self.cpu_ticks)
+
+
+def seconds(ticks: int) -> float:
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def read(pid: int, name: str) -> str:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError as error:
+        _pass_on_interruption(error)
+        return ""
+
+
+def link(pid: int | str, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError as error:
+        _pass_on_interruption(error)
+        return ""
+
+
+def _pass_on_interruption(error: OSError) -> None:
+    """In a rank, the script's signal handler may raise a TimeoutError here. The kernel's errors come from no frame."""
+    if error.errno is None or (error.__traceback__ and error.__traceback__.tb_next):
+        raise error
+
+
+def stat(pid: int, thread: int | None = None) -> ProcessStat | None:
+    fields = read(pid, f"task/{thread}/stat" if thread else "stat").rpartition(")")[2].split()
+    if not fields:
+        return None
+    return ProcessStat(
+        state=fields[0],
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        flags=int(fields[6]),
+        cpu_ticks=int(fields[11]) + int(fields[12]),
+        threads=int(fields[17]),
+        start_ticks=int(fields[19]),
+        wait_status=int(fields[49]) if len(fields) > 49 else None,
+    )
+
+
+def environ(pid: int) -> dict[str, str]:
+    """As at its start: what it has set since is not shown."""
+    entries = (entry.partition("=") for entry in read(pid, "environ").split("\0") if entry)
+    return {name: value for name, _, value in entries}
+
+
+def status_number(pid: int, field: str, thread: int | None = None) -> int | None:
+    found = re.search(rf"^{field}:\s+(\d+)", read(pid, f"task/{thread}/status" if thread else "status"), re.M)
+    return int(found[1]) if found else None
+
+
+def is_pending(pid: int, *signals: int) -> bool:
+    """Whether one of these signals has been sent to the process, and not yet delivered."""
+    masks = re.findall(r"^(?:Sig|Shd)Pnd:\s+(\w+)", read(pid, "status"), re.M)
+    return any(int(mask, 16) & (1 << (number - 1)) for mask in masks for number in signals)
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError as error:
+        _pass_on_interruption(error)
+        return []
+
+
+def thread_names(pid: int) -> dict[int, str]:
+    return {thread: read(pid, f"task/{thread}/comm").strip() for thread in threads(pid)}
+
+
+def is_loader_worker(pid: int) -> bool:
+    """By the name that torch gives a DataLoader worker. Older releases give none."""
+    return read(pid, "comm").startswith("pt_data_worker")
