@@ -1,4 +1,4 @@
-"""Every setting, once: an argument or flag, else DISTOBS_<NAME>, else the default."""
+"""The settings and their parser. Each comes from an argument or flag, else DISTOBS_<NAME>, else its default."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import difflib
 import ipaddress
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 PREFIX = "DISTOBS_"
@@ -37,6 +37,21 @@ class SettingError(ValueError):
     """A setting has a name or a value that is not allowed."""
 
 
+class ValueParser(NamedTuple):
+    """One kind of value: a function that reads it or raises ValueError, and the words for what it allows."""
+
+    read: Callable[[Any], Any]
+    allowed: str
+
+    def parse(self, setting: str, value: object, shown: str | None) -> Any:
+        """Raises SettingError, which quotes `shown`. That is None for a secret."""
+        try:
+            return self.read(value)
+        except (ValueError, OverflowError):
+            instead = f", not {shown}" if shown else ""
+            raise SettingError(f"{setting} must be {self.allowed}{instead}") from None
+
+
 def seconds(text: str) -> float:
     """A duration such as `500ms`, `10min` or `1h30m`. A plain number is seconds. Raises ValueError."""
     found = re.fullmatch(_DURATION, text.strip().lower())
@@ -45,7 +60,7 @@ def seconds(text: str) -> float:
     return sum(float(count) * unit for count, unit in zip(found.groups(), _UNITS.values(), strict=True) if count)
 
 
-def _number(kind: Callable[[str], float], low: float, high: float = 1e9) -> Callable[[str], float]:
+def number(kind: Callable[[str], float], low: float, high: float = 1e9) -> Callable[[str], float]:
     def parse(text: str) -> float:
         value = kind(text)
         if not low <= value <= high:  # false of NaN too
@@ -55,9 +70,9 @@ def _number(kind: Callable[[str], float], low: float, high: float = 1e9) -> Call
     return parse
 
 
-def _matching(pattern: str, fold: bool = False) -> Callable[[str], str]:
+def matching(pattern: str, lower: bool = False) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        text = text.lower() if fold else text
+        text = text.lower() if lower else text
         if not re.fullmatch(pattern, text):
             raise ValueError(text)
         return text
@@ -66,7 +81,10 @@ def _matching(pattern: str, fold: bool = False) -> Callable[[str], str]:
 
 
 def _switch(text: str) -> bool:
-    return _matching("1|true|yes|on|0|false|no|off", fold=True)(text) in ("1", "true", "yes", "on")
+    return matching("1|true|yes|on|0|false|no|off", lower=True)(text) in ("1", "true", "yes", "on")
+
+
+SWITCH = ValueParser(_switch, "true or false")
 
 
 def _bind(text: str) -> str:
@@ -109,13 +127,13 @@ def _setting(default: Any, parse: Callable[[str], Any], allowed: str, meaning: s
 
 def _duration(default: float | None, least: float, meaning: str) -> Any:
     allowed = f"a duration of {least:g} seconds or more, {DURATION_EXAMPLES}"
-    return _setting(default, _number(seconds, least), allowed, meaning)
+    return _setting(default, number(seconds, least), allowed, meaning)
 
 
 @dataclass(frozen=True)
 class Settings:
     port: int = _setting(
-        DEFAULT_PORT, _number(int, 0, 65535), "a port from 0 (any free one) to 65535",
+        DEFAULT_PORT, number(int, 0, 65535), "a port from 0 (any free one) to 65535",
         "Each agent's port. If it is taken, the agent takes a free one and says so.",
     )  # fmt: skip
     bind: str | None = _setting(None, _bind, "an IP address", "The address to listen on. Unset: all, IPv4 and IPv6.")
@@ -123,15 +141,15 @@ class Settings:
         None, _folder, "a folder", "Where incidents are kept, by run. Unset: `$XDG_STATE_HOME/distobs`."
     )
     run_id: str | None = _setting(
-        None, _matching(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,128}"), "up to 128 printable characters",
+        None, matching(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,128}"), "up to 128 printable characters",
         "The `run_id` label. Unset: the scheduler's job id, else a generated name.",
     )  # fmt: skip
     token: str | None = _setting(
-        None, _matching(r"[\x21-\x7e]{1,256}"), "up to 256 ASCII characters without spaces",
+        None, matching(r"[\x21-\x7e]{1,256}"), "up to 256 ASCII characters without spaces",
         "The control token. Unset: generated.", secret=True,
     )  # fmt: skip
     auth: str = _setting(
-        "auto", _matching("auto|token|none", fold=True), "auto, token or none", "Who may read pages and metrics."
+        "auto", matching("auto|token|none", lower=True), "auto, token or none", "Who may read pages and metrics."
     )
     tls_cert: str | None = _setting(
         None, _folder, "a file", "A PEM certificate, with its chain. With it, every port of distobs speaks only HTTPS."
@@ -150,7 +168,7 @@ class Settings:
         None, 0.1, "A wait without progress is a warning after this long. Unset: follows the job's pace."
     )
     straggler_share: float = _setting(
-        0.2, _number(float, 0.01, 1), "a number from 0.01 to 1",
+        0.2, number(float, 0.01, 1), "a number from 0.01 to 1",
         "The share of a step that peers must spend waiting for a rank to make it a straggler.",
     )  # fmt: skip
     growth_after: float = _duration(24.0, 5, "How long memory must grow steadily to be reported.")
@@ -167,11 +185,9 @@ class Settings:
     log: str | None = _setting(
         None, _folder, "a file", "Where the agent writes its own log, with tracebacks. Agents may share one file."
     )
-    keep_incidents: int = _setting(20, _number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
-    keep_dumps: int = _setting(100, _number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
-    registry: bool = _setting(
-        False, _switch, "true or false", "Also export what the script keeps in `prometheus_client`'s registry."
-    )
+    keep_incidents: int = _setting(20, number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
+    keep_dumps: int = _setting(100, number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
+    registry: bool = _setting(False, *SWITCH, "Also export what the script keeps in `prometheus_client`'s registry.")
     knobs: str | None = _setting(None, _folder, "a file", "A TOML file with the values of knobs.")
     disable: frozenset[str] = _setting(
         frozenset(), _sources, f"all, or any of {', '.join(SOURCES)}",
@@ -233,10 +249,17 @@ class DumperConfig:
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}
 DUMPER_FIELDS = {setting.name: setting for setting in fields(DumperConfig)}
+_PATHS = [name for name, setting in FIELDS.items() if setting.metadata["parse"] is _folder]
 
 
 def variable(name: str) -> str:
     return PREFIX + name.upper()
+
+
+def texts_of(environ: Mapping[str, str], prefix: str, names: Iterable[str]) -> dict[str, str]:
+    """The settings that have a variable with this prefix, and its text. An empty variable counts as unset."""
+    texts = {name: environ.get(prefix + name.upper(), "").strip() for name in names}
+    return {name: text for name, text in texts.items() if text}
 
 
 def as_variables(arguments: Mapping[str, object]) -> dict[str, str]:
@@ -244,35 +267,29 @@ def as_variables(arguments: Mapping[str, object]) -> dict[str, str]:
     variables = {}
     for name, value in arguments.items():
         if name not in FIELDS:
-            raise SettingError(f"unknown setting {name!r}; {_suggestion(name, list(FIELDS))}")
+            advice = f"did you mean {nearest(name.lower(), FIELDS)!r}? The settings are {', '.join(FIELDS)}"
+            raise SettingError(f"unknown setting {name!r}; {advice}")
         if isinstance(value, list | tuple | set | frozenset):
             value = ",".join(map(str, value))
         elif hasattr(value, "total_seconds"):  # a timedelta, as torch's own timeouts are
             value = value.total_seconds()
         if value is not None:
-            variables[variable(name)] = _parse_to_text(name, str(value).strip())
+            text = str(value).strip()
+            parsed = _parse(name, text) if text else ""
+            # A relative path would mean something else in a process with another working directory.
+            variables[variable(name)] = parsed if name in _PATHS else text
     return variables
 
 
 def absolute_paths(environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that name files or folders, for a process with another working directory."""
-    names = [name for name, setting in FIELDS.items() if setting.metadata["parse"] is _folder]
-    return as_variables({name: environ.get(variable(name)) for name in names})
-
-
-def _parse_to_text(name: str, text: str) -> str:
-    value = _parse(name, text) if text else None
-    # A relative path would mean something else in a process with another working directory.
-    return str(value) if FIELDS[name].metadata["parse"] is _folder and text else text
+    return as_variables({name: environ.get(variable(name)) for name in _PATHS})
 
 
 def _parse(name: str, text: str) -> Any:
     about = FIELDS[name].metadata
-    try:
-        return about["parse"](text)
-    except ValueError:
-        shown = "" if about["secret"] else f", not {text[:80]!r}"
-        raise SettingError(f"{variable(name)} ({name}) must be {about['allowed']}{shown}") from None
+    shown = None if about["secret"] else repr(text[:80])
+    return ValueParser(about["parse"], about["allowed"]).parse(f"{variable(name)} ({name})", text, shown)
 
 
 def _own_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -281,10 +298,9 @@ def _own_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def load(environ: Mapping[str, str]) -> Settings:
-    """Read the settings. An empty variable counts as unset."""
-    environ = _own_variables(environ)
-    texts = {name: environ.get(variable(name), "").strip() for name in FIELDS}
-    settings = Settings(**{name: _parse(name, text) for name, text in texts.items() if text})
+    """Reads the settings. Raises SettingError."""
+    texts = texts_of(_own_variables(environ), PREFIX, FIELDS)
+    settings = Settings(**{name: _parse(name, text) for name, text in texts.items()})
     if settings.aggregator and not settings.token:
         raise SettingError("DISTOBS_AGGREGATOR needs DISTOBS_TOKEN: set it to the token of `distobs serve`")
     if settings.tls_key and not settings.tls_cert:
@@ -306,14 +322,8 @@ def misspellings(environ: Mapping[str, str]) -> list[str]:
     known = [variable(name) for name in FIELDS] + [DUMPER_PREFIX + name.upper() for name in DUMPER_FIELDS]
     ours = (name for name in _own_variables(environ) if not name.startswith(KNOB_PREFIX))
     unknown = sorted(name for name in ours if name not in known)
-    return [
-        f"{name} is not a setting and is ignored; did you mean {_nearest(name.upper(), known)}?" for name in unknown
-    ]
+    return [f"{name} is not a setting and is ignored; did you mean {nearest(name.upper(), known)}?" for name in unknown]
 
 
-def _nearest(name: str, known: list[str]) -> str:
+def nearest(name: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-
-
-def _suggestion(name: str, known: list[str]) -> str:
-    return f"did you mean {_nearest(name.lower(), known)!r}? The settings are {', '.join(known)}"

@@ -4,35 +4,37 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from distobs.dumper.values import plain
+from distobs.model.dump_format import Tags
 
 
 class _Own(threading.local):
-    tags: dict[str, Any] | None = None
+    tags: Tags | None = None
 
 
-class Context:
-    """A thread's dict is replaced and never changed, so records can share it."""
+class ThreadTags:
+    """Owns each thread's tags. A thread's dict is replaced and never changed, so records can share it."""
 
     def __init__(self) -> None:
         self._own = _Own()
-        self._of_main_thread: dict[str, Any] = {}
+        self._of_main_thread: Tags = {}
 
-    def get(self) -> dict[str, Any]:
+    def get(self) -> Tags:
+        tags = self._own.tags
         # On a GPU, a backward pass and what it recomputes run on torch's threads, on behalf of the script's.
-        if not (tags := self._own.tags) and torch._C._current_graph_task_id() != -1:
+        if not tags and torch._C._current_graph_task_id() != -1:
             return self._of_main_thread if isinstance(threading.current_thread(), threading._DummyThread) else {}
         return tags or {}
 
-    def update(self, tags: Mapping[str, object]) -> dict[str, Any]:
+    def update(self, tags: Mapping[str, object]) -> Tags:
         """None removes a tag. Returns the update that undoes this one."""
         before = self.get()
         merged = before | {key: plain(value) for key, value in tags.items()}
-        self._own.tags = after = {key: value for key, value in merged.items() if value is not None}
+        after = {key: value for key, value in merged.items() if value is not None}
+        self._own.tags = after
         if threading.current_thread() is threading.main_thread():
             self._of_main_thread = after
         elif after == self._of_main_thread and isinstance(threading.current_thread(), threading._DummyThread):

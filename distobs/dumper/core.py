@@ -12,22 +12,21 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from distobs.config import DUMPER_PREFIX, DumperConfig, misspellings
-from distobs.dumper import settings
+from distobs.config import DumperConfig
+from distobs.dumper import metrics, settings
 from distobs.dumper.compiled import eagerly
-from distobs.dumper.context import Context
+from distobs.dumper.context import ThreadTags
 from distobs.dumper.gradients import Gradients
 from distobs.dumper.settings import Setup
-from distobs.dumper.sglang import console, frameworks, remote
+from distobs.dumper.sglang import frameworks
 from distobs.dumper.sglang.module_hooks import ModuleHooks
 from distobs.dumper.storage.recording import Recording
-from distobs.dumper.storage.records import Call
+from distobs.dumper.storage.records import DumpCall
 from distobs.dumper.storage.writer import writer
 from distobs.dumper.values import LAZY, fields_of, plain
-from distobs.host.runtime import RUN_SOCKET_VARIABLE
+from distobs.model.dump_format import KINDS, Tags
 from distobs.probe.hooks.patching import opaque, transparent
-from distobs.probe.log import warn
-from distobs.probe.shm.metrics import record_metric
+from distobs.protocol.slots import DumperStatus
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PLACE = ("dir", "exp_name", "partial_name", "max_disk")
@@ -35,23 +34,25 @@ _NAME_PATIENCE_SECONDS = 1.0
 
 
 class Dumper:
-    """Off until `enable` is set. Bad settings raise; nothing that goes wrong in a dump reaches the caller."""
+    """Off until `enable` is set. Bad settings raise; nothing that goes wrong in a dump reaches the caller.
+
+    It owns its settings, step, tags and hooks. Any thread may dump.
+    """
 
     def __init__(
         self, config: DumperConfig | Mapping[str, object] | None = None, environ: Mapping[str, str] | None = None
     ) -> None:
         # Whether a call has anything to do. It is all that a disabled dump reads, and all that compiled code guards.
         self._awake = False
-        self._may_serve = False
         self._environ = os.environ if environ is None else environ
         self._step = 0
-        self._context = Context()
+        self._context = ThreadTags()
         self._recording = Recording()
         self._gradients = Gradients(self._add_gradient)
         self._hooks: list[ModuleHooks] = []
         self._setup = settings.from_variables(self._environ)
-        given = dataclasses.asdict(config) if isinstance(config, DumperConfig) else config or {}
-        self._apply(self._setup.changed(given))
+        given = dataclasses.asdict(config) if isinstance(config, DumperConfig) else config
+        self._apply(self._setup.changed(given or {}))
 
     @opaque
     def dump(
@@ -82,20 +83,20 @@ class Dumper:
         self, name: str, value: object, *, step: int, kind: str = "value", module: str | None = None, **tags: object
     ) -> None:
         """Record one value under a given step, with no hook for its gradient."""
-        if kind not in console.LABELS:
-            raise ValueError(f"kind must be one of {', '.join(console.LABELS)}, not {kind!r}")
+        if kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
         if self._awake:
             eagerly(self._record, name, value, step, kind, module, tags)
 
     @opaque
     def step(self) -> None:
-        """Call after each iteration. The first is 0."""
+        """DumpCall after each iteration. The first is 0."""
         if self._awake:
             eagerly(self._advance)
 
     @opaque
     def on_forward_pass_start(self) -> None:
-        """Call before each iteration. The first is 1. This chooses the older layout."""
+        """DumpCall before each iteration. The first is 1. This chooses the older layout."""
         if not self._setup.older and (self._awake or not is_dynamo_compiling()):
             eagerly(self._become_older)
         if self._awake:
@@ -132,9 +133,9 @@ class Dumper:
     def register_non_intrusive_dumper(self, model: torch.nn.Module) -> ModuleHooks | None:
         """Dump what `non_intrusive_mode` names from each module, until `remove()` is called on the result."""
         self._wake()
-        if (mode := self._config.non_intrusive_mode) == "off":
+        if self._config.non_intrusive_mode == "off":
             return None
-        self._hooks.append(ModuleHooks(self, model, everything=mode == "all"))
+        self._hooks.append(ModuleHooks(self, model, everything=self._config.non_intrusive_mode == "all"))
         return self._hooks[-1]
 
     @contextlib.contextmanager
@@ -142,9 +143,9 @@ class Dumper:
         """Collect `{name: {"value", "meta"}}` in place of files."""
         if self._recording.captured is not None:
             raise AssertionError("capture_output() cannot be nested")  # SGLang's type
-        captured = self._recording.captured = {}
+        self._recording.captured = {}
         try:
-            yield captured
+            yield self._recording.captured
         finally:
             self._recording.captured = None
 
@@ -154,7 +155,8 @@ class Dumper:
 
     def configure_default(self, /, **fields: object) -> None:
         """Like `configure`, for the settings that have no variable set."""
-        self.configure(**{name: v for name, v in fields.items() if not settings.has_variable(self._environ, name)})
+        taken = settings.texts(self._environ)
+        self.configure(**{name: value for name, value in fields.items() if name not in taken})
 
     def check_configuration(self, /, **fields: object) -> None:
         """Raise as `configure` would, and change nothing."""
@@ -171,9 +173,11 @@ class Dumper:
         """Clear the counters, the tags and the hooks. The settings and the run's name stay."""
         self._remove_hooks()
         self._gradients.forget()
-        self._step = self._recording.index = 0
-        self._context = Context()
-        if (folder := self._recording.folder) and folder.stopped:
+        self._step = 0
+        self._recording.index = 0
+        self._context = ThreadTags()
+        folder = self._recording.folder
+        if folder and folder.stopped:
             self._recording.folder = None
         if not self._setup.older:
             self._recording.cleaned.clear()
@@ -189,35 +193,37 @@ class Dumper:
         self.flush()
 
     def get_state(self) -> dict[str, Any]:
-        config, folder, older = dataclasses.asdict(self._config), self._recording.folder, self._setup.older
-        if folder:
-            config["partial_name" if older else "exp_name"] = folder.name(_NAME_PATIENCE_SECONDS)
-        return {
-            "config": config,
-            "dump_index": self._recording.index,
-            "forward_pass_id" if older else "step": self._step,
-        }
+        config = dataclasses.asdict(self._config)
+        if folder := self._recording.folder:
+            config["partial_name" if self._setup.older else "exp_name"] = folder.name(_NAME_PATIENCE_SECONDS)
+        return {"config": config, "dump_index": self._recording.index, self._setup.step_key: self._step}
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> DumperStatus:
         """How writing is going. It waits for nothing; `queued` is that of the whole process."""
         folder = self._recording.folder
+        counts = self._recording.counts
         return {
             "enabled": self._config.enable,
             "folder": str(folder.path) if folder and folder.name(0) else None,
             "step": self._step,
-            **dataclasses.asdict(self._recording.counts),
+            "dumps": counts.dumps,
+            "bytes": counts.bytes,
+            "errors": counts.errors,
+            "dropped": counts.dropped,
             "queued": writer.queued,
             "stopped": folder.stopped if folder else None,
         }
 
     def _apply(self, setup: Setup) -> None:
-        before, self._setup, self._config = self._setup, setup, setup.config
+        before = self._setup
+        self._setup = setup
+        self._config = setup.config
         moved = any(getattr(before.config, name) != getattr(setup.config, name) for name in _PLACE)
         if moved or before.older != setup.older:
             self._recording.folder = None
         if not (setup.config.enable and setup.config.enable_grad):
             self._gradients.forget()
-        self._awake = setup.config.enable or (self._may_serve and setup.port is not None)
+        self._awake = setup.config.enable
 
     def _remove_hooks(self) -> None:
         while self._hooks:
@@ -227,19 +233,13 @@ class Dumper:
         self._apply(self._setup.changed({}, older=True))
 
     def _wake(self) -> bool:
-        """Whether it is enabled. The first call starts the control server, if there is to be one."""
-        if self._may_serve and (port := self._setup.port):
-            self._may_serve, self._awake = False, self._config.enable
-            try:
-                remote.serve(port)
-            except Exception as error:
-                self._recording.counts.fail_with("server", f"cannot serve the dumper's routes on {port}", error)
+        """Whether it is enabled. Every call that has something to do asks this first."""
         return self._config.enable
 
     def _advance(self) -> None:
         if self._wake():
             self._step += 1
-            record_metric("dumper_forward_passes_total")
+            metrics.STEPS.add()
             with self._harmless("a step"):
                 self._recording.announce(self._setup, self._step)
 
@@ -255,19 +255,22 @@ class Dumper:
         if self._awake or not is_dynamo_compiling():
             eagerly(self._enter, None, (), tags)
 
-    def _enter(self, extractor: Any, arguments: tuple[Any, ...], tags: Mapping[str, object]) -> dict[str, Any]:
+    def _enter(self, extractor: Any, arguments: tuple[Any, ...], tags: Mapping[str, object]) -> Tags:
         try:
             return self._context.update(extractor(arguments[0]) if extractor else tags)
         except Exception as error:
             self._recording.counts.fail_with("capture", "cannot set the dumper's context", error)
             return {}
 
-    def _admit(self, setup: Setup, name: object, kind: str, step: int, tags: dict[str, Any]) -> Call | None:
+    def _admit(
+        self, setup: Setup, name: object, kind: str, step: int, tags: Tags, module: str | None, save: bool = True
+    ) -> DumpCall | None:
         """None if the step is not sampled or the filter refuses."""
-        if (step - setup.older) % setup.config.every_n_steps:
+        first_step = 1 if setup.older else 0
+        if (step - first_step) % setup.config.every_n_steps:
             return None
-        call = Call(plain(name, 0) if type(name) is str else str(name), kind, step, tags, self._context.get())
-        call.recompute_status = "disabled" if setup.older else frameworks.recompute_status()
+        recompute_status = "disabled" if setup.older else frameworks.recompute_status()
+        call = DumpCall(str(name), kind, step, tags, self._context.get(), module, save, recompute_status)
         if setup.filter:
             own = {"name": call.name} if setup.older else {"name": call.name, "recompute_status": call.recompute_status}
             try:
@@ -281,75 +284,67 @@ class Dumper:
         return call
 
     def _dump(
-        self, name: str, value: object, save: bool, dims: object, dims_grad: object, tags: dict[str, Any],
+        self, name: str, value: object, save: bool, dims: object, dims_grad: object, tags: Tags,
         module: str | None = None,
     ) -> None:  # fmt: skip
-        try:
-            setup = self._setup if self._wake() else None
-            if not setup or not (setup.config.enable_value or setup.config.enable_grad):
+        try:  # the hot path: `_harmless` would cost more
+            if not self._wake():
                 return
-            if not (call := self._admit(setup, name, "value", self._step, tags)):
+            setup = self._setup
+            if not (setup.config.enable_value or setup.config.enable_grad):
                 return
-            call.save, call.module, call.dims, call.dims_grad = save, module, plain(dims), plain(dims_grad)
+            call = self._admit(setup, name, "value", self._step, tags, module, save)
+            if call is None:
+                return
+            call.dims = plain(dims)
+            call.dims_grad = plain(dims_grad)
             if isinstance(value, LAZY):
                 value = value()
             if setup.config.enable_value:
                 self._recording.add(setup, call, value)
             if setup.config.enable_grad and isinstance(value, torch.Tensor) and value.requires_grad:
-                gradient = Call(f"grad__{call.name}", "grad", call.step, call.tags, call.context, save, None, module)
+                gradient = DumpCall(f"grad__{call.name}", "grad", call.step, call.tags, call.context, module, save)
                 gradient.dims = call.dims if call.dims_grad is None else call.dims_grad
                 self._gradients.watch(value, gradient)
         except Exception as error:
             self._recording.counts.fail_with("capture", f"cannot dump {name!r}", error)
 
-    def _add_gradient(self, call: Call, gradient: object) -> None:
+    def _add_gradient(self, call: DumpCall, gradient: object) -> None:
         self._recording.add(self._setup, call, gradient)
 
-    def _dump_dict(self, prefix: str, data: object, save: bool, tags: dict[str, Any]) -> None:
+    def _dump_dict(self, prefix: str, data: object, save: bool, tags: Tags) -> None:
         dims, dims_grad, _ = (tags.pop(key, None) for key in ("dims", "dims_grad", "grafter_extras"))
         with self._harmless(repr(prefix)):
-            for key, value in fields_of(data).items() if self._wake() else ():
-                self._dump(f"{prefix}_{key}", value, save, dims, dims_grad, tags)
+            if self._wake():
+                for key, value in fields_of(data).items():
+                    self._dump(f"{prefix}_{key}", value, save, dims, dims_grad, tags)
 
     def _dump_model(
-        self, model: torch.nn.Module, prefix: str, save: bool, get_grad: Any, step: int | None, tags: dict[str, Any]
+        self, model: torch.nn.Module, prefix: str, save: bool, get_grad: Any, step: int | None, tags: Tags
     ) -> None:
         if not self._wake():
             return
         setup = self._setup
         with self._harmless(f"the model {prefix!r}"):
-            step, rename = self._step if step is None else int(step), frameworks.parameter_namer(model)
-            for path, parameter in model.named_parameters():
-                path = path if setup.older else rename(path)
-                if not (call := self._admit(setup, f"{prefix}__{path}", "param", step, tags)):
-                    continue
-                call.save, call.module = save, path.rpartition(".")[0]
-                if setup.config.enable_model_value:
+            step = self._step if step is None else int(step)
+            offset = 0 if setup.older else frameworks.layer_offset(model)
+            for local_path, parameter in model.named_parameters():
+                path = frameworks.renumbered(local_path, offset)
+                call = self._admit(setup, f"{prefix}__{path}", "param", step, tags, path.rpartition(".")[0], save)
+                if call and setup.config.enable_model_value:
                     self._recording.add(setup, call, parameter)
-                with self._harmless(f"the gradient of {path!r}"):
-                    gradient = setup.config.enable_model_grad and (get_grad(parameter) if get_grad else parameter.grad)
-                    if gradient is not None and gradient is not False:
-                        call = dataclasses.replace(call, name=f"grad__{call.name}", kind="param_grad")
-                        self._recording.add(setup, call, gradient)
+                if call and setup.config.enable_model_grad:
+                    with self._harmless(f"the gradient of {path!r}"):
+                        gradient = get_grad(parameter) if get_grad else parameter.grad
+                        if gradient is not None and gradient is not False:
+                            call = dataclasses.replace(call, name=f"grad__{call.name}", kind="param_grad")
+                            self._recording.add(setup, call, gradient)
 
-    def _record(self, name: str, value: object, step: int, kind: str, module: str | None, tags: Any) -> None:
+    def _record(self, name: str, value: object, step: int, kind: str, module: str | None, tags: Tags) -> None:
         with self._harmless(repr(name)):
-            if self._wake() and (call := self._admit(self._setup, name, kind, int(step), tags)):
-                call.module = plain(module)
+            if not self._wake():
+                return
+            if call := self._admit(self._setup, name, kind, int(step), tags, plain(module)):
                 if kind == "grad":  # named as the backward hooks name theirs
                     call.recompute_status = None
                 self._recording.add(self._setup, call, value() if isinstance(value, LAZY) else value)
-
-
-def _the_dumper() -> Dumper:
-    made = Dumper()
-    made._may_serve = True
-    made.configure()
-    if RUN_SOCKET_VARIABLE not in os.environ:  # `distobs run` has said it
-        for message in misspellings({k: v for k, v in os.environ.items() if k.startswith(DUMPER_PREFIX)}):
-            warn(message, message)
-    remote.register(made)
-    return made
-
-
-dumper = _the_dumper()

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
-from distobs.dumper.core import dumper
 from distobs.dumper.naming import process
+from distobs.dumper.script_dumper import dumper
 from distobs.model import dump_format
 
 VARIABLE = "SGLANG_DUMP_LOADER_DIR"
 
 
 class DumpLoader:
+    """Lists each folder once, and keeps the fields in its files' names. For the script's thread."""
+
     def __init__(self) -> None:
-        self._files: dict[str, list[tuple[Path, dict[str, Any]]]] = {}
+        self._files: dict[str, dict[Path, dict[str, Any]]] = {}
 
     @property
     def enable(self) -> bool:
@@ -25,20 +27,19 @@ class DumpLoader:
 
     def load(self, name: str, **tags: object) -> Any:
         """The one record of that name and tags at the dumper's step; this rank's, if several ranks have one."""
-        if not (folder := os.environ.get(VARIABLE)):
+        folder = os.environ.get(VARIABLE)
+        if not folder:
             raise ValueError(f"set {VARIABLE} to the folder of a run")
         if folder not in self._files:
-            self._files[folder] = [(path, dump_format.parse_file_name(path.name)) for path in Path(folder).glob("*.pt")]
+            self._files[folder] = {path: dump_format.parse_file_name(path.name) for path in Path(folder).glob("*.pt")}
         step = dumper.status()["step"]
         wanted = dump_format.parse_file_name(dump_format.file_name({"name": name, **tags})).items()
-        found = [
-            (path, fields["rank"])
-            for path, fields in self._files[folder]
-            if wanted <= fields.items()
-            and "rank" in fields
-            and fields.get("forward_pass_id", fields.get("step")) == step
-        ]
-        paths = [path for path, rank in found if len(found) == 1 or rank == process.position().rank]
+        ranks = {
+            path: fields["rank"]
+            for path, fields in self._files[folder].items()
+            if wanted <= fields.items() and "rank" in fields and dump_format.step_of(fields) == step
+        }
+        paths = [path for path, rank in ranks.items() if len(ranks) == 1 or rank == process.position().rank]
         if len(paths) != 1:
             raise LookupError(f"{folder} has {len(paths)} dumps named {name!r} with {tags} at step {step}, not one")
         content = torch.load(paths[0], weights_only=True)

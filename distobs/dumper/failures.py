@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from distobs.dumper import metrics
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
-from distobs.probe.shm.metrics import record_metric
 
 
 @dataclass
 class Counts:
-    """Of one dumper."""
+    """One dumper's totals. The script's threads and the writer's both add to them."""
 
     dumps: int = 0
     bytes: int = 0
@@ -20,7 +20,7 @@ class Counts:
 
     def fail(self, reason: str, message: str, topic: str = "") -> None:
         self.errors += 1
-        record_metric("dumper_errors_total", reason=reason)
+        metrics.ERRORS.add(reason=reason)
         warn(f"dumper {reason} {topic}", f"{message}. Training goes on.")
 
     def fail_with(self, reason: str, what: str, error: Exception) -> None:
@@ -30,4 +30,4 @@ class Counts:
 
     def drop(self) -> None:
         self.dropped += 1
-        record_metric("dumper_dropped_total")
+        metrics.DROPPED.add()

@@ -5,17 +5,17 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from distobs.config import SettingError
+from distobs.model.dump_format import Tags
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 32
 # A warning is raised if the script has turned warnings into errors.
 _BAD_PATTERN = (re.error, ValueError, RecursionError, OverflowError, Warning)
 
-Tags = Mapping[str, Any]
 Term = Callable[[Tags], Any]
 
 
@@ -53,7 +53,7 @@ def _contains(items: Any, item: object) -> bool:
 
 
 class Filter:
-    """A text that could be either kind, such as one word, is the kind that the layout's SGLang takes."""
+    """A parsed filter. A text that could be either kind, such as one word, is the kind that its layout takes."""
 
     def __init__(self, text: str, older: bool) -> None:
         if len(text) > MAX_LENGTH:
@@ -135,7 +135,8 @@ def _term(node: ast.expr, depth: int) -> Term:
 def _first(terms: list[Term], that_is: bool) -> Term:
     def evaluate(tags: Tags) -> Any:
         for term in terms:
-            if bool(value := term(tags)) is that_is:
+            value = term(tags)
+            if bool(value) is that_is:
                 break
         return value
 

@@ -7,23 +7,26 @@ from collections.abc import Callable
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from distobs.dumper.storage.records import Call
+from distobs.dumper.storage.records import DumpCall
 from distobs.probe.hooks.patching import opaque
 
 _FIRST_SWEEP = 1024
 
 
 class Gradients:
-    def __init__(self, record: Callable[[Call, object], None]) -> None:
+    """Owns one dumper's hooks on leaves. The script's threads add hooks; they fire on those of the backward pass."""
+
+    def __init__(self, record: Callable[[DumpCall, object], None]) -> None:
         self._record = record
         self._generation = 0
         # By id: a weak reference to a parameter would make `torch.utils.swap_tensors` refuse it.
         self._on_leaves: dict[tuple[int, str], tuple[int, dict[str, RemovableHandle]]] = {}
         self._sweep_at = _FIRST_SWEEP
 
-    def watch(self, tensor: torch.Tensor, call: Call) -> None:
+    def watch(self, tensor: torch.Tensor, call: DumpCall) -> None:
         """An activation's hook goes with its graph. A leaf's fires once, unless a later dump has replaced it."""
-        generation, is_leaf = self._generation, tensor.is_leaf
+        generation = self._generation
+        is_leaf = tensor.is_leaf
 
         @opaque
         def hook(gradient: torch.Tensor | None) -> None:
@@ -36,7 +39,7 @@ class Gradients:
         if is_leaf:
             self._remember((id(tensor), call.name), call, handle)
 
-    def _remember(self, key: tuple[int, str], call: Call, handle: RemovableHandle) -> None:
+    def _remember(self, key: tuple[int, str], call: DumpCall, handle: RemovableHandle) -> None:
         step, handles = self._on_leaves.get(key, (call.step, {}))
         tags = repr(call.all_tags)
         for earlier in [other for other in handles if step != call.step or other == tags]:
@@ -49,8 +52,9 @@ class Gradients:
 
     def forget(self) -> None:
         self._generation += 1
-        on_leaves, self._on_leaves = self._on_leaves, {}
-        for _, handles in list(on_leaves.values()):
+        entries = list(self._on_leaves.values())
+        self._on_leaves = {}
+        for _, handles in entries:
             for handle in handles.values():
                 handle.remove()
 

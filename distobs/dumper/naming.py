@@ -31,11 +31,16 @@ def _group() -> Any:
 
 
 class Stamp:
-    """The microsecond that a run is named after: the first that any rank offers to the job's store."""
+    """The microsecond that a run is named after: the first that any rank offers to the job's store.
+
+    A thread of its own settles it, or whichever thread has waited for it too long.
+    """
 
     def __init__(self, offer: int, store: Any = None, timeout: float = 0.0) -> None:
-        self._value, self._deadline = offer, time.monotonic() + timeout
-        self._settled, self._pid = threading.Event(), os.getpid()
+        self._value = offer
+        self._deadline = time.monotonic() + timeout
+        self._settled = threading.Event()
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         if store is None:
             self._settled.set()
@@ -73,46 +78,55 @@ class Stamp:
         return f"dump_{datetime.fromtimestamp(seconds, timezone.utc):%Y%m%d_%H%M%S}_{fraction:06}"
 
 
-class Process:
+class RankNaming:
+    """Owns this process's rank and its stamp. Any thread may ask for them."""
+
     def __init__(self) -> None:
         self.has_group = False  # or had one: a script may dump after it has destroyed it
         self._position = identity.likely_position(os.environ) or Position(0, 1)
-        self._group_id = self._inherited_group_id = id(None)
+        self._group_id = id(None)
+        self._inherited_group_id = id(None)
         self._stamp: Stamp | None = None
         self._asked_store = False
         self._imported_at = _now()
         self._lock = threading.RLock()
 
     def after_fork(self) -> None:
-        self._inherited_group_id, self._lock = id(_group()), threading.RLock()
+        self._inherited_group_id = id(_group())
+        self._lock = threading.RLock()
 
     def position(self) -> Position:
         """The same object for as long as nothing changes."""
-        if id(group := _group()) != self._group_id:
+        group = _group()
+        if id(group) != self._group_id:
             if group is not None:
-                self._position, self.has_group = Position(group.rank(), group.size()), True
+                self._position = Position(group.rank(), group.size())
+                self.has_group = True
             self._group_id = id(group)
         return self._position
 
     def stamp(self, timeout: float) -> Stamp:
         with self._lock:
-            if not self._asked_store and (store := self._store(timeout)):
-                self._stamp, self._asked_store = Stamp(self._offer(), store, timeout), True
+            store = None if self._asked_store else self._store(timeout)
+            if store:
+                self._stamp = Stamp(self._offer(), store, timeout)
+                self._asked_store = True
             self._stamp = self._stamp or Stamp(self._imported_at)
             return self._stamp
 
     def _store(self, timeout: float) -> Any:
         """A function that gives a store and the key in it, or None."""
-        position, environ = self.position(), os.environ
+        position = self.position()
         if position.world_size == 1:
             return None
         # torchrun's own store is there before the process group and after it, and a forked child can connect.
+        environ = dict(os.environ)
         if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and identity.store_address(environ):
-            host, port = environ["MASTER_ADDR"], environ["MASTER_PORT"]
             # The count of restarts differs between nodes.
             attempt = environ.get("TORCHELASTIC_RESTART_COUNT") if identity.is_one_node(environ, position) else ""
+            key = f"{_KEY}/{attempt}"
             wait = timedelta(seconds=min(timeout, 1e6))
-            return lambda: (dist.TCPStore(host, int(port), timeout=wait), f"{_KEY}/{attempt}")
+            return lambda: (dist.TCPStore(environ["MASTER_ADDR"], int(environ["MASTER_PORT"]), timeout=wait), key)
         if _group() is None or id(_group()) == self._inherited_group_id:  # its socket is the parent's
             return None
         store = dist.distributed_c10d._get_default_store()
@@ -138,5 +152,5 @@ def age_seconds() -> float | None:
     return None if started is None else time.clock_gettime(time.CLOCK_BOOTTIME) - started
 
 
-process = Process()
+process = RankNaming()
 os.register_at_fork(after_in_child=interrupts.fork_hook(process.after_fork))

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
+
+from distobs.model.dump_format import TensorStats
 
 # The hash is part of the format. Each row of 32-bit words is multiplied by fixed 64-bit keys and summed, which
 # every device does exactly and in any order; the host digests the sums.
 _ROW_WORDS = 1 << 16
 # Temporary tensors stay in the CPU's cache; on a GPU they stay small while the kernels stay few.
-_CPU_CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 23
+_CPU_CHUNK = 1 << 17
+_DEVICE_CHUNK = 1 << 23
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
-_cpu_keys: list[torch.Tensor] = []
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What is needed to read `measure`'s numbers."""
+class Measured(NamedTuple):
+    """`numbers` are int64: four for each chunk, as `_summary` gives them, and then the sums for the hash."""
 
-    shape: tuple[int, ...]
+    shape: torch.Size
     dtype: torch.dtype
     chunks: int
+    numbers: torch.Tensor
 
-    def stats(self, numbers: torch.Tensor) -> dict[str, Any]:
+    def stats(self) -> TensorStats:
+        """Waits for the device, unless `numbers` have been copied to the host."""
         stats = _outline(list(self.shape), self.dtype)
-        whole, real = numbers.tolist(), numbers.view(torch.float64).tolist()
+        whole = self.numbers.tolist()
+        real = self.numbers.view(torch.float64).tolist()
         end = 4 * self.chunks
         stats["hash"] = hashlib.blake2b(repr((math.prod(self.shape), whole[end:])).encode(), digest_size=8).hexdigest()
         if self.chunks or 0 in self.shape:
@@ -36,16 +40,24 @@ class Plan:
             stats["norm"] = _finite(math.hypot(*real[2:end:4]))
         if self.chunks and not self.dtype.is_complex:
             extremes = whole if self.dtype in _INTEGERS else real
-            stats["min"], stats["max"] = _finite(min(extremes[0:end:4])), _finite(max(extremes[1:end:4]))
+            stats["min"] = _finite(min(extremes[0:end:4]))
+            stats["max"] = _finite(max(extremes[1:end:4]))
         return stats
 
 
-def stats_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """Shape, dtype, the count of non-finite values, the others' norm, minimum and maximum, and a hash of the bits."""
-    if not is_dense(tensor):
-        return _outline(None if tensor.is_nested else list(tensor.shape), tensor.dtype)
-    plan, numbers = measure(tensor)
-    return plan.stats(numbers.cpu())
+def stats_of(value: object) -> TensorStats | None:
+    """Of a tensor or a number; None for anything else."""
+    if type(value) in (bool, int, float):
+        value = torch.tensor(value, dtype=torch.float64 if type(value) is float else None, device="cpu")
+    if not isinstance(value, torch.Tensor):
+        return None
+    if not is_dense(value):
+        return _outline(None if value.is_nested else list(value.shape), value.dtype)
+    return measure(value, may_read=value.is_cpu).stats()
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -54,15 +66,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return not special and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
-def measure(tensor: torch.Tensor, may_read: bool | None = None) -> tuple[Plan, torch.Tensor]:
-    """A few int64 numbers on the tensor's device. Only on the CPU does it look at a result to save work."""
-    may_read = tensor.is_cpu if may_read is None else may_read
+def measure(tensor: torch.Tensor, may_read: bool) -> Measured:
+    """Computes on the tensor's device. With `may_read`, which is for the CPU, it looks at a result to save work."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     flat = flat.as_strided((flat.numel(),), (1,))
     size = _CPU_CHUNK if may_read else _DEVICE_CHUNK
     chunks = flat.split(size) if flat.numel() and _has_numbers(flat.dtype) else ()
     parts = [_summary(chunk, may_read) for chunk in chunks] + _row_sums(flat, size)
-    return Plan(tuple(tensor.shape), tensor.dtype, len(chunks)), torch.cat(parts)
+    return Measured(tensor.shape, tensor.dtype, len(chunks), torch.cat(parts))
 
 
 def _has_numbers(dtype: torch.dtype) -> bool:
@@ -77,8 +88,10 @@ def _summary(chunk: torch.Tensor, may_read: bool) -> torch.Tensor:
     if chunk.dtype in _INTEGERS:
         norm = torch.dot(values, values).sqrt()
         return torch.stack([*chunk.long().aminmax(), norm.view(torch.int64), none.long()])
-    if may_read and 1e-200 < (squares := torch.dot(values, values)).item() < math.inf:
-        return torch.stack([*values.aminmax(), squares.sqrt(), none]).view(torch.int64)
+    if may_read:
+        squares = torch.dot(values, values)
+        if 1e-200 < squares.item() < math.inf:
+            return torch.stack([*values.aminmax(), squares.sqrt(), none]).view(torch.int64)
     low = values.nan_to_num(math.inf, math.inf, math.inf).min()
     high = values.nan_to_num(-math.inf, -math.inf, -math.inf).max()
     scale = torch.maximum(low.abs(), high.abs()).clamp(1e-300, 1e300)  # squares of float64 could overflow
@@ -90,7 +103,8 @@ def _summary(chunk: torch.Tensor, may_read: bool) -> torch.Tensor:
 def _row_sums(flat: torch.Tensor, chunk_words: int) -> list[torch.Tensor]:
     if not flat.numel():
         return [flat.new_zeros(1, dtype=torch.int64)]
-    octets, keys = flat.view(torch.uint8), _keys(flat.device)
+    octets = flat.view(torch.uint8)
+    keys = _cpu_keys(flat.device) if flat.is_cpu else _keys(flat.device)
     if octets.storage_offset() % 4:
         octets = octets.clone()
     end = octets.numel() // 4 * 4
@@ -103,21 +117,18 @@ def _row_sums(flat: torch.Tensor, chunk_words: int) -> list[torch.Tensor]:
 
 def _keys(device: torch.device) -> torch.Tensor:
     """Made on the device, since copying them there would wait for it, and anew, since streams may differ."""
-    if device.type == "cpu" and _cpu_keys:
-        return _cpu_keys[0]
     keys = torch.arange(1, _ROW_WORDS + 1, dtype=torch.int64, device=device)
     for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85):
         keys *= multiplier
         keys ^= keys >> 29
-    keys |= 1
-    if device.type == "cpu":
-        _cpu_keys.append(keys)
-    return keys
+    return keys.bitwise_or_(1)
 
 
-def _outline(shape: list[int] | None, dtype: torch.dtype) -> dict[str, Any]:
-    unknown = dict.fromkeys(("norm", "min", "max", "non_finite", "hash"))
-    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), **unknown}
+_cpu_keys = functools.cache(_keys)
+
+
+def _outline(shape: list[int] | None, dtype: torch.dtype) -> TensorStats:
+    return TensorStats(shape=shape, dtype=dtype_name(dtype), norm=None, min=None, max=None, non_finite=None, hash=None)
 
 
 def _finite(number: float) -> float | None:

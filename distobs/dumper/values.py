@@ -34,8 +34,9 @@ def tensors_in(value: object, passively: bool = False) -> Iterator[tuple[str, to
 
 def _walk(path: str, value: Any, depth: int, items: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
     yield path, value
-    for key, item in items(value) if depth else ():
-        yield from _walk(f"{path}.{key}", item, depth - 1, items)
+    if depth:
+        for key, item in items(value):
+            yield from _walk(f"{path}.{key}", item, depth - 1, items)
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -62,12 +63,10 @@ def fields_of(data: object) -> dict[Any, object]:
         return dict(data)
     found: dict[Any, object] = {}
     for name in dir(data):
-        try:
-            if not name.startswith("__") and not callable(value := getattr(data, name)):
-                found[name] = value
-        except Exception as error:  # a property that cannot be read now
-            interrupts.pass_on(error)
-    return found
+        if not name.startswith("__"):
+            with interrupts.suppress(Exception):  # a property that cannot be read now
+                found[name] = getattr(data, name)
+    return {name: value for name, value in found.items() if not callable(value)}
 
 
 def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
@@ -79,6 +78,6 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
         return kind(plain(item, depth - 1) for item in value)
     if depth and kind is dict:
         return {plain(key, 0): plain(item, depth - 1) for key, item in value.items()}
-    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(item := value.item()) in ATOMS:
-        return item
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.item()) in ATOMS:
+        return value.item()
     return str.__str__(str(value))

@@ -1,4 +1,7 @@
-"""The tensor dumper's format on disk: the names of its files, and its index."""
+"""The tensor dumper's format on disk: the names of its files, their metadata, and its index.
+
+The types say what the dumper writes. A file may be damaged or SGLang's, so a reader checks what it takes.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 from urllib.parse import unquote
 
 VERSION = 1
@@ -18,14 +21,93 @@ SEPARATOR = "___"
 MAX_FILE_NAME = 255
 # Marks a name or a value that was cut. Escaping never produces it.
 SHORTENED = "%~"
+KINDS = ("value", "grad", "param", "param_grad")
+OLDER_STEP = "forward_pass_id"  # what the older layout calls `step`
+AXIS_RANKS = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")  # in a file's name on request
+# The keys of a file's `meta` that no tag may take, in either layout.
+RESERVED = frozenset(
+    f"{OLDER_STEP} rank dump_index name world_rank world_size dims dims_grad distobs sglang_parallel_info "
+    "megatron_parallel_info".split()
+)
 
-_COUNTERS = ("step", "forward_pass_id", "rank", "dump_index")
+_COUNTERS = ("step", OLDER_STEP, "rank", "dump_index")
 # What a file system, a terminal, or splitting on "___" and "=" would get wrong.
 _UNSAFE = re.compile(r"[^ -~]|[/\\%=]|_{3,}|_+\Z")
 _DIGEST = 8
 # A field is cut by its own length first, so that the same tensor has the same name at every step.
 _WIDTHS = (160, 64, 32, 16)
-_COUNTERS_ROOM = 72
+_COUNTERS_WIDTH = 72
+
+Tags = dict[str, Any]  # the script's own
+
+
+class TensorStats(TypedDict, total=False):
+    """`norm`, `min` and `max` are those of the finite values. None is for what was not computed."""
+
+    shape: list[int] | None
+    dtype: str
+    norm: float | None
+    min: float | None
+    max: float | None
+    non_finite: int | None
+    hash: str | None
+
+
+class ShardPlace(TypedDict, total=False):
+    """Where a DTensor's local part is in the whole."""
+
+    global_shape: list[int]
+    offset: list[int] | None
+    mesh: list[Any]  # ranks, nested once for each dimension
+    mesh_dim_names: list[str] | None
+    coordinate: list[int] | None
+    placements: list[str]
+
+
+class OwnMeta(TypedDict, total=False):
+    """A file's `meta["distobs"]`. The other keys of `meta` are SGLang's, and the tags."""
+
+    version: int
+    kind: str
+    module: str | None
+    tags: Tags
+    shard: ShardPlace | None
+
+
+class IndexHeader(TypedDict, total=False):
+    format: str
+    version: int
+    rank: int
+    world_size: int
+
+
+class IndexLine(TypedDict, total=False):
+    file: str | None  # None if only statistics were kept
+    name: str
+    step: int
+    rank: int
+    dump_index: int
+    kind: str
+    module: str | None
+    tags: Tags
+    dims: str | None
+    shard: ShardPlace | None
+    bytes: int
+    stats: TensorStats | None
+    layout: str  # "older", or absent
+
+
+class DumpIndex(NamedTuple):
+    header: IndexHeader
+    lines: list[IndexLine]
+
+
+class OtherVersion(Exception):
+    """A dump is in a format that this distobs does not read. The message is for the user."""
+
+    def __init__(self, path: str | Path, version: object) -> None:
+        found = f"{path} has dump format version {version!r:.20}, and this distobs reads version {VERSION}"
+        super().__init__(f"{found}. Upgrade distobs to read it.")
 
 
 def file_name(fields: Mapping[str, object]) -> str:
@@ -34,15 +116,15 @@ def file_name(fields: Mapping[str, object]) -> str:
     head = ""
     while pairs and _is_counter(*pairs[0]):
         head += "=".join(pairs.pop(0)) + SEPARATOR
-    room = MAX_FILE_NAME - len(SUFFIX) - max(len(head), _COUNTERS_ROOM)
-    tail = whole = SEPARATOR.join(f"{key}={value}" for key, value in pairs)
+    longest = MAX_FILE_NAME - len(SUFFIX) - max(len(head), _COUNTERS_WIDTH)
+    whole = SEPARATOR.join(f"{key}={value}" for key, value in pairs)
+    tail = whole
     for width in _WIDTHS:
-        if len(tail) <= room:
-            break
-        tail = SEPARATOR.join(f"{_cut(key, width)}={_cut(value, width)}" for key, value in pairs)
-    if len(tail) > room:
+        if len(tail) > longest:
+            tail = SEPARATOR.join(f"{_cut(key, width)}={_cut(value, width)}" for key, value in pairs)
+    if len(tail) > longest:
         last = f"{SEPARATOR}more={SHORTENED}{_digest(whole)}"
-        tail = tail[: room - len(last) + len(SEPARATOR)].rpartition(SEPARATOR)[0] + last
+        tail = tail[: longest - len(last) + len(SEPARATOR)].rpartition(SEPARATOR)[0] + last
     return (head + tail).removesuffix(SEPARATOR) + SUFFIX
 
 
@@ -59,24 +141,24 @@ def parse_file_name(name: str) -> dict[str, Any]:
     return fields
 
 
+def step_of(fields: Mapping[str, object]) -> object:
+    return fields.get(OLDER_STEP, fields.get("step"))
+
+
 def index_name(rank: int, pid: int) -> str:
     return INDEX_PATTERN.replace("*", f"{rank}-{pid}")
 
 
-def read_index(path: str | Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """An index's first line and its records, without the lines that are cut short or damaged.
-
-    Raises ValueError if the file is not an index, or is of a later version.
-    """
-    with open(path, "rb") as lines:
-        header = _object(lines.readline())
+def read_index(path: str | Path) -> DumpIndex:
+    """Leaves out the lines that are cut short or damaged. Raises ValueError if it is no index, or OtherVersion."""
+    with open(path, "rb") as file:
+        header = _object(file.readline())
         if header is None or header.get("format") != FORMAT:
             raise ValueError(f"{path} is not the index of a dump")
         if header.get("version") != VERSION:
-            raise ValueError(
-                f"{path} has format version {header.get('version')!r}, and this distobs reads version {VERSION}"
-            )
-        return header, [record for line in lines if (record := _object(line)) is not None]
+            raise OtherVersion(path, header.get("version"))
+        lines = [cast(IndexLine, line) for line in map(_object, file) if line is not None]
+    return DumpIndex(cast(IndexHeader, header), lines)
 
 
 def _object(line: bytes) -> dict[str, Any] | None:

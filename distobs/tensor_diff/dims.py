@@ -8,8 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,21 +19,17 @@ from distobs.tensor_diff.placements import CannotJoin, Recipe, reduce
 AXES = "tp cp ep sp dp etp edp attn_tp attn_dp attn_cp moe_ep moe_tp moe_dp recompute_pseudo".split()
 MAX_TEXT = 1000
 _DIM = re.compile(r"\s*(\w+|\(\s*\w+(?:\s*\*\s*\w+)+\s*\))(?:\[([^\[\]]*)\])?(?=\s|$)")
-Coordinates = Mapping[str, tuple[int, int]]
-"""A rank's place on each axis, and the size of that axis."""
+Coordinates = Mapping[str, tuple[int, int]]  # a rank's place on each axis, and the size of that axis
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     dim: int
     axis: str
     how: str
 
 
-@dataclass(frozen=True)
-class Dims:
-    names: tuple[tuple[str, ...], ...]
-    """Each dimension's name; several if it is fused."""
+class Dims(NamedTuple):
+    names: tuple[tuple[str, ...], ...]  # of each dimension; several if it is fused
     splits: tuple[Split, ...]
     data_axis: str
 
@@ -50,9 +45,11 @@ def parse(text: str) -> Dims:
     names: list[tuple[str, ...]] = []
     splits = []
     while rest.strip():
-        if not (dim := _DIM.match(rest)):
+        dim = _DIM.match(rest)
+        if not dim:
             raise bad(f"cannot be read from {rest.strip()[:20]!r} on")
-        for modifier in dim[2].split(",") if dim[2] is not None else ():
+        modifiers = [] if dim[2] is None else dim[2].split(",")
+        for modifier in modifiers:
             axis, _, how = modifier.strip().partition(":")
             if axis not in AXES or how not in ("", "natural", "zigzag", "partial"):
                 raise bad(f"have an unknown axis or modifier, {modifier[:20]!r}")
@@ -74,7 +71,8 @@ def coordinates(meta: dict[str, Any]) -> dict[str, tuple[int, int]]:
     found: dict[str, tuple[int, int]] = {}
     infos = (meta, meta.get("sglang_parallel_info"), meta.get("megatron_parallel_info"))
     for info, axis in itertools.product([info for info in infos if isinstance(info, dict)], AXES):
-        rank, size = info.get(f"{axis}_rank"), info.get(f"{axis}_size")
+        rank = info.get(f"{axis}_rank")
+        size = info.get(f"{axis}_size")
         if isinstance(rank, int) and isinstance(size, int) and size > found.get(axis, (0, 0))[1]:
             found[axis] = rank, size
     return found
@@ -88,7 +86,8 @@ def recipes(dims: Dims, places: Mapping[int, Coordinates], empty: set[int], worl
         places = {rank: {dims.splits[0].axis: (rank, world_size)} for rank in places}
     places = _with_data(places, empty, dims.data_axis)
     first = next(iter(places.values()))
-    steps = [(split, size) for split in dims.splits if (size := first.get(split.axis, (0, 1))[1]) > 1]
+    sizes = {axis: size for axis, (_, size) in first.items() if size > 1}
+    steps = [(split, sizes[split.axis]) for split in dims.splits if split.axis in sizes]
     copies: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank, place in places.items():
         found = [place.get(split.axis, (-1, 0)) for split, _ in steps]
@@ -135,7 +134,8 @@ def _undo(pieces: Sequence[Tensor], split: Split) -> Tensor:
 
 def align(tensors: Sequence[Tensor], both: Sequence[Dims | None]) -> list[Tensor]:
     """Squeezes the dimensions called `1`, and arranges the others as in A, fusing those that either side fuses."""
-    squeezed, names = [], []
+    squeezed = []
+    names = []
     for tensor, dims in zip(tensors, both, strict=True):
         own = dims.names if dims and len(dims.names) == tensor.ndim else ()
         ones = [place for place, name in enumerate(own) if name == ("1",) and tensor.shape[place] == 1]

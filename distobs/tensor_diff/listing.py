@@ -4,42 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
 
 from torch import Tensor
 
-from distobs.tensor_diff.files import Unreadable
-from distobs.tensor_diff.matching import Selection, groups_of
-from distobs.tensor_diff.measure import dtype_name
-from distobs.tensor_diff.report import Document, Track, identity, jsonable, problems
-from distobs.tensor_diff.runs import Record, Run, open_run
+from distobs.dumper.stats import dtype_name
+from distobs.model.dump_format import TensorStats
+from distobs.tensor_diff.documents import FirstNonFinite, ListedRecord, RunListing, jsonable
+from distobs.tensor_diff.files import UnreadableDump
+from distobs.tensor_diff.matching import Selection, Track, groups_of
+from distobs.tensor_diff.runs import DumpRun, SavedRecord, open_run, problems
 from distobs.tensor_diff.values import leaves, stats_of
 
-_FIGURES = ("shape", "dtype", "norm", "min", "max", "non_finite", "hash")
 
-
-def listing(folder: str, selection: Selection, track: Track = iter) -> Document:
+def listing(folder: str, selection: Selection, track: Track) -> RunListing:
     run = open_run(folder)
-    records: list[Document] = []
-    first = None
+    records: list[ListedRecord] = []
+    first: FirstNonFinite | None = None
     for group in track(groups_of([run], selection)):
         described = [_describe(run, record) for record in group.sides[0]]
-        if first is None and (spoiled := [each for each in described if each["non_finite"]]):
-            first = spoiled[0] | {"ranks": [each["rank"] for each in spoiled]}
+        spoiled = [each for each in described if each["non_finite"]]
+        if spoiled and first is None:
+            first = {**spoiled[0], "ranks": [each["rank"] for each in spoiled]}
         records += described
-    checked = sum(record["non_finite"] is not None for record in records)
-    return {
-        "status": "non_finite" if first else "unknown" if run.unreadable or not checked else "finite",
+    checked = len([record for record in records if record["non_finite"] is not None])
+    document: RunListing = {
+        "status": "unknown" if run.unreadable or not checked else "finite",
         "first_non_finite": first,
         "checked": checked,
-        "run": run.describe() | {"bytes": sum(record["bytes"] for record in records)},
+        "run": {**run.describe(), "bytes": sum(record["bytes"] for record in records)},
         "notes": run.notes + ([] if records or not run.records else ["No record matches the filters."]),
         **problems([run]),
         "records": records,
     }
+    return document | {"status": "non_finite"} if first else document
 
 
-def _describe(run: Run, record: Record) -> Document:
+def _describe(run: DumpRun, record: SavedRecord) -> ListedRecord:
     size = 0
     stats = record.stats
     if record.file is not None:
@@ -48,15 +48,27 @@ def _describe(run: Run, record: Record) -> Document:
         except OSError:
             run.unreadable[record.file] = "it is missing"
         if stats is None:
-            with contextlib.suppress(Unreadable):
+            with contextlib.suppress(UnreadableDump):
                 stats = _stats(run.load(record).value)
-    figures = {key: jsonable((stats or {}).get(key)) for key in _FIGURES}
-    figures["dtype"] = figures["dtype"] and dtype_name(figures["dtype"])
-    place = {"step": record.step, "rank": record.rank, "dump_index": record.dump_index}
-    return place | identity(record) | figures | {"file": record.file, "bytes": size}
+    stats = stats or TensorStats()
+    return {
+        "step": record.step,
+        "rank": record.rank,
+        "dump_index": record.dump_index,
+        **record.identity(),
+        "shape": stats.get("shape"),
+        "dtype": dtype_name(stats["dtype"]) if stats.get("dtype") else None,
+        "norm": jsonable(stats.get("norm")),
+        "min": jsonable(stats.get("min")),
+        "max": jsonable(stats.get("max")),
+        "non_finite": stats.get("non_finite"),
+        "hash": stats.get("hash"),
+        "file": record.file,
+        "bytes": size,
+    }
 
 
-def _stats(value: Any) -> dict[str, Any] | None:
+def _stats(value: object) -> TensorStats | None:
     try:
         if isinstance(value, Tensor):
             return stats_of(value)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from distobs.tensor_diff.runs import Record, Run
+from distobs.tensor_diff.runs import DumpRun, SavedRecord
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,9 @@ class Selection:
     exclude: re.Pattern[str] | None = None
     steps: tuple[int, int] | None = None
     ignored_tags: frozenset[str] = frozenset()
-    step_offset: int | None = None
-    """B's step less A's."""
+    step_offset: int | None = None  # B's step less A's
 
-    def takes(self, record: Record, step: int) -> bool:
+    def takes(self, record: SavedRecord, step: int) -> bool:
         if self.steps and not self.steps[0] <= step <= self.steps[1]:
             return False
         if self.only and not self.only.search(record.label):
@@ -30,57 +29,61 @@ class Selection:
 
 
 @dataclass(slots=True, eq=False)
-class Group:
+class TensorGroup:
     """One tensor: each run's records of it, in rank order."""
 
     step: int
-    sides: tuple[list[Record], list[Record]]
+    sides: tuple[list[SavedRecord], list[SavedRecord]]
 
     @property
-    def record(self) -> Record:
+    def record(self) -> SavedRecord:
         return (self.sides[0] or self.sides[1])[0]
 
 
-def groups_of(runs: Sequence[Run], selection: Selection) -> list[Group]:
+Track = Callable[[Sequence[TensorGroup]], Iterable[TensorGroup]]  # such as a progress bar
+
+
+def groups_of(runs: Sequence[DumpRun], selection: Selection) -> list[TensorGroup]:
     shared_tags = _gradient_tags(runs)
-    groups: dict[object, Group] = {}
-    sequences: dict[tuple[int, int, int], list[Group]] = defaultdict(list)
-    for side in range(len(runs)):
+    groups: dict[object, TensorGroup] = {}
+    sequences: dict[tuple[int, int, int], list[TensorGroup]] = defaultdict(list)
+    for side, run in enumerate(runs):
         seen: Counter[object] = Counter()
-        for record, step in _in_steps_of_a(runs, side, selection.step_offset):
+        step_in_a = _as_a_counts(runs, run, selection.step_offset)
+        for record in run.records:
+            step = step_in_a(record.step)
             if not selection.takes(record, step):
                 continue
             keys = (shared_tags.get(record.name, record.tags.keys()) & record.tags.keys()) - selection.ignored_tags
             tensor = (step, record.name, tuple((key, record.tags[key]) for key in sorted(keys)))
             seen[tensor, record.rank] += 1
             key = (tensor, seen[tensor, record.rank])
-            if (group := groups.get(key)) is None:
-                group = groups[key] = Group(step, ([], []))
+            group = groups.setdefault(key, TensorGroup(step, ([], [])))
             group.sides[side].append(record)
             sequences[step, side, record.rank].append(group)
     for group in groups.values():
         for records in group.sides:
             records.sort(key=lambda record: record.rank)
-    by_step: dict[int, list[list[Group]]] = defaultdict(list)
+    by_step: dict[int, list[list[TensorGroup]]] = defaultdict(list)
     for (step, _, _), sequence in sequences.items():
         by_step[step].append(sequence)
     return [group for step in sorted(by_step) for group in _merge(by_step[step])]
 
 
-def _in_steps_of_a(runs: Sequence[Run], side: int, offset: int | None) -> Iterator[tuple[Record, int]]:
-    run = runs[side]
-    if offset is not None or runs[0].old_layout == runs[-1].old_layout:
-        shift, least = -(offset or 0) * side, None
-    else:
-        # The older layout calls the first pass 1, and what comes before it 0; the newer calls both 0.
-        older = runs[0] if runs[0].old_layout else runs[-1]
-        passes = int(any(record.step for record in older.records))
-        shift, least = side * (-passes if run.old_layout else passes), passes if runs[0].old_layout else 0
-    for record in run.records:
-        yield record, record.step + shift if least is None else max(record.step + shift, least)
+def _as_a_counts(runs: Sequence[DumpRun], run: DumpRun, offset: int | None) -> Callable[[int], int]:
+    """A function from a step of this run to the same step of A."""
+    a = runs[0]
+    if offset is not None or a.old_layout == runs[-1].old_layout:
+        return lambda step: step if run is a else step - (offset or 0)
+    # The older layout calls the first pass 1, and what comes before it 0; the newer calls both 0.
+    older = a if a.old_layout else runs[-1]
+    first = 1 if any(record.step for record in older.records) else 0
+    if a.old_layout:
+        return lambda step: max(step if run is a else step + first, first)
+    return lambda step: max(step if run is a else step - first, 0)
 
 
-def _gradient_tags(runs: Sequence[Run]) -> dict[str, set[str]]:
+def _gradient_tags(runs: Sequence[DumpRun]) -> dict[str, set[str]]:
     """SGLang's gradients lose their context tags, so a gradient is known by the tags that both runs give it."""
     shared: dict[str, set[str]] = {}
     for run in runs:
@@ -92,7 +95,7 @@ def _gradient_tags(runs: Sequence[Run]) -> dict[str, set[str]]:
     return shared
 
 
-def _merge(sequences: list[list[Group]]) -> Iterator[Group]:
+def _merge(sequences: list[list[TensorGroup]]) -> Iterator[TensorGroup]:
     """One order that keeps every rank's own, as far as they agree."""
     if all(sequence == sequences[0] for sequence in sequences):
         yield from sequences[0]
@@ -120,7 +123,7 @@ def _merge(sequences: list[list[Group]]) -> Iterator[Group]:
                 heapq.heappush(ready, (_stage(groups[follower]), follower))
 
 
-def _stage(group: Group) -> tuple[int, int]:
-    """Orders what no rank has both of, as in a pipeline: values go up the ranks, and gradients come down."""
+def _stage(group: TensorGroup) -> tuple[int, ...]:
+    """A sort key for what no rank has both of, as in a pipeline: values go up the ranks, and gradients come down."""
     record = group.record
     return {"value": (0, record.rank), "grad": (1, -record.rank)}.get(record.kind, (2, record.rank))

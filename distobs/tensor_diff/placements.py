@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from distobs.model.dump_format import ShardPlace
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -25,13 +26,11 @@ class CannotJoin(Exception):
     """The shards do not make a tensor. The message says why."""
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """How one whole tensor is made from the records of some ranks."""
 
     ranks: list[int]
-    join: Callable[[Sequence[Tensor]], Tensor]
-    """Takes their tensors, in the order of `ranks`."""
+    join: Callable[[Sequence[Tensor]], Tensor]  # takes their tensors, in the order of `ranks`
     shape: Callable[[Sequence[list[int]]], list[int]]
     reduces: bool = False
 
@@ -43,10 +42,11 @@ def reduce(pieces: Sequence[Tensor], operation: str) -> Tensor:
     return (total / len(pieces) if operation == "avg" else total).to(dtype)
 
 
-def recipes(shard: dict[str, Any]) -> list[Recipe]:
+def recipes(shard: ShardPlace) -> list[Recipe]:
     """One for each replica of the tensor on its mesh."""
     try:
-        mesh, shape = torch.tensor(shard["mesh"], dtype=torch.int64), [int(size) for size in shard["global_shape"]]
+        mesh = torch.tensor(shard["mesh"], dtype=torch.int64)
+        shape = [int(size) for size in shard["global_shape"]]
         placements = [str(each).split(":") for each in shard["placements"]]
         if len(placements) != mesh.ndim or not mesh.numel() or math.prod(filter(None, shape)) > MAX_ELEMENTS:
             raise ValueError
@@ -73,7 +73,7 @@ def _join(pieces: Sequence[Tensor], steps: list[tuple[list[str], int]], shape: l
         if not pieces[0].numel() and not math.prod(shape):  # an empty shard may have any shape
             return pieces[0].reshape(shape)
         raise CannotJoin(f"a shard has the shape {list(pieces[0].shape)}, where its placements give {shape}")
-    ((kind, *arguments), count), rest = steps[0], steps[1:]
+    ((kind, *arguments), count), *rest = steps
     each = len(pieces) // count
     parts = [pieces[number * each : (number + 1) * each] for number in range(count)]
     if kind == "partial":

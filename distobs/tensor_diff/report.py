@@ -2,49 +2,41 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, get_args
 
 from distobs.model.ranks import format_ranks
 from distobs.model.text import plural
-from distobs.tensor_diff.compare import ONLY_A, ONLY_B, Comparer, Row
-from distobs.tensor_diff.matching import Group, Selection, groups_of
-from distobs.tensor_diff.measure import CLOSE, DIFFERS, IDENTICAL, UNCHECKED, Tolerance
-from distobs.tensor_diff.runs import Record, Run, open_run
+from distobs.tensor_diff.compare import Comparer, ResultRow
+from distobs.tensor_diff.documents import DiffReport, FirstDivergence, Status, TensorComparison, jsonable
+from distobs.tensor_diff.matching import Selection, Track, groups_of
+from distobs.tensor_diff.measure import Tolerance
+from distobs.tensor_diff.runs import open_run, problems
 from distobs.tensor_diff.whole_tensors import Overrides
 
-Document = dict[str, Any]
-Track = Callable[[Sequence[Group]], Iterable[Group]]
-STATUSES = (IDENTICAL, CLOSE, DIFFERS, UNCHECKED, ONLY_A, ONLY_B)
+
+class Options(NamedTuple):
+    selection: Selection
+    tolerance: Tolerance
+    overrides: Overrides
+    allow_missing: bool
 
 
-@dataclass(frozen=True)
-class Options:
-    selection: Selection = field(default_factory=Selection)
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    overrides: Overrides = ()
-    allow_missing: bool = False
-
-
-def diff(folders: Sequence[str], options: Options, track: Track = iter) -> Document:
+def diff(folders: Sequence[str], options: Options, track: Track) -> DiffReport:
     """Compares two runs, or the replicas within one."""
     runs = [open_run(folder) for folder in folders]
     comparer = Comparer(runs, options.tolerance, options.overrides)
     rows = [row for group in track(groups_of(runs, options.selection)) for row in comparer.rows(group)]
     tensors = [_tensor(row) for row in rows]
-    tally = Counter(row.outcome.status for row in rows)
-    counts = {status: tally[status] for status in STATUSES}
-    compared = counts[IDENTICAL] + counts[CLOSE] + counts[DIFFERS]
-    missing = 0 if options.allow_missing else counts[ONLY_A] + counts[ONLY_B]
-    if counts[DIFFERS] or (compared and missing):
-        status = "different"
-    else:
-        status = "unknown" if not compared or counts[UNCHECKED] or any(run.unreadable for run in runs) else "same"
+    found = Counter(row.outcome.status for row in rows)
+    counts: dict[Status, int] = {status: found[status] for status in get_args(Status)}
+    compared = counts["identical"] + counts["close"] + counts["differs"]
+    missing = 0 if options.allow_missing else counts["only_in_a"] + counts["only_in_b"]
+    undecided = not compared or counts["unchecked"] or any(run.unreadable for run in runs)
+    status: Literal["same", "different", "unknown"] = "unknown" if undecided else "same"
     return {
-        "status": status,
+        "status": "different" if counts["differs"] or (compared and missing) else status,
         "first_divergence": _first(rows, tensors),
         "compared": compared,
         "counts": counts,
@@ -56,38 +48,23 @@ def diff(folders: Sequence[str], options: Options, track: Track = iter) -> Docum
     }
 
 
-def problems(runs: Sequence[Run]) -> Document:
-    return {
-        "unreadable": [{"file": run.path(file), "reason": why} for run in runs for file, why in run.unreadable.items()],
-        "foreign": [run.path(file) for run in runs for file in run.foreign],
-    }
-
-
-def identity(record: Record) -> Document:
-    return {"name": record.name, "tags": record.tags, "kind": record.kind, "module": record.module}
-
-
-def jsonable(number: Any) -> Any:
-    """JSON has no NaN and no infinity, so those become text."""
-    return str(number) if isinstance(number, float) and not math.isfinite(number) else number
-
-
-def _tensor(row: Row) -> Document:
-    outcome, (in_a, in_b) = row.outcome, row.group.sides
+def _tensor(row: ResultRow) -> TensorComparison:
+    outcome = row.outcome
+    in_a, in_b = row.group.sides
     # Of the two, the one that knows more: SGLang's gradients have no context, and its files no module.
     record = max(in_a[:1] + in_b[:1], key=lambda record: (len(record.tags), bool(record.entry.get("module"))))
     return {
         "status": outcome.status,
         "step": row.group.record.step if in_a else row.group.step,
         "step_b": in_b[0].step if in_b else None,
-        **identity(record),
+        **record.identity(),
         "layer": record.layer,
         "ranks_a": row.ranks[0],
         "ranks_b": row.ranks[1],
         "max_abs": jsonable(outcome.max_abs),
         "max_rel": jsonable(outcome.max_rel),
         "cosine": outcome.cosine,
-        "worst": outcome.worst and {key: jsonable(value) for key, value in outcome.worst.items()},
+        "worst": outcome.worst,
         "non_finite": outcome.non_finite,
         "shapes": outcome.shapes,
         "dtypes": outcome.dtypes,
@@ -97,25 +74,25 @@ def _tensor(row: Row) -> Document:
     }
 
 
-def _first(rows: list[Row], tensors: list[Document]) -> Document | None:
-    place = next((place for place, row in enumerate(rows) if row.outcome.status == DIFFERS), None)
+def _first(rows: list[ResultRow], tensors: list[TensorComparison]) -> FirstDivergence | None:
+    place = next((place for place, row in enumerate(rows) if row.outcome.status == "differs"), None)
     if place is None:
         return None
     group = rows[place].group
-    failed = [row for row in rows[place:] if row.group is group and row.outcome.status == DIFFERS]
+    failed = [row for row in rows[place:] if row.group is group and row.outcome.status == "differs"]
     wider = 0 if len(group.sides[0]) > len(group.sides[1]) > 0 else 1
-    ranks = {rank for row in failed for rank in row.ranks[wider]}
     before = [tensor for row, tensor in zip(rows[:place], tensors, strict=False) if row.group is not group]
-    inexact = next((tensor for tensor in before if tensor["status"] == CLOSE and tensor["max_abs"]), None)
-    return tensors[place] | {
-        "ranks": sorted(ranks),
-        "agreed_before": sum(tensor["status"] in (IDENTICAL, CLOSE) for tensor in before),
-        "not_compared_before": sum(tensor["status"] not in (IDENTICAL, CLOSE) for tensor in before),
-        "first_inexact": inexact,
+    agreed = [tensor for tensor in before if tensor["status"] in ("identical", "close")]
+    return {
+        **tensors[place],
+        "ranks": sorted({rank for row in failed for rank in row.ranks[wider]}),
+        "agreed_before": len(agreed),
+        "not_compared_before": len(before) - len(agreed),
+        "first_inexact": next((tensor for tensor in agreed if tensor["status"] == "close" and tensor["max_abs"]), None),
     }
 
 
-def _notes(comparer: Comparer, selection: Selection, rows: list[Row]) -> Iterable[str]:
+def _notes(comparer: Comparer, selection: Selection, rows: list[ResultRow]) -> Iterable[str]:
     runs = comparer.runs
     if runs[0].old_layout != runs[-1].old_layout and selection.step_offset is None:
         yield "The older layout counts passes from 1, and the newer steps from 0. Steps are given as A counts them."
@@ -132,13 +109,13 @@ def _notes(comparer: Comparer, selection: Selection, rows: list[Row]) -> Iterabl
         yield f"Left out: {plural(comparer.without_data, 'record')} with neither a saved value nor statistics."
     if comparer.without_replica:
         yield f"Left out: {plural(comparer.without_replica, 'tensor')} with no replica (sharded, or on one rank only)."
-    if len(runs) == 1 and any(row.outcome.status == DIFFERS and row.group.record.kind != "param" for row in rows):
+    if len(runs) == 1 and any(row.outcome.status == "differs" and row.group.record.kind != "param" for row in rows):
         yield "Ranks with different batches have different activations; --filter ^param__ keeps to the parameters."
     for label, run in zip("AB", runs, strict=False):
         ranks = {record.rank for record in run.records}
         if ranks and run.world_size and len(ranks) < run.world_size:
             yield f"{label} had {run.world_size} ranks, and holds records of {format_ranks(ranks, most=8)} only."
-    shared = [row for row in rows if row.outcome.status in (IDENTICAL, CLOSE) and any(row.outcome.non_finite or ())]
+    shared = [row for row in rows if row.outcome.status in ("identical", "close") and any(row.outcome.non_finite or ())]
     if shared:
         first = shared[0].group
         yield (

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
-import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from distobs.model import dump_format
-from distobs.model.text import plural
+from distobs.model.dump_format import OLDER_STEP, IndexLine, OwnMeta, Tags, TensorStats
+from distobs.model.text import first_few, plural
 from distobs.tensor_diff import files
-from distobs.tensor_diff.files import CannotCompare, Contents, Unreadable
+from distobs.tensor_diff.documents import FileProblems, RunOutline, TensorIdentity
+from distobs.tensor_diff.files import CannotCompare, Contents, UnreadableDump
 
-OLD_STEP = "forward_pass_id"
-_AXIS_RANKS = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
-_NOT_TAGS = {OLD_STEP, "step", "rank", "dump_index", "name", "world_rank", "world_size", "dims", "dims_grad"}
-_NOT_TAGS |= {"distobs", "sglang_parallel_info", "megatron_parallel_info", "tokenizer_path"}
-_NOT_TAGS |= {"recompute_pseudo_rank", "recompute_pseudo_size"}
-_STARTS = ("step=", f"{OLD_STEP}=")
+_NOT_TAGS = dump_format.RESERVED | {"step", "tokenizer_path", "recompute_pseudo_rank", "recompute_pseudo_size"}
+_STARTS = ("step=", f"{OLDER_STEP}=")
 _KINDS = (("grad__param__", "param_grad"), ("grad__", "grad"), ("param__", "param"))
 _MODULE = re.compile(r"(?:grad__)?(?:non_intrusive__(.+)\.(?:output|inputs)(?:\.\w+)*|param__(.+)\.\w+)")
 _LAYER = re.compile(r"(?:^|[._])([0-9]{1,6})(?:\.|$)")
@@ -29,26 +26,27 @@ _MAX_DEPTH = 16
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class SavedRecord:
+    """One rank's dump of one value."""
+
     file: str | None
     name: str
     step: int
     rank: int
     dump_index: int
     tags: dict[str, str]
-    entry: dict[str, Any]
-    """Its line in the index; empty if there is none."""
+    entry: IndexLine  # empty if it has none
 
     @property
     def kind(self) -> str:
-        if (kind := self.entry.get("kind")) in ("value", "grad", "param", "param_grad"):
-            return str(kind)
+        if self.entry.get("kind") in dump_format.KINDS:
+            return self.entry["kind"]
         return next((kind for prefix, kind in _KINDS if self.name.startswith(prefix)), "value")
 
     @property
     def module(self) -> str | None:
-        if isinstance(module := self.entry.get("module"), str):
-            return module or None
+        if isinstance(self.entry.get("module"), str):
+            return self.entry["module"] or None
         named = _MODULE.fullmatch(self.name)
         return named[1] or named[2] if named else None
 
@@ -64,18 +62,23 @@ class Record:
         return " ".join([self.name, *(f"{key}={value}" for key, value in self.tags.items())])
 
     @property
-    def stats(self) -> dict[str, Any] | None:
+    def stats(self) -> TensorStats | None:
         stats = self.entry.get("stats")
         if not isinstance(stats, dict) or not isinstance(stats.get("shape"), list):
             return None
         figures = (stats.get(key) for key in ("norm", "min", "max", "non_finite"))
         return stats if all(figure is None or isinstance(figure, int | float) for figure in figures) else None
 
+    def identity(self) -> TensorIdentity:
+        return {"name": self.name, "tags": self.tags, "kind": self.kind, "module": self.module}
+
 
 @dataclass
-class Run:
+class DumpRun:
+    """A folder of dumps. It owns their records, and notes each file that turns out to be unreadable."""
+
     folder: str
-    records: list[Record] = field(default_factory=list)
+    records: list[SavedRecord] = field(default_factory=list)
     old_layout: bool = False
     world_size: int | None = None
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -85,21 +88,22 @@ class Run:
     def path(self, file: str) -> str:
         return os.path.join(self.folder, file)
 
-    def load(self, record: Record) -> Contents:
+    def load(self, record: SavedRecord) -> Contents:
         """A record's value and metadata. Without a file there is no value, and the index is the metadata."""
         if record.file is None:
-            meta = {"dims": record.entry.get("dims"), "distobs": {"shard": record.entry.get("shard")}}
-            return Contents(None, meta | {"world_size": self.world_size})
+            own = OwnMeta(shard=record.entry.get("shard"))
+            return Contents(None, {"dims": record.entry.get("dims"), "distobs": own, "world_size": self.world_size})
         try:
             contents = files.load(self.path(record.file))
-        except Unreadable as error:
+        except UnreadableDump as error:
             self.unreadable[record.file] = str(error)
             raise
         if not record.entry:
-            record.entry = {key: files.ours(contents.meta).get(key) for key in ("kind", "module")}
+            own = files.ours(contents.meta)
+            record.entry = {"kind": own.get("kind", ""), "module": own.get("module")}
         return contents
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> RunOutline:
         return {
             "folder": self.folder,
             "records": len(self.records),
@@ -109,10 +113,19 @@ class Run:
         }
 
 
-def open_run(folder: str) -> Run:
-    run = Run(folder)
+def problems(runs: Sequence[DumpRun]) -> FileProblems:
+    return {
+        "unreadable": [{"file": run.path(file), "reason": why} for run in runs for file, why in run.unreadable.items()],
+        "foreign": [run.path(file) for run in runs for file in run.foreign],
+    }
+
+
+def open_run(folder: str) -> DumpRun:
+    run = DumpRun(folder)
     try:
-        names, inner = _listing(folder)
+        entries = list(os.scandir(folder))
+        names = sorted(_file_names(entries))
+        inner = sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(_STARTS))
         if not any(_is_ours(name) for name in names):
             return open_run(_only_run(folder, inner))
     except OSError as error:
@@ -125,29 +138,26 @@ def open_run(folder: str) -> Run:
             _add_file(run, name)
     run.foreign += [f"{name}/" for name in inner]
     run.old_layout = any(
-        (record.file or "").startswith(OLD_STEP) or record.entry.get("layout") == "older" for record in run.records
+        (record.file or "").startswith(OLDER_STEP) or record.entry.get("layout") == "older" for record in run.records
     )
     run.records.sort(key=lambda record: (record.step, record.dump_index, record.rank))
     return run
 
 
+def _is_record(name: str) -> bool:
+    return name.startswith(_STARTS) and name.endswith(dump_format.SUFFIX)
+
+
 def _is_ours(name: str) -> bool:
-    return (name.startswith(_STARTS) and name.endswith(dump_format.SUFFIX)) or fnmatch.fnmatch(
-        name, dump_format.INDEX_PATTERN
-    )
+    return _is_record(name) or fnmatch.fnmatch(name, dump_format.INDEX_PATTERN)
 
 
-def _listing(folder: str) -> tuple[list[str], list[str]]:
-    """The files of a run, and the folders in it that are not part of it."""
-    names, inner = [], []
-    for entry in list(os.scandir(folder)):
+def _file_names(entries: list[os.DirEntry[str]]) -> Iterator[str]:
+    for entry in entries:
         if not entry.is_dir():
-            names.append(entry.name)
+            yield entry.name
         elif entry.name.startswith(_STARTS):  # SGLang makes a folder of a name with a slash
-            names += _below(entry.path, entry.name, _MAX_DEPTH)
-        else:
-            inner.append(entry.name)
-    return sorted(names), sorted(inner)
+            yield from _below(entry.path, entry.name, _MAX_DEPTH)
 
 
 def _below(path: str, prefix: str, depth: int) -> Iterator[str]:
@@ -166,13 +176,12 @@ def _only_run(folder: str, inner: list[str]) -> str:
     if not runs:
         raise CannotCompare(f"{folder} holds no dumps. Was the dumper enabled (DUMPER_ENABLE=1)?")
     if len(runs) > 1:
-        names = ", ".join(runs[:8]) + ", ..." * (len(runs) > 8)
-        raise CannotCompare(f"{folder} holds {len(runs)} runs ({names}). Name one of them.")
+        raise CannotCompare(f"{folder} holds {len(runs)} runs ({first_few(runs, 8)}). Name one of them.")
     return os.path.join(folder, runs[0])
 
 
-def _read_indexes(run: Run, names: list[str]) -> None:
-    found: dict[object, Record] = {}
+def _read_indexes(run: DumpRun, names: list[str]) -> None:
+    found: dict[object, SavedRecord] = {}
     writers: Counter[str] = Counter()
     # Oldest first: a later process that wrote to the same folder has replaced the files of the same name.
     for name in sorted(names, key=lambda name: os.lstat(run.path(name)).st_mtime_ns):
@@ -180,8 +189,9 @@ def _read_indexes(run: Run, names: list[str]) -> None:
             if not os.path.isfile(run.path(name)):
                 raise ValueError
             header, entries = dump_format.read_index(run.path(name))
+        except dump_format.OtherVersion as error:
+            raise CannotCompare(error) from None
         except (OSError, ValueError):
-            _refuse_newer(run.path(name))
             run.unreadable[name] = "it is not the index of a dump"
             continue
         if isinstance(header.get("world_size"), int):
@@ -193,46 +203,31 @@ def _read_indexes(run: Run, names: list[str]) -> None:
             else:
                 run.unreadable[name] = "some of its lines are not records"
     run.records += found.values()
-    if (most := max(writers.values(), default=0)) > 1:
+    most = max(writers.values(), default=0)
+    if most > 1:
         run.notes.append(f"{run.folder} was written by {plural(most, 'process', 'processes')} of the same rank.")
 
 
-def _refuse_newer(path: str) -> None:
-    if not os.path.isfile(path):
-        return
-    try:
-        with open(path, "rb") as lines:
-            header = json.loads(lines.readline(1 << 16))
-    except (OSError, ValueError, RecursionError):
-        return
-    if (
-        isinstance(header, dict)
-        and header.get("format") == dump_format.FORMAT
-        and header.get("version") != dump_format.VERSION
-    ):
-        raise files.newer_format(path, header.get("version"))
-
-
-def _from_entry(entry: dict[str, Any]) -> Record | None:
-    file, tags = entry.get("file"), entry.get("tags") or {}
+def _from_entry(entry: IndexLine) -> SavedRecord | None:
+    file = entry.get("file")
+    tags = entry.get("tags") or {}
     if not isinstance(tags, dict) or not (file is None or (isinstance(file, str) and not {"/", "\0"} & set(file))):
         return None
     return _record(file, entry, tags, entry)
 
 
-def _add_file(run: Run, name: str) -> None:
-    if not (name.startswith(_STARTS) and name.endswith(dump_format.SUFFIX)):
+def _add_file(run: DumpRun, name: str) -> None:
+    if not _is_record(name):
         run.foreign.append(name)
         return
     fields = dump_format.parse_file_name(name)
     tags = None
     if "%" in name or "___tag_" in name or dump_format.file_name(fields) != name:  # the name may not tell all
-        try:
+        with contextlib.suppress(UnreadableDump):
             meta = files.load(run.path(name)).meta
-        except Unreadable:
-            meta = {}
-        if "name" in meta:
-            fields, tags = meta, files.ours(meta).get("tags")
+            if "name" in meta:
+                fields = meta
+                tags = files.ours(meta).get("tags")
     if not isinstance(tags, dict):
         tags = {key: value for key, value in fields.items() if key not in _NOT_TAGS}
     if record := _record(name, fields, tags, {}):
@@ -241,16 +236,18 @@ def _add_file(run: Run, name: str) -> None:
         run.foreign.append(name)
 
 
-def _record(file: str | None, fields: dict[str, Any], tags: dict[str, Any], entry: dict[str, Any]) -> Record | None:
-    step, rank, index = fields.get(OLD_STEP, fields.get("step")), fields.get("rank"), fields.get("dump_index")
+def _record(file: str | None, fields: Mapping[str, object], tags: Tags, entry: IndexLine) -> SavedRecord | None:
+    step = dump_format.step_of(fields)
+    rank = fields.get("rank")
+    index = fields.get("dump_index")
     if not (isinstance(step, int) and isinstance(rank, int) and isinstance(index, int) and "name" in fields):
         return None
     texts = {str(key): _text(value) for key, value in tags.items()}
     if texts.get("recompute_status") in ("disabled", "original"):  # the ordinary pass, untagged in the older layout
         del texts["recompute_status"]
-    for key in _AXIS_RANKS:  # these say where a record was made, not which tensor it is
+    for key in dump_format.AXIS_RANKS:  # these say where a record was made, not which tensor it is
         texts.pop(key, None)
-    return Record(file, str(fields["name"]), step, rank, index, texts, entry)
+    return SavedRecord(file, str(fields["name"]), step, rank, index, texts, entry)
 
 
 def _text(tag: object) -> str:

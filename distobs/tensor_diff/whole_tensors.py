@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from distobs.model.dump_format import TensorStats
 from distobs.model.ranks import name_ranks
 from distobs.tensor_diff import dims as sglang_dims
 from distobs.tensor_diff import files, placements
-from distobs.tensor_diff.files import Contents, Unreadable
+from distobs.tensor_diff.files import Contents, UnreadableDump
 from distobs.tensor_diff.measure import plain
 from distobs.tensor_diff.placements import CannotJoin, Recipe
-from distobs.tensor_diff.runs import Record, Run
-from distobs.tensor_diff.values import Summary
+from distobs.tensor_diff.runs import DumpRun, SavedRecord
+from distobs.tensor_diff.values import OnlyStats
 
 Overrides = Sequence[tuple[re.Pattern[str], str]]
 
@@ -26,15 +27,16 @@ def alone(rank: int) -> Recipe:
     return Recipe([rank], lambda pieces: pieces[0], lambda shapes: shapes[0])
 
 
-class Side:
-    """Loads each record when it is first needed, and keeps it until it is released."""
+class RunShards:
+    """One run's records of a tensor. It loads each when it is first needed, and keeps it until it is released."""
 
-    def __init__(self, run: Run, records: list[Record], overrides: Overrides) -> None:
-        self.run, self.records = run, {record.rank: record for record in records}
+    def __init__(self, run: DumpRun, records: list[SavedRecord], overrides: Overrides) -> None:
+        self.run = run
+        self.records = {record.rank: record for record in records}
         self._loaded: dict[int, Contents] = {}
-        self._override = next((text for pattern, text in overrides if pattern.fullmatch(records[0].name)), None)
+        override = next((text for pattern, text in overrides if pattern.fullmatch(records[0].name)), None)
         self.meta = next(filter(None, map(self._meta_if_readable, self.records)), {})
-        text = self._override or self.meta.get("dims")
+        text = override or self.meta.get("dims")
         self.dims_text = text if isinstance(text, str) else None
         self.shard = files.ours(self.meta).get("shard")
         size = self.meta.get("world_size")
@@ -62,15 +64,15 @@ class Side:
         if rank not in self._loaded:
             record = self.records[rank]
             if record.file in self.run.unreadable:
-                raise Unreadable(self.run.unreadable[record.file])
+                raise UnreadableDump(self.run.unreadable[record.file])
             value, meta = self.run.load(record)
-            self._loaded[rank] = Contents(Summary(record.stats) if record.file is None else value, meta)
+            self._loaded[rank] = Contents(OnlyStats(record.stats) if record.file is None else value, meta)
         return self._loaded[rank]
 
     def _meta_if_readable(self, rank: int) -> dict[str, Any] | None:
         try:
             return self.contents(rank).meta or {"world_size": None}
-        except Unreadable:
+        except UnreadableDump:
             return None
 
     def release(self, recipe: Recipe) -> None:
@@ -83,12 +85,9 @@ class Side:
         dims = self.dims
         if dims is None or (len(self.records) == 1 and self.world_size == 1):
             return [alone(rank) for rank in self.records]
-        places, empty = {}, set()
-        for rank in self.records:
-            value, meta = self.contents(rank)
-            places[rank] = sglang_dims.coordinates(meta)
-            if isinstance(value, Tensor) and not value.numel():
-                empty.add(rank)
+        places = {rank: sglang_dims.coordinates(self.contents(rank).meta) for rank in self.records}
+        values = {rank: self.contents(rank).value for rank in self.records}
+        empty = {rank for rank, value in values.items() if isinstance(value, Tensor) and not value.numel()}
         return sglang_dims.recipes(dims, places, empty, self.world_size or max(self.records) + 1)
 
     def _on_meshes(self) -> list[Recipe]:
@@ -104,7 +103,7 @@ class Side:
 
     def shape(self, rank: int) -> list[int] | None:
         value = self.contents(rank).value
-        if isinstance(value, Summary):
+        if isinstance(value, OnlyStats):
             return value.stats["shape"] if value.stats else None
         return list(value.shape) if isinstance(value, Tensor) else None
 
@@ -117,7 +116,7 @@ class Side:
         try:
             if all(isinstance(piece, Tensor) for piece in pieces):
                 return recipe.join([plain(piece) for piece in pieces])
-            if all(isinstance(piece, Summary) and piece.stats for piece in pieces):
+            if all(isinstance(piece, OnlyStats) and piece.stats for piece in pieces):
                 return _joined_stats([piece.stats for piece in pieces], recipe)
         except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
             raise CannotJoin(f"its shards do not fit together: {str(error).partition(chr(10))[0]:.120}") from None
@@ -131,26 +130,30 @@ class Side:
         return recipe.join(ranks)
 
 
-def _joined_stats(parts: list[dict[str, Any]], recipe: Recipe) -> Summary:
+def _joined_stats(parts: list[dict[str, Any]], recipe: Recipe) -> OnlyStats:
     if recipe.reduces:
         raise CannotJoin("partial sums cannot be added up from their statistics")
 
-    def figures(key: str) -> list[float]:
+    def figures(key: str) -> list[Any]:
         return [part[key] for part in parts if part.get(key) is not None]
 
-    return Summary(
-        {
-            "shape": recipe.shape([part["shape"] for part in parts]),
-            "dtype": parts[0].get("dtype"),
-            "norm": math.hypot(*figures("norm")),
-            "min": min(figures("min"), default=None),
-            "max": max(figures("max"), default=None),
-            "non_finite": sum(figures("non_finite")),
-        }
-    )
+    joined: TensorStats = {
+        "shape": recipe.shape([part["shape"] for part in parts]),
+        "dtype": str(parts[0].get("dtype")),
+        "norm": math.hypot(*figures("norm")),
+        "min": min(figures("min"), default=None),
+        "max": max(figures("max"), default=None),
+        "non_finite": sum(figures("non_finite")),
+    }
+    return OnlyStats(joined)
 
 
-def implied_split(sides: Sequence[Side]) -> tuple[int, list[list[Recipe]]] | None:
+class ImpliedSplit(NamedTuple):
+    dim: int
+    recipes: list[list[Recipe]]  # of each side
+
+
+def implied_split(sides: Sequence[RunShards]) -> ImpliedSplit | None:
     """For shards that nothing describes: the one dimension along which they add up to the other run's shape."""
     if any(side.layout for side in sides) or all(len(side.records) == 1 for side in sides):
         return None
@@ -160,7 +163,7 @@ def implied_split(sides: Sequence[Side]) -> tuple[int, list[list[Recipe]]] | Non
         if len(a) != len(b) or len(unequal) != 1:
             return None
         shapes = [[side.shape(rank) or [] for rank in side.records] for side in sides]
-    except Unreadable:
+    except UnreadableDump:
         return None
     if any(len(shape) != len(a) for side in shapes for shape in side):
         return None
@@ -176,4 +179,4 @@ def implied_split(sides: Sequence[Side]) -> tuple[int, list[list[Recipe]]] | Non
             recipes.append([alone(rank) for rank in side.records])
         else:
             return None
-    return dim, recipes
+    return ImpliedSplit(dim, recipes)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from distobs.model.ranks import format_ranks, name_ranks
 from distobs.model.text import plural, printable
+from distobs.tensor_diff import documents
+from distobs.tensor_diff.documents import DiffReport, Figure, Status, TensorComparison
 
-Document = dict[str, Any]
 MAX_LABEL = 300
-STATUS_WORDS = {
+STATUS_WORDS: dict[Status, str] = {
     "identical": "identical",
     "close": "within tolerance",
     "differs": "different",
@@ -23,33 +22,45 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t").replace("\u2028", " ").replace("\u2029", " ")
 
 
-def label(tensor: Document) -> str:
+def with_status(document: DiffReport, *statuses: Status) -> list[TensorComparison]:
+    return [tensor for tensor in document["tensors"] if tensor["status"] in statuses]
+
+
+def label(tensor: documents.TensorIdentity) -> str:
     text = " ".join([tensor["name"], *(f"{key}={value}" for key, value in tensor["tags"].items())])
     return text if len(text) <= MAX_LABEL else f"{text[: MAX_LABEL - 43]}...{text[-40:]}"
 
 
-def figure(number: Any, form: str = ".1e") -> str:
+def figure(number: Figure, form: str = ".1e") -> str:
     if number is None:
         return "-"
-    return str(number) if isinstance(number, str | int) else "0" if number == 0 else format(number, form)
+    if isinstance(number, str | int):
+        return str(number)
+    return format(number, form) if number else "0"
 
 
-def ranks_of(tensor: Document) -> str:
+def own_step(tensor: TensorComparison) -> int | None:
+    return tensor["step_b"] if tensor["status"] == "only_in_b" else tensor["step"]
+
+
+def ranks_of(tensor: TensorComparison) -> str:
     """`0`, or `0:0-1` for rank 0 of A against ranks 0 and 1 of B."""
-    sides = [format_ranks(tensor[key], most=2) for key in ("ranks_a", "ranks_b") if tensor[key]]
+    sides = [format_ranks(ranks, most=2) for ranks in (tensor["ranks_a"], tensor["ranks_b"]) if ranks]
     return ":".join(dict.fromkeys(sides))
 
 
-def worst_element(tensor: Document, across_ranks: bool) -> str | None:
-    if not (worst := tensor["worst"]) or tensor["status"] == "identical":
+def worst_element(tensor: TensorComparison, across_ranks: bool) -> str | None:
+    worst = tensor["worst"]
+    if not worst or tensor["status"] == "identical":
         return None
-    sides = [f"on {name_ranks(tensor[key])}" for key in ("ranks_a", "ranks_b")] if across_ranks else ["in A", "in B"]
+    a = f"on {name_ranks(tensor['ranks_a'])}" if across_ranks else "in A"
+    b = f"on {name_ranks(tensor['ranks_b'])}" if across_ranks else "in B"
     form = ".7g" if figure(worst["a"], ".7g") != figure(worst["b"], ".7g") else ".17g"
     owner = f" (from rank {worst['rank']})" if "rank" in worst else ""
-    return f"{worst['index']}{owner}: {figure(worst['a'], form)} {sides[0]}, {figure(worst['b'], form)} {sides[1]}"
+    return f"{worst['index']}{owner}: {figure(worst['a'], form)} {a}, {figure(worst['b'], form)} {b}"
 
 
-def headline(document: Document) -> str:
+def headline(document: DiffReport) -> str:
     counts = document["counts"]
     if first := document["first_divergence"]:
         return f"First divergence: {label(first)}"
@@ -64,17 +75,18 @@ def headline(document: Document) -> str:
     return f"The {'replicas' if document['across_ranks'] else 'runs'} agree: {agree}."
 
 
-def where(tensor: Document, ranks: list[int]) -> str:
-    in_b = f" ({tensor['step_b']} in B)" if tensor.get("step_b") not in (None, tensor["step"]) else ""
+def where(tensor: documents.FirstDivergence | documents.FirstNonFinite) -> str:
+    in_b = f" ({tensor.get('step_b')} in B)" if tensor.get("step_b") not in (None, tensor["step"]) else ""
     module = f", module {tensor['module']:.200}" if tensor["module"] else ""
-    return f"step {tensor['step']}{in_b}, {name_ranks(ranks)}{module}"
+    return f"step {tensor['step']}{in_b}, {name_ranks(tensor['ranks'])}{module}"
 
 
-def explanation(document: Document) -> list[str]:
+def explanation(document: DiffReport) -> list[str]:
     """The lines under the headline."""
-    if not (first := document["first_divergence"]):
+    first = document["first_divergence"]
+    if not first:
         return []
-    lines = [where(first, first["ranks"])]
+    lines = [where(first)]
     if first["max_abs"]:
         tolerance = f"tolerance {first['rtol']:g}" if first["rtol"] else "no tolerance"
         lines.append(f"error up to {figure(first['max_abs'])}, relative {figure(first['max_rel'])} ({tolerance})")
@@ -90,13 +102,13 @@ def explanation(document: Document) -> list[str]:
     return lines
 
 
-def tally(document: Document) -> str:
+def totals(document: DiffReport) -> str:
     return ", ".join(f"{count} {STATUS_WORDS[status]}" for status, count in document["counts"].items() if count)
 
 
-def describe_run(run: Document) -> str:
+def describe_run(run: documents.RunOutline) -> str:
     if not run["records"]:
         return "no records"
-    steps = f"step{'s' * (len(run['steps']) > 1)} {format_ranks(run['steps'], most=4)}"
-    kind = ", statistics only" * run["statistics_only"]
+    steps = f"{'steps' if len(run['steps']) > 1 else 'step'} {format_ranks(run['steps'], most=4)}"
+    kind = ", statistics only" if run["statistics_only"] else ""
     return f"{plural(run['records'], 'record')}, {name_ranks(run['ranks'])}, {steps}{kind}"

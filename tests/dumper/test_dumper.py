@@ -299,9 +299,9 @@ def test_statistics_do_not_depend_on_how_they_are_computed(dtype):
     """The second way is a GPU's, run here on the CPU."""
     source = torch.randn(300_002) * 9
     value = source.to(dtype)[1:]
-    plan, numbers = stats.measure(value, may_read=False)
+    measured = stats.measure(value, may_read=False)
     found = stats.stats_of(value.clone())
-    assert plan.stats(numbers) == found | {"norm": pytest.approx(found["norm"])}
+    assert measured.stats() == found | {"norm": pytest.approx(found["norm"])}
     assert found["norm"] == pytest.approx(value.to(torch.complex128).norm().item())
     assert len({found["hash"], *(stats.stats_of(other.to(dtype))["hash"] for other in (-source[1:], source[:-1]))}) == 3
 

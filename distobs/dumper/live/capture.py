@@ -10,19 +10,19 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from distobs.dumper.core import Dumper
 from distobs.dumper.live.gradient_hook import GradientHook
-from distobs.dumper.live.module_names import Named, matches, named_modules, parameters_of
-from distobs.dumper.live.status import board
+from distobs.dumper.live.module_names import NamedModule, matches, named_modules, parameters_of
+from distobs.dumper.live.status import dumper_slot
+from distobs.dumper.storage.value_copies import unobserved
 from distobs.dumper.values import tensors_in
 from distobs.probe.hooks import hidden_threads, interrupts, model_reading
 from distobs.probe.hooks.patching import opaque
@@ -30,40 +30,59 @@ from distobs.probe.sources.steps import forward
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards, is_compiling
 from distobs.probe.sources.steps.optimizers import optimizers
+from distobs.protocol.control import CaptureRequest
 from distobs.protocol.layout import BY_FORWARD
+from distobs.protocol.slots import CaptureState, CaptureStatus, DumperStatus
 
 MAX_RECORDS = 200_000
 _NAMED_SILENT = 3
+# Of the dumper's variables, only these apply: a filter or a layout meant for the script does not.
 _BOUNDS = [f"{prefix}DUMPER_MAX_{what}" for prefix in ("", "DISTOBS_") for what in ("MEMORY", "DISK")]
 
 
+class _ModuleCall(NamedTuple):
+    outer: Any  # what `forwards.begin` gave, for an outermost call
+    target: NamedModule | None
+
+
 class Capture:
-    def __init__(self, wish: dict[str, Any], folder: Path) -> None:
-        self.state, self.trouble = "waiting", ""
-        self._wish, self._folder, self._pid = wish, folder, os.getpid()
-        self._first_step: int | None = wish["at"]
-        self._steps_done = self._records = self._known_roots = 0
-        self._targets: dict[int, Named] = {}
+    """Owns a dumper and gradient hooks for its steps. The training thread drives it; any thread may finish it."""
+
+    def __init__(self, request: CaptureRequest, folder: Path) -> None:
+        self.state: CaptureState = "waiting"
+        self.trouble = ""
+        self._request = request
+        self._folder = folder
+        self._pid = os.getpid()
+        self._first_step = request["at"]
+        self._steps_done = 0
+        self._records = 0
+        self._known_roots = 0
+        self._targets: dict[int, NamedModule] = {}
         self._silent: dict[str, None] = {}  # chosen, but not called yet
         self._hooks: list[GradientHook] = []
         self._without_graph: set[str] = set()
         self._stepped_parameters: set[int] = set()
         self._dumper: Dumper | None = None
-        self._written: dict[str, Any] = {}
+        self._last_status: DumperStatus | None = None
         self._ending = threading.Lock()
 
-    def status(self) -> dict[str, Any]:
-        written = dumper.status() if (dumper := self._dumper) else self._written
+    def status(self) -> CaptureStatus:
+        dumper = self._dumper
+        written = dumper.status() if dumper else self._last_status
+        stopped = written["stopped"] if written else None
         silent = list(self._silent) if self.state == "done" else []
         return {
-            "name": self._wish["name"],
+            "name": self._request["name"],
             "folder": str(self._folder),
             "state": self.state,
             "first_step": self._first_step,
-            "steps": self._wish["steps"],
-            "steps_done": min(self._steps_done, self._wish["steps"]),
-            **{key: written.get(key, 0) for key in ("dumps", "bytes", "errors")},
-            "trouble": (self.trouble or written.get("stopped") or "")[:300],
+            "steps": self._request["steps"],
+            "steps_done": min(self._steps_done, self._request["steps"]),
+            "dumps": written["dumps"] if written else 0,
+            "bytes": written["bytes"] if written else 0,
+            "errors": written["errors"] if written else 0,
+            "trouble": (self.trouble or stopped or "")[:300],
             "not_called": len(silent),
             "not_called_names": [name[:100] for name in silent[:_NAMED_SILENT]],
         }
@@ -80,26 +99,28 @@ class Capture:
             if step > self._first_step:
                 self.finish("failed", f"step {self._first_step} had already begun")
             return
-        self._dumper = Dumper(environ=_limits())
+        self._dumper = Dumper(environ={name: os.environ[name] for name in _BOUNDS if name in os.environ})
         self._dumper.configure(
             enable=True,
             dir=str(self._folder.parent),
             exp_name=self._folder.name,
             enable_output_console=False,
-            stats_only=self._wish["stats_only"],
+            stats_only=self._request["stats_only"],
         )
-        self._first_step, self.state = step, "capturing"
+        self._first_step = step
+        self.state = "capturing"
         self._choose_modules()
         forward.divert(self)
-        if self._wish["grads"]:
-            vars(optimizers)["begin"] = self._optimizer_begins
+        if self._request["grads"]:
+            optimizers.on_begin = self._optimizer_begins
 
     def _choose_modules(self) -> None:
-        self._known_roots, before = len(forwards.called_modules()), self._targets
+        self._known_roots = len(forwards.called_modules())
+        before = self._targets
         self._targets = {
             id(each.module): each
             for each in named_modules()
-            if not each.compiled and any(matches(pattern, each.name) for pattern in self._wish["modules"])
+            if not each.compiled and any(matches(pattern, each.name) for pattern in self._request["modules"])
         }
         for key, each in self._targets.items():
             if key not in before and type(each.module).forward is not nn.Module.forward:  # a ModuleList is never called
@@ -115,35 +136,38 @@ class Capture:
             self._stepped_parameters.clear()
             self._without_graph.clear()
             # Where a step is a forward pass, its gradients come after its end.
-            extra = clock.mode == BY_FORWARD and bool(self._hooks)
-            if self._steps_done >= self._wish["steps"] + extra:
+            extra = 1 if clock.mode == BY_FORWARD and self._hooks else 0
+            if self._steps_done >= self._request["steps"] + extra:
                 self.finish("done")
 
-    def finish(self, state: str, trouble: str = "") -> None:
+    def finish(self, state: CaptureState, trouble: str = "") -> None:
         """From any thread. The files are written out in the background."""
         if not self._ending.acquire(blocking=False):
             return
         if self.state == "capturing":
             forward.divert(None)
-            vars(optimizers).pop("begin", None)
-        self.state, self.trouble = "writing", trouble
+            optimizers.on_begin = None
+        self.trouble = trouble
+        self.state = "writing"
         clock.after_step.pop(self._step_ended, None)
-        hooks, self._hooks, self._targets = self._hooks, [], {}
-        for hook in hooks:
-            hook.remove()
+        self._targets = {}
+        while self._hooks:
+            self._hooks.pop().remove()
         if os.getpid() == self._pid:
             hidden_threads.start_hidden(self._close, state)
 
-    def _close(self, state: str) -> None:
+    def _close(self, state: CaptureState) -> None:
         try:
             if self._dumper is not None:
                 self._dumper.close()
-                self._written = self._dumper.status()
+                self._last_status = self._dumper.status()
         except Exception as error:
-            state, self.trouble = "failed", f"{type(error).__name__}: {error}"
-        self.state, self._dumper = state, None
+            state = "failed"
+            self.trouble = f"{type(error).__name__}: {error}"
+        self.state = state
+        self._dumper = None
         with contextlib.suppress(Exception):
-            board.refresh()
+            dumper_slot.refresh()
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -157,10 +181,10 @@ class Capture:
 
     @property
     def _is_recording(self) -> bool:
-        return self.state == "capturing" and self._steps_done < self._wish["steps"] and _values_are_real()
+        return self.state == "capturing" and self._steps_done < self._request["steps"] and _values_are_real()
 
     @opaque
-    def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ModuleCall | None:
         outer = None if forwards.nesting.inside else forwards.begin(module, args, kwargs)
         target = None
         with self._guard():
@@ -173,10 +197,10 @@ class Capture:
                     self._silent.pop(target.name, None)
                     for key, value in (*enumerate(args), *kwargs.items()):
                         self._take(target.name, f"inputs.{key}", value)
-        return (outer, target) if outer or target else None
+        return _ModuleCall(outer, target) if outer or target else None
 
     @opaque
-    def end(self, began: tuple[Any, Any], result: Any = None) -> None:
+    def end(self, began: _ModuleCall, result: Any = None) -> None:
         outer, target = began
         with self._guard():
             if target and self._is_recording:
@@ -186,12 +210,13 @@ class Capture:
 
     def _take(self, module: str, role: str, value: Any) -> None:
         # Checkpointing computes the same values again. In its reentrant form, only those get gradients.
-        again, step = torch._C._current_graph_task_id() != -1, clock.steps + 1
+        again = torch._C._current_graph_task_id() != -1
+        step = clock.steps + 1
         for suffix, tensor in tensors_in(value, passively=True):
             name = f"{module}.{role}{suffix}"
             if not again:
-                self._record(name, step, "value", module, partial(_itself, tensor))
-            if not self._wish["grads"] or _compiles_autograd():
+                self._record(name, step, "value", module, tensor)
+            if not self._request["grads"] or _compiles_autograd():
                 continue
             if not torch.is_grad_enabled():
                 self._without_graph.add(name)
@@ -199,45 +224,35 @@ class Capture:
                 self._hooks.append(GradientHook(tensor, partial(self._record, f"grad__{name}", step, "grad", module)))
 
     @opaque
-    def _optimizer_begins(self, optimizer: torch.optim.Optimizer) -> int | None:
-        """Only now are the parameters' gradients accumulated, reduced and clipped."""
+    def _optimizer_begins(self, optimizer: torch.optim.Optimizer) -> None:
+        """Records the parameters' gradients, which are only now accumulated, reduced and clipped."""
         with self._guard():
+            if not self._is_recording:
+                return
             own = set(map(id, model_reading.trained_parameters(optimizer)))
             # Innermost first, so that a parameter is listed under the nearest module that was chosen.
-            for target in reversed(list(self._targets.values())) if self._is_recording else ():
+            for target in reversed(list(self._targets.values())):
                 for name, parameter in parameters_of(target):
-                    key = id(parameter)
-                    if (
-                        key in own
-                        and key not in self._stepped_parameters
-                        and model_reading.gradient(parameter) is not None
-                    ):
-                        self._stepped_parameters.add(key)
-                        gradient = partial(_itself, model_reading.gradient(parameter))
+                    is_new = id(parameter) in own and id(parameter) not in self._stepped_parameters
+                    gradient = model_reading.gradient(parameter) if is_new else None
+                    if gradient is not None:
+                        self._stepped_parameters.add(id(parameter))
                         self._record(f"grad__param__{name}", clock.steps + 1, "param_grad", target.name, gradient)
-        return type(optimizers).begin(optimizers, optimizer)
 
-    def _record(self, name: str, step: int, kind: str, module: str, value: Callable[[], torch.Tensor]) -> None:
+    def _record(
+        self, name: str, step: int, kind: str, module: str, tensor: torch.Tensor, shape: torch.Size | None = None
+    ) -> None:
         with self._guard():
-            if self.state != "capturing" or (dumper := self._dumper) is None or not _values_are_real():
+            dumper = self._dumper
+            if self.state != "capturing" or dumper is None or not _values_are_real():
                 return
             self._records += 1
             if self._records > MAX_RECORDS:
                 self.finish("failed", f"a capture holds at most {MAX_RECORDS:,} tensors of one rank")
                 return
-            # Selective checkpointing replays operations by count, so it must not see ours.
-            hidden = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-            with hidden, torch.no_grad():
-                dumper.record(name, value(), step=step, kind=kind, module=module)
-
-
-def _itself(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
-def _limits() -> dict[str, str]:
-    """Of the dumper's variables, only the bounds apply: a filter or a layout meant for the script does not."""
-    return {name: os.environ[name] for name in _BOUNDS if name in os.environ}
+            with unobserved(), torch.no_grad():
+                value = tensor if shape is None else tensor.reshape(shape)
+                dumper.record(name, value, step=step, kind=kind, module=module)
 
 
 def _values_are_real() -> bool:

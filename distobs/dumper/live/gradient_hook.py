@@ -3,50 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from distobs.probe.hooks.patching import opaque
 
+Receiver = Callable[[torch.Tensor, torch.Size | None], None]  # takes a gradient, and the shape to give it
+
 
 class GradientHook:
-    """Fires once. It holds no tensor, so that it keeps no activation alive."""
+    """Fires once, on the thread of the backward pass. It holds no tensor, so that it keeps no activation alive."""
 
-    def __init__(self, tensor: torch.Tensor, then: Callable[[Callable[[], torch.Tensor]], None]) -> None:
-        self._then: Callable[[Callable[[], torch.Tensor]], None] | None = then
-        self._handles: list[RemovableHandle] = []
-        if tensor.grad_fn is None:
-            self._on_leaf(tensor)
-            return
-        self._on_node(tensor, None)
+    def __init__(self, tensor: torch.Tensor, then: Receiver) -> None:
+        self._then: Receiver | None = then
+        self._handles = [self._register(tensor, None)]
         # An operation in place on a view, such as a ReLU after a Linear, takes the view's node out of the graph.
         base = tensor._base
-        whole = base is not None and base.numel() == tensor.numel() and base.dtype == tensor.dtype
-        if base is not None and base.grad_fn is not None and whole and base.is_contiguous() and tensor.is_contiguous():
-            self._on_node(base, tensor.shape)
+        if tensor.grad_fn is None or base is None or base.grad_fn is None:
+            return
+        whole = base.numel() == tensor.numel() and base.dtype == tensor.dtype
+        if whole and base.is_contiguous() and tensor.is_contiguous():
+            self._handles.append(self._register(base, tensor.shape))
 
-    def _on_leaf(self, tensor: torch.Tensor) -> None:
-        @opaque
-        def hook(gradient: torch.Tensor | None) -> None:
-            self._fire(gradient, None)
-
-        self._handles.append(tensor.register_hook(unserializable_hook(hook)))
-
-    def _on_node(self, tensor: Any, shape: torch.Size | None) -> None:
+    def _register(self, tensor: torch.Tensor, shape: torch.Size | None) -> RemovableHandle:
         place = tensor.output_nr
 
         @opaque
-        def hook(gradients: tuple[torch.Tensor | None, ...]) -> None:
-            self._fire(gradients[place], shape)
+        def on_leaf(gradient: torch.Tensor | None) -> None:
+            then = self._then
+            if gradient is not None and then is not None:
+                self._then = None
+                then(gradient, shape)
 
-        self._handles.append(tensor.grad_fn.register_prehook(hook))
+        @opaque
+        def on_node(gradients: tuple[torch.Tensor | None, ...]) -> None:
+            on_leaf(gradients[place])
 
-    def _fire(self, gradient: torch.Tensor | None, shape: torch.Size | None) -> None:
-        if gradient is not None and (then := self._then) is not None:
-            self._then = None
-            then(lambda: gradient if shape is None else gradient.reshape(shape))
+        if tensor.grad_fn is None:
+            return tensor.register_hook(unserializable_hook(on_leaf))  # type: ignore[no-any-return]
+        return tensor.grad_fn.register_prehook(on_node)
 
     def remove(self) -> None:
         self._then = None

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-from distobs.probe.session import session
 from distobs.probe.shm.live_slot import LiveSlot
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.attachment import attachment
+from distobs.protocol import slots
 
 KEPT_CAPTURES = 10
-Status = Callable[[], dict[str, Any]]
 
 
-class Board:
+class DumperSlot:
+    """Owns the rank's `dumper` slot. The heartbeat's thread refreshes it, and any other may."""
+
     def __init__(self) -> None:
-        self.port: int | None = None  # 0: the script wants the routes, on no port of its own
-        self.own: Callable[[], dict[str, Any] | None] | None = None
-        self.captures: deque[Status] = deque(maxlen=KEPT_CAPTURES)
+        self.port: int | None = None
+        self.own: Callable[[], slots.DumperStatus | None] = lambda: None
+        self.captures: deque[Callable[[], slots.CaptureStatus]] = deque(maxlen=KEPT_CAPTURES)
         self.refresh = LiveSlot(self._publish).refresh
-        session.chores.append(self.refresh)
+        attachment.periodic_tasks.append(self.refresh)
 
     def _publish(self) -> None:
         captures = [status() for status in list(self.captures)]
-        document = {"port": self.port, "own": self.own() if self.own else None, "captures": captures}
-        while not recorder.publish("dumper", document) and captures:
+        document = slots.DumpersReport(port=self.port, own=self.own(), captures=captures)
+        while not recorder.publish(slots.DUMPER, document) and captures:
             del captures[0]
 
 
-board = Board()
+dumper_slot = DumperSlot()

@@ -1,1 +1,1 @@
-"""What SGLang's dumper offers beyond `dump`."""
+"""What SGLang's dumper offers beyond `dump`: console lines, module hooks, parallel ranks and control over HTTP."""

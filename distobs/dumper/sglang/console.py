@@ -46,7 +46,7 @@ def get_truncated_value(value: Any) -> Any:
         return [get_truncated_value(item) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
-    value = local_part(value)[0]
+    value = local_part(value)
     if value.numel() < 200:
         return value
     return value[tuple(slice(5 if length > 50 else None) for length in value.shape)]
@@ -56,7 +56,7 @@ def get_tensor_info(x: object) -> str:
     """One line about a tensor, or about a DTensor's local part. It reads the values, so it waits for the device."""
     if not isinstance(x, torch.Tensor):
         return f"type={type(x)} value={x}"
-    values = local_part(x)[0].detach().flatten()
+    values = local_part(x).detach().flatten()
     numbers = values.abs() if values.is_complex() else values.float()
     low, high, mean = (numbers.min(), numbers.max(), numbers.mean()) if numbers.numel() else (None, None, None)
     with torch._tensor_str.printoptions(precision=10):

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from sys import modules
 from typing import Any
 
 import torch
 
+from distobs.model.dump_format import AXIS_RANKS
 from distobs.probe.hooks import interrupts
 
 CORE_FIELDS = frozenset(
     "input_ids positions position_ids seq_lens req_pool_indices rids cu_seqlens_q cu_seqlens_kv qkv_format".split()
 )
-_RANKS_IN_NAMES = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
 _MEGATRON = "megatron.core.parallel_state"
 
 
@@ -71,7 +70,8 @@ def parallel_meta(older: bool) -> dict[str, Any]:
         attention = _ATTENTION_OLDER if older else _ATTENTION_NEWER
         meta["sglang_parallel_info"] = info | _ask("sglang.srt.layers.dp_attention", attention, "dp_attention_error")
     if older or _MEGATRON in modules:
-        info = meta["megatron_parallel_info"] = _ask(_MEGATRON, _MEGATRON_GETTERS, "megatron_error")
+        info = _ask(_MEGATRON, _MEGATRON_GETTERS, "megatron_error")
+        meta["megatron_parallel_info"] = info
         arguments = None if older else _call("megatron.training.global_vars", "get_args")
         if getattr(arguments, "sequence_parallel", False) and {"tp_rank", "tp_size"} <= info.keys():
             info |= {"sp_rank": info["tp_rank"], "sp_size": info["tp_size"]}
@@ -83,7 +83,7 @@ def parallel_meta(older: bool) -> dict[str, Any]:
 
 def parallel_ranks(meta: dict[str, Any]) -> dict[str, int]:
     known = meta.get("megatron_parallel_info", {}) | meta.get("sglang_parallel_info", {})
-    return {key: known[key] for key in _RANKS_IN_NAMES if key in known}
+    return {key: known[key] for key in AXIS_RANKS if key in known}
 
 
 def recompute_status() -> str:
@@ -92,17 +92,18 @@ def recompute_status() -> str:
     return "recompute" if torch.is_grad_enabled() else "original"
 
 
-def parameter_namer(model: Any) -> Callable[[str], str]:
-    """Each stage of a Megatron pipeline numbers its layers from 0; the names returned count from the first stage."""
-    offset = 0
-    if (_call(_MEGATRON, "get_pipeline_model_parallel_world_size") or 1) > 1:
-        for _ in range(10):
-            model = model if hasattr(model, "config") else getattr(model, "module", model)
-        config = getattr(model, "config", None)
-        offset = _call("megatron.core.transformer.transformer_layer", "get_transformer_layer_offset", config) or 0
-    return lambda name: (
-        re.sub(r"(?<=layers\.)\d+", lambda number: str(int(number[0]) + offset), name) if offset else name
-    )
+def layer_offset(model: Any) -> int:
+    """How many layers come before this stage of a Megatron pipeline, which numbers its own from 0."""
+    if (_call(_MEGATRON, "get_pipeline_model_parallel_world_size") or 1) <= 1:
+        return 0
+    for _ in range(10):
+        model = model if hasattr(model, "config") else getattr(model, "module", model)
+    config = getattr(model, "config", None)
+    return _call("megatron.core.transformer.transformer_layer", "get_transformer_layer_offset", config) or 0
+
+
+def renumbered(path: str, offset: int) -> str:
+    return re.sub(r"(?<=layers\.)\d+", lambda number: str(int(number[0]) + offset), path) if offset else path
 
 
 def parts_of(value: Any, with_batch: bool) -> dict[str, object]:
@@ -117,4 +118,4 @@ def parts_of(value: Any, with_batch: bool) -> dict[str, object]:
         names = ("input_ids", "seq_lens", "positions", "req_pool_indices", "rids")
     elif "PackedSeqParams" in kinds:
         names = ("cu_seqlens_q", "cu_seqlens_kv", "qkv_format")
-    return {name: part for name in names if (part := getattr(value, name, None)) is not None}
+    return {name: getattr(value, name) for name in names if getattr(value, name, None) is not None}

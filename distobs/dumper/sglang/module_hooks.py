@@ -6,24 +6,36 @@ import functools
 import re
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from distobs.dumper.compiled import eagerly
+from distobs.dumper.context import ThreadTags
 from distobs.dumper.sglang import frameworks
+from distobs.model.dump_format import Tags
 from distobs.probe.hooks.patching import opaque, transparent
 
-if TYPE_CHECKING:
-    from distobs.dumper.core import Dumper
+
+class _HookOwner(Protocol):
+    """The part of `Dumper` that the hooks use."""
+
+    _awake: bool
+    _context: ThreadTags
+
+    def _dump(self, name: str, value: object, save: bool, dims: None, dims_grad: None, tags: Tags, module: str) -> None:
+        """Never raises."""
 
 
 class ModuleHooks:
-    def __init__(self, dumper: Dumper, model: torch.nn.Module, everything: bool) -> None:
-        self._dumper, self._everything = dumper, everything
+    """Owns the hooks on one model, which run on whichever thread calls it."""
+
+    def __init__(self, dumper: _HookOwner, model: torch.nn.Module, everything: bool) -> None:
+        self._dumper = dumper
+        self._everything = everything
         self._removed = False
         self._undo: list[Callable[[], None]] = []
-        self._outer_tags: dict[tuple[int, str], Any] = {}
+        self._outer_tags: dict[tuple[int, str], Tags] = {}
         for path, module in model.named_modules():
             if not path:
                 self._wrap_forward(module)
@@ -36,7 +48,8 @@ class ModuleHooks:
             self._undo.pop()()
 
     def _hook(self, path: str, module: torch.nn.Module) -> None:
-        dumper, layer_id = self._dumper, _layer_id(path, module)
+        dumper = self._dumper
+        layer_id = _layer_id(path, module)
 
         @opaque
         def before(_: object, args: Any, kwargs: Any) -> None:
@@ -53,7 +66,9 @@ class ModuleHooks:
 
     def _wrap_forward(self, model: torch.nn.Module) -> None:
         """Not hooks, since servers call the root's `forward` directly."""
-        dumper, original, was_own = self._dumper, model.forward, "forward" in vars(model)
+        dumper = self._dumper
+        original = model.forward
+        was_own = "forward" in vars(model)
 
         @functools.wraps(original)
         @transparent
@@ -86,7 +101,9 @@ class ModuleHooks:
             self._dumper._context.update(outer)
 
     def _dump(self, path: str, place: str, value: object, with_batch: bool) -> None:
-        for key, part in () if self._removed else _parts(value, with_batch).items():
+        if self._removed:
+            return
+        for key, part in _parts(value, with_batch).items():
             name = key or place.rpartition(".")[2]
             if name not in frameworks.CORE_FIELDS:
                 if not self._everything:
@@ -105,9 +122,10 @@ def _parts(value: object, with_batch: bool) -> dict[str, Any]:
 
 
 def _layer_id(path: str, module: torch.nn.Module) -> object:
-    if not (found := re.fullmatch(r"(?:.*\.)?layers\.([0-9]+)", path)):
+    found = re.fullmatch(r"(?:.*\.)?layers\.([0-9]+)", path)
+    if not found:
         return None
-    if (layer_id := getattr(module, "layer_id", None)) is not None:
-        return layer_id
+    if getattr(module, "layer_id", None) is not None:
+        return module.layer_id
     number = getattr(module, "layer_number", None)
     return number - 1 if isinstance(number, int) else int(found[1])

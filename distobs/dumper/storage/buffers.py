@@ -24,22 +24,14 @@ def capacity_for(size: int, pinned: bool) -> int:
 
 
 class Buffer:
+    """Host memory for one value. The caller's thread fills it, and then the writer's reads it."""
+
     pinned = False
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._memory: object
-        if capacity < _MAPPED_FROM:
-            self._memory = memory = ctypes.create_string_buffer(capacity)
-            self.address = ctypes.addressof(memory)
-            return
-        # Mapped, so that giving it up returns it to the system. One call for all pages is cheaper than their faults.
-        populate = getattr(mmap, "MAP_POPULATE", 0) if capacity < _HUGE_FROM else 0
-        self._memory = mapping = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE | populate)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-        if not populate:
-            with contextlib.suppress(OSError, AttributeError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = ctypes.create_string_buffer(capacity) if capacity < _MAPPED_FROM else _mapped(capacity)
+        self.address = ctypes.addressof(self._memory)
 
     def tensor(self, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
         """Its storage is no larger than the value, which is all that `torch.save` then writes."""
@@ -64,7 +56,8 @@ class PinnedBuffer(Buffer):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         with torch.inference_mode(False):
-            self._bytes, self._flag = _pinned(capacity), _pinned(1)
+            self._bytes = _pinned(capacity)
+            self._flag = _pinned(1)
         self.address = self._bytes.data_ptr()
         self._memory = (ctypes.c_char * capacity).from_address(self.address)
         self._arrived = ctypes.c_bool.from_address(self._flag.data_ptr())
@@ -80,6 +73,16 @@ class PinnedBuffer(Buffer):
             time.sleep(_POLL_SECONDS)
 
 
+def _mapped(size: int) -> ctypes.Array[ctypes.c_char]:
+    """Giving up a mapping returns it to the system. One call for all pages is cheaper than their faults."""
+    populate = getattr(mmap, "MAP_POPULATE", 0) if size < _HUGE_FROM else 0
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | populate)
+    if not populate:
+        with contextlib.suppress(OSError, AttributeError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return (ctypes.c_char * size).from_buffer(mapping)
+
+
 def _pinned(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -92,7 +95,8 @@ class Pool:
         self._idle: dict[tuple[int, bool], list[Buffer]] = {}
 
     def take(self, capacity: int, pinned: bool) -> Buffer | None:
-        if not (idle := self._idle.get((capacity, pinned))):
+        idle = self._idle.get((capacity, pinned))
+        if not idle:
             return None
         self.bytes -= capacity
         return idle.pop()

@@ -10,8 +10,9 @@ import os
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 
@@ -20,6 +21,7 @@ from distobs.dumper.failures import Counts
 from distobs.dumper.settings import Setup
 from distobs.dumper.storage.writer import writer
 from distobs.model import dump_format
+from distobs.model.dump_format import FORMAT, VERSION, IndexHeader, IndexLine
 from distobs.model.text import size
 from distobs.probe.identity import Position
 from distobs.probe.log import warn
@@ -38,10 +40,18 @@ class OverQuota(OSError):
     """`max_disk` would be passed."""
 
 
+class _Allowance(NamedTuple):
+    bytes: float
+    refusal: OSError  # for a write of more
+
+
 class Folder:
+    """Owns the run's name, and the reason why writing has stopped. Any thread may read those."""
+
     def __init__(self, setup: Setup, position: Position) -> None:
         config = setup.config
-        self.position, self.quota = position, config.max_disk
+        self.position = position
+        self.quota = config.max_disk
         self.stopped: str | None = None
         self._older = setup.older
         self._root = Path(os.path.abspath(os.path.expanduser(config.dir)))
@@ -57,7 +67,8 @@ class Folder:
     @property
     def path(self) -> Path:
         """Waits for the name."""
-        self._path = self._path or self._root / f"{'sglang_dump_' if self._older else ''}{self.name()}"
+        prefix = "sglang_dump_" if self._older else ""
+        self._path = self._path or self._root / f"{prefix}{self.name()}"
         return self._path
 
     def save(self, name: str, content: object) -> int:
@@ -65,7 +76,7 @@ class Folder:
         partial = self.path / f".distobs-rank{self.position.rank}-{os.getpid()}.partial"
         try:
             with open(partial, "wb") as file:
-                sink = _Sink(file, *self._allowance())
+                sink = _Sink(file, self._allowance())
                 torch.save(content, cast(IO[bytes], sink))
                 if sink.error:
                     raise sink.error
@@ -77,21 +88,23 @@ class Folder:
         _used[self.path] += sink.bytes
         return sink.bytes
 
-    def note(self, entry: dict[str, Any]) -> int:
+    def note(self, entry: IndexLine) -> int:
         """Appends to the index. It is opened each time, so a fork or a deleted folder leaves nothing stale."""
         self._prepare()
-        rank, line = self.position.rank, _line(entry | {"layout": "older"} if self._older else entry)
-        allowed, error = self._allowance()
+        rank = self.position.rank
+        line = _line(entry | {"layout": "older"} if self._older else entry)
+        allowance = self._allowance()
         with open(self.path / dump_format.index_name(rank, os.getpid()), "ab+") as index:
-            if not (end := index.tell()):
-                header = {"format": dump_format.FORMAT, "version": dump_format.VERSION, "rank": rank}
-                line = _line(header | {"world_size": self.position.world_size}) + line
+            end = index.tell()
+            if not end:
+                header = IndexHeader(format=FORMAT, version=VERSION, rank=rank, world_size=self.position.world_size)
+                line = _line(header) + line
             elif os.pread(index.fileno(), 1, end - 1) != b"\n":
                 line = b"\n" + line
-            if len(line) > allowed and not entry["file"]:  # a file that is in place gets its line
+            if len(line) > allowance.bytes and not entry["file"]:  # a file that is in place gets its line
                 if not end:
                     os.unlink(index.name)
-                raise error
+                raise allowance.refusal
             index.write(line)
         _used[self.path] += len(line)
         return len(line)
@@ -107,59 +120,67 @@ class Folder:
                 advice = "Set cleanup_previous, or choose another name"
                 warn(f"dumper {self.path}", f"{self.path} holds an earlier run, which this one mixes with. {advice}.")
 
-    def _allowance(self) -> tuple[float, OSError]:
+    def _allowance(self) -> _Allowance:
         disk = os.statvfs(self.path)
-        total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-        on_disk = free - min(KEEP_FREE_BYTES, total // 100) if total else math.inf  # some mounts tell no size
-        if (in_quota := self.quota - _used[self.path]) < on_disk:
-            return in_quota, OverQuota()
-        return on_disk, OSError(errno.ENOSPC, "")
+        keep_free = min(KEEP_FREE_BYTES, disk.f_blocks * disk.f_frsize // 100)
+        on_disk = disk.f_bavail * disk.f_frsize - keep_free
+        in_quota = self.quota - _used[self.path]
+        if in_quota < on_disk or not disk.f_blocks * disk.f_frsize:  # some mounts tell no size
+            return _Allowance(in_quota, OverQuota())
+        return _Allowance(on_disk, OSError(errno.ENOSPC, ""))
 
     def stop(self, error: OSError, counts: Counts) -> None:
         if isinstance(error, OverQuota):
-            reason, self.stopped = "quota", f"the quota of {size(self.quota)} (max_disk) is used up"
+            reason = "quota"
+            self.stopped = f"the quota of {size(self.quota)} (max_disk) is used up"
         elif error.errno in (errno.ENOSPC, errno.EDQUOT):
-            reason, self.stopped = "disk_full", "the disk is full"
+            reason = "disk_full"
+            self.stopped = "the disk is full"
         else:
-            reason, self.stopped = "write", f"it cannot be written ({error.strerror or error})"
+            reason = "write"
+            self.stopped = f"it cannot be written ({error.strerror or error})"
         counts.fail(reason, f"dumping to {self.path} has stopped: {self.stopped}", f"{self.path} {self.quota}")
 
     def clean(self) -> None:
         """Deletes earlier dumps from this folder alone. There is no barrier, so a peer's new files must be spared."""
         if not self.path.is_dir():
             return
-        rank, began = self.position.rank, self._job_began()
+        began = self._job_began()
         for entry in list(os.scandir(self.path)):
             if found := _OURS.fullmatch(entry.name):
                 owner = int(found[found.lastindex or 0])
+                of_a_peer = owner != self.position.rank and owner < self.position.world_size
                 with contextlib.suppress(FileNotFoundError):
-                    if owner == rank or owner >= self.position.world_size or entry.stat().st_mtime < began:
+                    if not of_a_peer or entry.stat().st_mtime < began:
                         os.unlink(entry.path)
         _used[self.path] = 0
 
     def _job_began(self) -> float:
         """By the file system's clock. No rank of a process group dumps before all of its processes exist."""
-        if not naming.process.has_group or (age := naming.age_seconds()) is None:
+        age = naming.age_seconds() if naming.process.has_group else None
+        if age is None:
             return -math.inf
         with tempfile.TemporaryFile(dir=self.path) as probe:
             return os.fstat(probe.fileno()).st_mtime - age
 
 
 class _Sink:
-    """Keeps a failure for later, because torch's archive writer would turn it into one without a cause."""
+    """Counts what `torch.save` writes. It keeps a failure for later, since torch would hide the cause."""
 
-    def __init__(self, file: IO[bytes], allowed: float, refusal: OSError) -> None:
+    def __init__(self, file: IO[bytes], allowance: _Allowance) -> None:
         self.bytes = 0
         self.error: OSError | None = None
-        self._file, self._allowed, self._refusal = file, allowed, refusal
+        self._file = file
+        self._allowance = allowance
 
     def write(self, data: Any) -> int:
         view = memoryview(data)
         self.bytes += view.nbytes
-        if self.bytes > self._allowed:
-            self.error = self.error or self._refusal
+        if self.error or self.bytes > self._allowance.bytes:
+            self.error = self.error or self._allowance.refusal
+            return view.nbytes
         try:
-            for start in range(0, 0 if self.error else view.nbytes, _PIECE_BYTES):
+            for start in range(0, view.nbytes, _PIECE_BYTES):
                 self._file.write(view[start : start + _PIECE_BYTES])
                 writer.progress += 1
         except OSError as error:
@@ -170,7 +191,7 @@ class _Sink:
         """Closing the file does."""
 
 
-def _line(entry: dict[str, Any]) -> bytes:
+def _line(entry: Mapping[str, object]) -> bytes:
     try:
         return json.dumps(entry, separators=(",", ":"), allow_nan=False).encode() + b"\n"
     except ValueError:  # a tag that is NaN or infinite

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import threading
 import time
 from typing import Any, TextIO
 
@@ -17,22 +15,14 @@ from distobs.dumper.settings import Setup
 from distobs.dumper.sglang import console, frameworks
 from distobs.dumper.storage import value_copies
 from distobs.dumper.storage.folder import Folder
-from distobs.dumper.storage.records import Call, Record
+from distobs.dumper.storage.records import DumpCall, PendingRecord
+from distobs.dumper.storage.shards import place_of
 from distobs.dumper.storage.writer import writer
-from distobs.probe.hooks import interrupts
-
-_lock = threading.RLock()
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
 
 
 class Recording:
+    """Owns one dumper's count of records, its totals and its folder. Any thread that dumps uses it."""
+
     def __init__(self) -> None:
         self.index = 0
         self.counts = Counts()
@@ -43,45 +33,53 @@ class Recording:
         self._parallel_key: object = None
 
     def folder_for(self, setup: Setup) -> Folder:
-        position, folder = process.position(), self.folder
+        position = process.position()
+        folder = self.folder
         if folder is None or folder.position is not position:
-            folder = self.folder = Folder(setup, position)
+            folder = Folder(setup, position)
+            self.folder = folder
         return folder
 
-    def add(self, setup: Setup, call: Call, value: object) -> None:
+    def add(self, setup: Setup, call: DumpCall, value: object) -> None:
         """Never raises."""
         try:
             self._add(setup, call, value)
         except Exception as error:
             self.counts.fail_with("capture", f"cannot dump {call.name!r}", error)
 
-    def _add(self, setup: Setup, call: Call, value: object) -> None:
-        config, folder, captured, stream = setup.config, self.folder_for(setup), self.captured, sys.stdout
-        with _lock:
-            index = self.index = self.index + 1
+    def _add(self, setup: Setup, call: DumpCall, value: object) -> None:
+        config = setup.config
+        folder = self.folder_for(setup)
+        captured = self.captured
+        with writer.lock:  # a lock of our own would have to be renewed after a fork too
+            self.index += 1
+            index = self.index
         # Asked again at each step, since a script may dump before its framework is set up.
-        if (key := (call.step, folder)) != self._parallel_key:
-            self._parallel, self._parallel_key = frameworks.parallel_meta(setup.older), key
+        if self._parallel_key != (call.step, folder):
+            self._parallel = frameworks.parallel_meta(setup.older)
+            self._parallel_key = (call.step, folder)
         if worker := get_worker_info():  # all of a loader's workers have the same rank and count alike
             call.tags = call.tags | {"loader_worker": worker.id}
-        record = Record(call, value, index, setup, folder, self._parallel, self.counts, time.time(), stream)
+        record = PendingRecord(call, index, setup, folder, self._parallel, self.counts, time.time(), sys.stdout)
+        record.describe(value)
         if call.save and captured is not None:
-            copied, shard = value_copies.cloned(value)
-            captured[call.name] = {"value": record.dress(copied), "meta": record.meta(shard)}
+            with value_copies.unobserved():
+                copied = record.dress(value_copies.cloned(value))
+                captured[call.name] = {"value": copied, "meta": record.meta(place_of(value))}
         to_disk = call.save and config.enable_output_file and captured is None
         if to_disk and folder.stopped:
             self.counts.drop()
         elif to_disk or config.enable_output_console:
             if to_disk and config.cleanup_previous and not worker:
                 self._clean_once(setup, folder)
-            snapshot = value_copies.take(value, config.max_memory, config.stats_only)
-            writer.submit(functools.partial(record.write, snapshot, to_disk), snapshot.room)
-            if config.sync or (config.enable_output_console and _is_read_at_once(stream)):
+            copy = value_copies.take(value, config.max_memory, config.stats_only)
+            writer.submit(functools.partial(record.write, copy, to_disk), copy.reservation)
+            if config.sync or (config.enable_output_console and _is_read_at_once(record.stream)):
                 writer.flush()
 
     def _clean_once(self, setup: Setup, folder: Folder) -> None:
-        config = setup.config
-        if (place := (setup.older, config.dir, config.partial_name, config.exp_name)) not in self.cleaned:
+        place = (setup.older, setup.config.dir, setup.config.partial_name, setup.config.exp_name)
+        if place not in self.cleaned:
             self.cleaned.add(place)
             writer.submit(functools.partial(self._clean, folder))
 

@@ -7,16 +7,18 @@ import copy
 import ctypes
 import pickle
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from distobs.dumper import stats
 from distobs.dumper.storage.buffers import Buffer, capacity_for
-from distobs.dumper.storage.shards import local_part
-from distobs.dumper.storage.writer import Room, writer
+from distobs.dumper.storage.shards import local_part, place_of
+from distobs.dumper.storage.writer import Reservation, writer
 from distobs.dumper.values import ATOMS
+from distobs.model.dump_format import ShardPlace
 from distobs.probe.hooks import interrupts
 
 # Every torch operation lets go of the GIL, and getting it back from a busy writer takes longer than a small copy.
@@ -39,93 +41,94 @@ def _ordinary_keys() -> frozenset[int]:
 _ORDINARY = _ordinary_keys()
 
 
-class Snapshot:
-    """`value` and `stats` are for the writer's thread, while it holds the room."""
+@dataclass(slots=True)
+class ValueCopy:
+    """`value` and `measured` are for the writer's thread, until it releases the reservation."""
 
-    __slots__ = ("room", "shard", "stats", "value")
+    reservation: Reservation
+    value: Callable[[], Any]
+    shard: ShardPlace | None = None
+    measured: stats.Measured | None = None  # set where only the statistics left the device
 
-    def __init__(self, room: Room, value: Callable[[], Any], shard: dict[str, Any] | None = None) -> None:
-        self.room, self.value, self.shard = room, value, shard
-        self.stats: Callable[[], dict[str, Any]] | None = None  # set where only they left the device
+
+class _OnHost(NamedTuple):
+    reservation: Reservation
+    tensors: list[torch.Tensor]
 
 
-def take(value: object, limit: int, stats_only: bool) -> Snapshot:
+def take(value: object, limit: int, stats_only: bool) -> ValueCopy:
     if not isinstance(value, torch.Tensor):
         if type(value) in ATOMS or stats_only:
             kept = value if type(value) in ATOMS else None
-            return Snapshot(writer.reserve((), len(kept) if isinstance(kept, str) else 0, limit), lambda: kept)
-        with _unobserved():
+            return ValueCopy(writer.reserve((), len(kept) if isinstance(kept, str) else 0, limit), lambda: kept)
+        with unobserved():
             return _of_object(value, limit)
-    if _dispatch_keys(value).raw_repr() in _ORDINARY and value.is_contiguous():
-        size, storage = value.nbytes, value.untyped_storage()
+    if _dispatch_keys(value).raw_repr() in _ORDINARY and value.is_contiguous():  # the hot path
+        size = value.nbytes
+        storage = value.untyped_storage()
         if 0 < size <= _HOLD_GIL_UP_TO and (at := value.data_ptr()) + size <= storage.data_ptr() + storage.nbytes():
-            room = writer.reserve(((capacity_for(size, False), False),), 0, limit)
-            buffer, dtype, shape = room.buffers[0], value.dtype, value.shape
+            reservation = writer.reserve(((capacity_for(size, False), False),), 0, limit)
+            buffer = reservation.buffers[0]
             _copy_holding_gil(buffer.address, at, size)
-            return Snapshot(room, lambda: buffer.tensor(dtype, shape))
-    with _unobserved():
+            dtype = value.dtype
+            shape = value.shape
+            return ValueCopy(reservation, lambda: buffer.tensor(dtype, shape))
+    with unobserved():
         return _of_tensor(value, limit, stats_only)
 
 
-def cloned(value: object) -> tuple[Any, dict[str, Any] | None]:
-    """A copy that stays on its device, and its place if it is a shard."""
-    with _unobserved():
-        if isinstance(value, torch.Tensor):
-            local, shard = _readable(value)
-            return local.clone(), shard
-        try:
-            inside = _Survey(value).tensors
-        except Exception as error:  # what cannot be saved may still be copied
-            interrupts.pass_on(error)
-            inside = {}
-        return copy.deepcopy(value, {key: _readable(tensor)[0].clone() for key, tensor in inside.items()}), None
+def cloned(value: object) -> object:
+    """A copy that stays on its device."""
+    if isinstance(value, torch.Tensor):
+        return _readable(value).clone()
+    inside = {}
+    with interrupts.suppress(Exception):  # what cannot be saved may still be copied
+        inside = _TensorFinder(value).tensors
+    return copy.deepcopy(value, {key: _readable(tensor).clone() for key, tensor in inside.items()})
 
 
-def _unobserved() -> contextlib.AbstractContextManager[object]:
-    """Selective checkpointing and counters of operations must not see the dumper's."""
+def unobserved() -> contextlib.AbstractContextManager[object]:
+    """Hides our operations from dispatch modes: selective checkpointing replays operations by count."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
-def _readable(tensor: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any] | None]:
-    local, shard = local_part(tensor)
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    local = local_part(tensor)
     if torch._C._functorch.is_functorch_wrapped_tensor(local) or isinstance(local, torch._subclasses.FakeTensor):
         raise ValueError("it has no values of its own while it is being traced or transformed")
     if local.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError("a CUDA graph is being captured")
     if not stats.is_dense(local):
-        return local.detach(), shard
+        return local.detach()
     if local.numel() and not local.untyped_storage().nbytes() and not local._is_zerotensor():
         raise ValueError("its memory has been freed, as FSDP does with gathered parameters")
-    return local.detach().as_subclass(torch.Tensor), shard
+    return local.detach().as_subclass(torch.Tensor)
 
 
-def _of_tensor(tensor: torch.Tensor, limit: int, stats_only: bool) -> Snapshot:
-    local, shard = _readable(tensor)
+def _of_tensor(tensor: torch.Tensor, limit: int, stats_only: bool) -> ValueCopy:
+    shard = place_of(tensor)
+    local = _readable(tensor)
     if stats_only and local.is_cuda and stats.is_dense(local):
-        plan, numbers = stats.measure(local)
-        room, (on_host,) = _to_host([numbers], 0, limit)
-        snapshot = Snapshot(room, lambda: None, shard)
-        snapshot.stats = lambda: plan.stats(on_host)
-        return snapshot
-    room, (copied,) = _to_host([local], 0, limit)
-    return Snapshot(room, lambda: copied, shard)
+        measured = stats.measure(local, may_read=False)
+        reservation, (numbers,) = _to_host([measured.numbers], 0, limit)
+        return ValueCopy(reservation, lambda: None, shard, measured._replace(numbers=numbers))
+    reservation, (copied,) = _to_host([local], 0, limit)
+    return ValueCopy(reservation, lambda: copied, shard)
 
 
-def _of_object(value: object, limit: int) -> Snapshot:
-    survey = _Survey(value)
-    room, copies = _to_host([_readable(tensor)[0] for tensor in survey.tensors.values()], survey.bytes, limit)
+def _of_object(value: object, limit: int) -> ValueCopy:
+    found = _TensorFinder(value)
+    reservation, copies = _to_host([_readable(tensor) for tensor in found.tensors.values()], found.bytes, limit)
     try:
-        copied = copy.deepcopy(
-            value, dict(zip(survey.tensors, map(_like, survey.tensors.values(), copies), strict=True))
-        )
+        memo = {
+            key: dressed(on_host, original.requires_grad, isinstance(original, torch.nn.Parameter))
+            for (key, original), on_host in zip(found.tensors.items(), copies, strict=True)
+        }
+        copied = copy.deepcopy(value, memo)
     except BaseException:
-        writer.cancel(room)
+        writer.cancel(reservation)
         raise
-    return Snapshot(room, lambda: copied)
-
-
-def _like(original: torch.Tensor, copied: torch.Tensor) -> torch.Tensor:
-    return dressed(copied, original.requires_grad, isinstance(original, torch.nn.Parameter))
+    return ValueCopy(reservation, lambda: copied)
 
 
 def dressed(copied: torch.Tensor, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
@@ -136,7 +139,7 @@ def dressed(copied: torch.Tensor, requires_grad: bool, is_parameter: bool) -> to
         return torch.nn.Parameter(copied, requires_grad) if is_parameter else copied.detach().requires_grad_()
 
 
-def _to_host(tensors: list[torch.Tensor], other_bytes: int, limit: int) -> tuple[Room, list[torch.Tensor]]:
+def _to_host(tensors: list[torch.Tensor], other_bytes: int, limit: int) -> _OnHost:
     buffered = [stats.is_dense(tensor) and tensor.numel() > 0 for tensor in tensors]
     needs = []
     for tensor, has_buffer in zip(tensors, buffered, strict=True):
@@ -144,14 +147,13 @@ def _to_host(tensors: list[torch.Tensor], other_bytes: int, limit: int) -> tuple
             needs.append((capacity_for(tensor.nbytes, tensor.is_cuda), tensor.is_cuda))
         elif not tensor.is_meta:
             other_bytes += (tensor._values() if tensor.is_sparse else tensor).numel() * tensor.element_size()
-    room = writer.reserve(needs, other_bytes, limit)
+    reservation = writer.reserve(needs, other_bytes, limit)
     try:
-        buffers = iter(room.buffers)
-        return room, [
-            _copy(tensor, next(buffers) if has else None) for tensor, has in zip(tensors, buffered, strict=True)
-        ]
+        buffers = iter(reservation.buffers)
+        copies = [_copy(tensor, next(buffers) if has else None) for tensor, has in zip(tensors, buffered, strict=True)]
+        return _OnHost(reservation, copies)
     except BaseException:
-        writer.cancel(room)
+        writer.cancel(reservation)
         raise
 
 
@@ -163,21 +165,22 @@ def _copy(tensor: torch.Tensor, buffer: Buffer | None) -> torch.Tensor:
         return buffer.tensor(tensor.dtype, tensor.shape)
 
 
-class _Scale:
+class _ByteCounter:
     bytes = 0
 
     def write(self, data: Any) -> None:
         self.bytes += memoryview(data).nbytes
 
 
-class _Survey(pickle.Pickler):
+class _TensorFinder(pickle.Pickler):
     """Finds an object's tensors and the size of the rest, and fails now if it cannot be saved later."""
 
     def __init__(self, value: object) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
-        super().__init__(scale := _Scale(), pickle.HIGHEST_PROTOCOL)
+        counter = _ByteCounter()
+        super().__init__(counter, pickle.HIGHEST_PROTOCOL)
         self.dump(value)
-        self.bytes = scale.bytes
+        self.bytes = counter.bytes
 
     def persistent_id(self, item: object) -> int | None:
         if not isinstance(item, torch.Tensor):

@@ -9,14 +9,15 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from time import monotonic
 
+from distobs.dumper import metrics
 from distobs.dumper.storage.buffers import Buffer, PinnedBuffer, Pool
 from distobs.model.text import plural
 from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.hooks.keep_alive import keep_forever
 from distobs.probe.log import warn
-from distobs.probe.shm.metrics import record_metric
 
 MAX_QUEUED = 10_000
 RECORD_BYTES = 1024  # what a record weighs without its value
@@ -27,32 +28,35 @@ FORK_PATIENCE_SECONDS = 10.0
 Work = Callable[[], object]
 
 
-class Room:
+@dataclass(slots=True)
+class Reservation:
     """A record's share of the memory, from before its value is copied until it is written."""
 
-    __slots__ = ("buffers", "bytes", "limit")
-
-    def __init__(self, size: int, limit: int) -> None:
-        self.bytes, self.limit = size, limit
-        self.buffers: list[Buffer] = []
+    bytes: int
+    limit: int
+    buffers: list[Buffer]
 
 
 class Writer:
+    """Owns the queue, the buffers and the thread that writes. Any thread may reserve, submit and flush."""
+
     def __init__(self) -> None:
         self._begin()
 
     def _begin(self) -> None:
-        self.queued = self.queued_bytes = 0
+        self.queued = 0
+        self.queued_bytes = 0
         self.progress = 0  # changes while anything is being written
         self.pool = Pool()
-        self._lock = threading.RLock()
-        self._freed = threading.Condition(self._lock)
-        self._jobs: queue.SimpleQueue[tuple[Work, Room | None]] = queue.SimpleQueue()
+        self.lock = threading.RLock()
+        self._freed = threading.Condition(self.lock)
+        self._jobs: queue.SimpleQueue[tuple[Work, Reservation | None]] = queue.SimpleQueue()
         self._thread: int | None = None
         self._bell = hidden_threads.Bell(IDLE_SECONDS)
         self._exiting = False
         # A fork passes the turnstile first, so that a long queue cannot keep it from `_working`.
-        self._turnstile, self._working = threading.RLock(), threading.RLock()
+        self._turnstile = threading.RLock()
+        self._working = threading.RLock()
         self._held_for_fork = threading.local()
 
     def before_fork(self) -> None:
@@ -69,65 +73,65 @@ class Writer:
         keep_forever((self.pool, self._jobs))
         self._begin()
 
-    def reserve(self, needs: Sequence[tuple[int, bool]], other_bytes: int, limit: int) -> Room:
-        """Waits for room for buffers of these capacities, pinned or not. A record above the limit goes alone."""
-        room = Room(RECORD_BYTES + other_bytes, limit)
+    def reserve(self, needs: Sequence[tuple[int, bool]], other_bytes: int, limit: int) -> Reservation:
+        """Waits until buffers of these capacities, pinned or not, fit. A record above the limit goes alone."""
+        reserved = Reservation(RECORD_BYTES + other_bytes, limit, [])
         for capacity, _ in needs:
-            room.bytes += capacity
-        with self._lock:
-            if not self._has_room(room):
-                self._wait_for(room)
+            reserved.bytes += capacity
+        with self.lock:
+            if not self._fits(reserved):
+                self._wait_for(reserved)
             self.queued += 1
-            self.queued_bytes += room.bytes
+            self.queued_bytes += reserved.bytes
             reused = [self.pool.take(capacity, pinned) for capacity, pinned in needs]
             if self.queued_bytes + self.pool.bytes > limit:
                 self.pool.shrink(limit - self.queued_bytes, pinned_too=bool(needs))
         try:
             for buffer, (capacity, pinned) in zip(reused, needs, strict=True):
-                room.buffers.append(buffer or (PinnedBuffer if pinned else Buffer)(capacity))
+                reserved.buffers.append(buffer or (PinnedBuffer if pinned else Buffer)(capacity))
         except BaseException:
-            self.cancel(room)
+            self.cancel(reserved)
             raise
         if self.queued % 16 == 2:  # the writer keeps it exact, but may be stuck
-            record_metric("dumper_queue_depth", self.queued)
-        return room
+            metrics.QUEUE_DEPTH.set(self.queued)
+        return reserved
 
-    def _has_room(self, room: Room) -> bool:
-        return not self.queued or (self.queued < MAX_QUEUED and self.queued_bytes + room.bytes <= room.limit)
+    def _fits(self, reserved: Reservation) -> bool:
+        return not self.queued or (self.queued < MAX_QUEUED and self.queued_bytes + reserved.bytes <= reserved.limit)
 
-    def _wait_for(self, room: Room) -> None:
-        record_metric("dumper_queue_depth", self.queued)
-        while not self._has_room(room) and threading.get_ident() != self._thread:
+    def _wait_for(self, reserved: Reservation) -> None:
+        metrics.QUEUE_DEPTH.set(self.queued)
+        while not self._fits(reserved) and threading.get_ident() != self._thread:
             began = monotonic()
             self._freed.wait(1.0)
-            record_metric("dumper_wait_seconds_total", monotonic() - began)
+            metrics.WAITED.add(monotonic() - began)
 
-    def cancel(self, room: Room) -> None:
-        room.buffers.clear()  # not for reuse: a copy into them may be under way
-        self._release(room)
+    def cancel(self, reserved: Reservation) -> None:
+        reserved.buffers.clear()  # not for reuse: a copy into them may be under way
+        self._release(reserved)
 
-    def _release(self, room: Room) -> None:
-        with self._lock:
+    def _release(self, reserved: Reservation) -> None:
+        with self.lock:
             self.queued -= 1
-            self.queued_bytes -= room.bytes
-            while room.buffers:
-                self.pool.give(room.buffers.pop())
-            if self.queued_bytes + self.pool.bytes > room.limit:
-                self.pool.shrink(room.limit - self.queued_bytes, pinned_too=False)
-            record_metric("dumper_queue_depth", self.queued)
+            self.queued_bytes -= reserved.bytes
+            while reserved.buffers:
+                self.pool.give(reserved.buffers.pop())
+            if self.queued_bytes + self.pool.bytes > reserved.limit:
+                self.pool.shrink(reserved.limit - self.queued_bytes, pinned_too=False)
+            metrics.QUEUE_DEPTH.set(self.queued)
             self._freed.notify_all()
 
-    def submit(self, work: Work, room: Room | None = None) -> None:
+    def submit(self, work: Work, reserved: Reservation | None = None) -> None:
         if self._thread is None and not self._start():
-            self._do(work, room)
+            self._do(work, reserved)
             return
-        self._jobs.put((work, room))
+        self._jobs.put((work, reserved))
         self._bell.ring()
         if self._exiting:
             self.finish()
 
     def _start(self) -> bool:
-        with self._lock, interrupts.suppress(RuntimeError):  # no more threads, or none while the interpreter ends
+        with self.lock, interrupts.suppress(RuntimeError):  # no more threads, or none while the interpreter ends
             if self._thread is None:
                 self._thread = hidden_threads.repeat_hidden(self._bell.wait, self._serve)
                 # A forked multiprocessing child runs these finalizers, but no atexit handlers.
@@ -139,15 +143,16 @@ class Writer:
             while True:
                 self._do(*self._jobs.get_nowait())
         if not called:
-            with self._lock:
+            with self.lock:
                 self.pool.shrink(0, pinned_too=False)
         hidden_threads.unlist()
         return True
 
-    def _do(self, work: Work, room: Room | None) -> None:
+    def _do(self, work: Work, reserved: Reservation | None) -> None:
         try:
-            for buffer in room.buffers if room else ():
-                buffer.wait()
+            if reserved:
+                for buffer in reserved.buffers:
+                    buffer.wait()
             with self._turnstile:
                 pass
             with self._working:
@@ -158,8 +163,8 @@ class Writer:
             warn("dumper writer", f"the dumper's writer met {type(error).__name__}: {error}. Training goes on.")
         finally:
             self.progress += 1
-            if room:
-                self._release(room)
+            if reserved:
+                self._release(reserved)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Waits for everything submitted so far. False if the time ran out."""
@@ -181,7 +186,10 @@ class Writer:
                 lost = plural(self.queued, "record")
                 warn("dumper exit", f"gave up on {lost}: nothing was written for {EXIT_PATIENCE_SECONDS:.0f} s.")
                 keep_forever(self._jobs)
-                self._jobs, self._thread, self.queued, self.queued_bytes = queue.SimpleQueue(), None, 0, 0
+                self._jobs = queue.SimpleQueue()
+                self._thread = None
+                self.queued = 0
+                self.queued_bytes = 0
                 return
 
 
