@@ -46,6 +46,7 @@ _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long": "
 _DTYPES |= {"short": "int16", "char": "int8", "byte": "uint8"}
 _TRANSFER = re.compile(r"(send|recv)(?: ([0-9]{1,9}) ?(?:->|<-) ?([0-9]{1,9}))?")
 _SIGNATURE_KEYS = ("profiling_name", "input_sizes", "input_dtypes", "output_sizes", "output_dtypes")
+_NEED_SORTING = ("send", "recv", "coalesced")  # a group without these has one entry for each number
 _encode = msgpack.Encoder().encode
 
 
@@ -182,7 +183,7 @@ def checksums(entries: list[RecorderEntry]) -> bytes:
 
 def created(entry: RecorderEntry) -> float:
     """Seconds on the rank's clock; 0 if not recorded."""
-    return float((entry.get("time_created_ns") or 0) / 1e9 or (entry.get("time_created_us") or 0) / 1e6)
+    return (entry.get("time_created_ns") or 0) / 1e9 or (entry.get("time_created_us") or 0) / 1e6
 
 
 def timeout(entry: RecorderEntry) -> float:
@@ -315,13 +316,15 @@ class EntryRing:
         self.default_group: str | None = None
         self.on_host = False
         self.unusable = 0  # entries without a group name or a peer
+        self.sites: dict[RecordedSite, int] = {}  # those met so far, numbered
         self._closers: dict[int, int] = {}  # a batch's members have no state: its closing entry has
         self._accompanied: set[int] = set()  # transfers that share their number, and so are in a batch
-        self._sites: dict[tuple[object, ...], RecordedSite] = {}
+        self._site_numbers: dict[tuple[object, ...], int] = {}
         if not entries:
             return
         first = entries[0]
         self._titles = self._column("profiling_name") if "profiling_name" in first else [""] * len(entries)
+        self._special = {title for title in set(self._titles) if parse_name(title).op in _NEED_SORTING}
         self._numbers = self._column("collective_seq_id" if "collective_seq_id" in first else "seq_id")
         if "process_group" in first:
             names = self._column("process_group")
@@ -345,8 +348,8 @@ class EntryRing:
 
     def _sort(self, places: list[int]) -> RingGroup:
         seqs = [self._numbers[place] for place in places]
-        ops = {parse_name(title).op for title in set(map(self._titles.__getitem__, places))}
-        if ops.isdisjoint(("send", "recv", "coalesced")) and all(map(lt, seqs, seqs[1:])):
+        plain = not self._special or self._special.isdisjoint(map(self._titles.__getitem__, places))
+        if plain and all(map(lt, seqs, seqs[1:])):
             return RingGroup(places, seqs)
         group = RingGroup()
         last = (0, 0)  # the counters of the entry before: collectives, and transfers
@@ -388,25 +391,26 @@ class EntryRing:
         """The entry that says how far this one has got."""
         if place in self._closers:
             return self.entries[self._closers[place]]
-        return {"state": "completed"} if self._lacks_closer(place) else self.entries[place]
-
-    def _lacks_closer(self, place: int) -> bool:
-        """Whether its batch was captured in a graph, or has completed and was left out of a dump of active entries."""
         entry = self.entries[place]
-        if not entry.get("is_p2p") or entry.get("state") != "scheduled":
-            return False
-        frames = entry.get("frames") or ()
-        return place in self._accompanied or any(frame["name"] == "batch_isend_irecv" for frame in frames)
+        if entry.get("is_p2p") and entry.get("state") == "scheduled":
+            frames = entry.get("frames") or ()
+            if place in self._accompanied or any(frame["name"] == "batch_isend_irecv" for frame in frames):
+                # Its batch was captured in a graph, or has completed and was left out of a dump of active entries.
+                return {"state": "completed"}
+        return entry
 
-    def site(self, place: int) -> RecordedSite:
+    def site_number(self, place: int, state: RecorderEntry) -> int:
+        """Adds the entry's call site to `sites`, if it is new. `state` is what `self.state` gives for it."""
         entry = self.entries[place]
-        op = name_of(entry).op
+        op = parse_name(self._titles[place]).op
         frames = entry.get("frames") or ()
-        batched = self.state(place) is not entry
+        batched = state is not entry
         key = (op, batched, *map(id, frames))  # torch's pickles share their frames between entries
-        if key not in self._sites:
-            self._sites[key] = _call_site(frames, op, batched)
-        return self._sites[key]
+        number = self._site_numbers.get(key)
+        if number is None:
+            number = self.sites.setdefault(_call_site(frames, op, batched), len(self.sites))
+            self._site_numbers[key] = number
+        return number
 
     def gathered_size(self) -> int:
         """The size of gloo's default group, or 0. Gloo lists no members, but an all_gather has an output for each."""

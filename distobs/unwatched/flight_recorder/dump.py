@@ -70,61 +70,60 @@ class CondensedDump(Struct):
     written: float = 0.0
 
 
-class _Condenser:
-    """Makes the streams of one dump, and numbers the call sites that they name. It lives in a reader's process."""
+def _streams(ring: EntryRing, focus: Focus) -> list[OpStream]:
+    streams = []
+    for key, group in ring.groups.items():
+        name = key[:MAX_NAME]
+        if group.places:
+            stream = OpStream(name, "collective", None, 0, 0)
+            stream.seqs = array("q", group.seqs).tobytes()
+            stream.checksums = recorder.checksums(list(map(ring.entries.__getitem__, group.places)))
+            _fill(ring, stream, group.places, group.seqs, focus.get(name, []))
+            streams.append(stream)
+        for (kind, peer), places in group.transfers.items():
+            stream = OpStream(name, kind, peer, 0, 0)
+            _fill(ring, stream, places, list(range(1, len(places) + 1)), [])
+            streams.append(stream)
+    return streams
 
-    def __init__(self, ring: EntryRing) -> None:
-        self.ring = ring
-        self.sites: dict[RecordedSite, int] = {}
 
-    def streams(self, focus: Focus) -> list[OpStream]:
-        streams = []
-        for key, group in self.ring.groups.items():
-            name = key[:MAX_NAME]
-            if group.places:
-                stream = OpStream(name, "collective", None, 0, 0)
-                stream.seqs = array("q", group.seqs).tobytes()
-                stream.checksums = recorder.checksums(list(map(self.ring.entries.__getitem__, group.places)))
-                self._fill(stream, group.places, group.seqs, focus.get(name, []))
-                streams.append(stream)
-            for (kind, peer), places in group.transfers.items():
-                stream = OpStream(name, kind, peer, 0, 0)
-                self._fill(stream, places, list(range(1, len(places) + 1)), [])
-                streams.append(stream)
-        return streams
+def _fill(ring: EntryRing, stream: OpStream, places: list[int], seqs: list[int], focus: list[int]) -> None:
+    """Sets how far the stream has got, and describes the operations around there and around `focus`."""
+    # A stream runs in order, so an early entry that was never marked is over too.
+    done = len(places)
+    while done and not recorder.is_finished(ring.state(places[done - 1]), ring.on_host):
+        done -= 1
+    stream.issued = seqs[-1]
+    stream.completed = seqs[done - 1] if done else seqs[0] - 1
+    for index in reversed(range(done)):
+        if recorder.name_of(ring.entries[places[index]]).op in recorder.NEED_PARTNERS:
+            stream.met = seqs[index]
+            break
+    kept: set[int] = set()
+    before = KEPT_BEFORE if stream.peer is None else 2
+    for middle in (done, *(bisect_left(seqs, seq) for seq in focus)):
+        kept.update(range(max(0, middle - before), min(len(places), middle + KEPT_AFTER)))
+    stream.records = [_record(ring, places[index], seqs[index]) for index in sorted(kept)]
 
-    def _fill(self, stream: OpStream, places: list[int], seqs: list[int], focus: list[int]) -> None:
-        # A stream runs in order, so an early entry that was never marked is over too.
-        done = len(places)
-        while done and not recorder.is_finished(self.ring.state(places[done - 1]), self.ring.on_host):
-            done -= 1
-        stream.issued = seqs[-1]
-        stream.completed = seqs[done - 1] if done else seqs[0] - 1
-        for index in reversed(range(done)):
-            if recorder.name_of(self.ring.entries[places[index]]).op in recorder.NEED_PARTNERS:
-                stream.met = seqs[index]
-                break
-        kept: set[int] = set()
-        before = KEPT_BEFORE if stream.peer is None else 2
-        for middle in (done, *(bisect_left(seqs, seq) for seq in focus)):
-            kept.update(range(max(0, middle - before), min(len(places), middle + KEPT_AFTER)))
-        stream.records = [self._record(places[index], seqs[index]) for index in sorted(kept)]
 
-    def _record(self, place: int, seq: int) -> OpRecord:
-        entries = self.ring.entries
-        entry = entries[place]
-        state = self.ring.state(place)
-        return OpRecord(
-            place,
-            seq,
-            self.sites.setdefault(self.ring.site(place), len(self.sites)),
-            *recorder.tensors(entry),
-            created=recorder.created(entry),
-            followed=recorder.created(entries[place + 1]) if place + 1 < len(entries) else 0.0,
-            timeout=recorder.timeout(entry),
-            started=recorder.has_started(state),
-            retired=recorder.is_retired(state),
-        )
+def _record(ring: EntryRing, place: int, seq: int) -> OpRecord:
+    entries = ring.entries
+    entry = entries[place]
+    state = ring.state(place)
+    elements, dtype, shape = recorder.tensors(entry)
+    return OpRecord(
+        place,
+        seq,
+        ring.site_number(place, state),
+        elements,
+        dtype,
+        shape,
+        created=recorder.created(entry),
+        followed=recorder.created(entries[place + 1]) if place + 1 < len(entries) else 0.0,
+        timeout=recorder.timeout(entry),
+        started=recorder.has_started(state),
+        retired=recorder.is_retired(state),
+    )
 
 
 def _members(content: RecorderDump) -> dict[str, list[int]]:
@@ -142,8 +141,7 @@ def condense(content: RecorderDump, whole: bool, focus: Focus) -> CondensedDump:
     ring = EntryRing(entries)
     if sum(1 + len(group.transfers) for group in ring.groups.values()) > MAX_STREAMS:
         raise UnreadableDump(f"has more than {MAX_STREAMS:,} groups and pairs")
-    condenser = _Condenser(ring)
-    streams = condenser.streams(focus)
+    streams = _streams(ring, focus)
     members = _members(content)
     highest_member = max(map(max, members.values()), default=-1)
     gaps = sorted(later - earlier for earlier, later in pairwise(map(recorder.created, entries[-200:])))
@@ -158,7 +156,7 @@ def condense(content: RecorderDump, whole: bool, focus: Focus) -> CondensedDump:
         renumbered=[key[:MAX_NAME] for key, group in ring.groups.items() if group.spent],
         unusable=ring.unusable,
         streams=streams,
-        sites=list(condenser.sites),
+        sites=list(ring.sites),
         oldest=recorder.created(entries[0]) if entries else 0.0,
         newest=recorder.created(entries[-1]) if entries else 0.0,
         usual_gap=gaps[-3] if len(gaps) >= 3 else 0.0,
