@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from distobs.diagnosis.analysis.view import Issued, View, sides
+from distobs.model.channel_names import is_default_group
 from distobs.model.findings import MAX_WHERE, Place
 from distobs.model.origin import MACHINERY, origin
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frames
-from distobs.model.text import duration, sentence
+from distobs.model.text import aligned, duration, sentence
 
 MAX_ROWS = 6
 Site = tuple[int, Frames]  # a rank, and one of its stacks
@@ -37,37 +38,38 @@ def where(*sites: Site) -> list[Place]:
 
 
 def at(frames: Frames) -> str:
+    """As `train.py:58 in main`."""
     own = own_frames(frames)
     return f"{os.path.basename(own[0].file)}:{own[0].line} in {own[0].function}" if own else "line unknown"
 
 
 def name_op(issued: Issued, view: View | None = None) -> str:
-    """With `view`, a group other than the default one is named too."""
+    """As `send to rank 2` or `all_reduce (DDP)`. With `view`, a group other than the default one is named too."""
     call = issued.call
-    name = call.api if call.api and call.op not in ("send", "recv") and not call.api.startswith("_") else call.op
-    if call.op in ("send", "recv"):
-        name += f" {'to' if call.op == 'send' else 'from'} " + (
-            "any rank" if call.peer is None else f"rank {call.peer}"
-        )
-    elif view and (channel := view.channel(issued)) and channel.group.partition("#")[0] != "0":
-        name += f" in group {channel.group} ({view.name_members(issued.rank, channel.group)})"
+    if call.is_transfer:
+        peer = "any rank" if call.peer is None else f"rank {call.peer}"
+        name = f"send to {peer}" if call.op == "send" else f"recv from {peer}"
+    else:
+        name = call.api if call.api and not call.api.startswith("_") else call.op
+        channel = view.channel(issued) if view else None
+        if view and channel and not is_default_group(channel.group):
+            name += f" in group {channel.group} ({view.name_members(issued.rank, channel.group)})"
     return f"{name} ({call.via})" if call.via else name
 
 
 def subject(ranks: Sequence[int], one: str = "", many: str = "") -> str:
     """`Rank 2 is` or `Ranks 0-1 are`."""
-    return f"{sentence(name_ranks(ranks))} {one if len(set(ranks)) == 1 else many or one}".rstrip()
+    return sentence(verb(ranks, one, many or one)).rstrip()
 
 
 def verb(ranks: Sequence[int], one: str, many: str) -> str:
+    """`rank 2 is` or `ranks 0-1 are`."""
     return f"{name_ranks(ranks)} {one if len(set(ranks)) == 1 else many}"
 
 
 def table(rows: Iterable[Sequence[str]]) -> list[str]:
     listed = list(rows)
-    shown = listed[:MAX_ROWS]
-    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in shown]
+    lines = aligned(listed[:MAX_ROWS])
     return [*lines, f"and {len(listed) - MAX_ROWS} more rows"] if len(listed) > MAX_ROWS else lines
 
 
@@ -76,16 +78,16 @@ def op_rows(view: View, ops: Iterable[Issued], tensors: bool = False) -> list[tu
     by_rank = {issued.rank: issued for issued in ops}
 
     def what(issued: Issued) -> str:
-        tensor = (
-            f" of {issued.op.dtype}{issued.op.shape or [issued.op.elements]}" if tensors and issued.op.dtype else ""
-        )
-        return name_op(issued, view) + tensor
+        if tensors and issued.op.dtype:
+            return f"{name_op(issued, view)} of {issued.op.dtype}{issued.op.shape or [issued.op.elements]}"
+        return name_op(issued, view)
 
-    rows, place = [], cache(at)
+    rows = []
+    place = cache(at)
     for ranks in sorted(sides(by_rank, lambda rank: (what(by_rank[rank]), place(by_rank[rank].call.frames))), key=len):
-        issued, state = by_rank[ranks[0]], view.ranks[ranks[0]]
-        waits = state.alive and state.idle >= 1 and issued is view.history(issued.rank)[-1]
-        waiting = f", waiting {duration(state.idle)}" if waits and not view.snapshot.recorded else ""
+        issued = by_rank[ranks[0]]
+        seconds = view.seconds_in(issued)
+        waiting = f", waiting {duration(seconds)}" if seconds >= 1 else ""
         rows.append((name_ranks(ranks), what(issued), at(issued.call.frames) + waiting))
     return rows
 
@@ -97,6 +99,7 @@ def during_step(view: View, rank: int) -> int | None:
 
 
 def step_of(issued: Issued) -> int | None:
+    """The step that it was issued in, counted from 1."""
     return issued.op.step + 1 if issued.op.step or issued.op.batch else None
 
 

@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from distobs.model.text import printable
 
-WARNING, CRITICAL = "warning", "critical"
+WARNING = "warning"
+CRITICAL = "critical"
 MAX_WHERE = 8
 
+# SHIM
 CAUSES: dict[str, tuple[str, ...]] = {
     "rank_died": ("exception", "signal", "out_of_memory", "exited", "watchdog"),
     "collective_mismatch": (
@@ -43,6 +45,8 @@ class Place(Struct, frozen=True):
 
 
 class Finding(Struct, kw_only=True):
+    """As it is stored and sent. The kinds and causes are declared in `diagnosis/rules`, and make their findings."""
+
     kind: str
     cause: str | None = None
     severity: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _VIA = (
     ("/distributed/algorithms/join.py", "join"),
@@ -15,10 +16,15 @@ _VIA = (
 )
 
 
-def issuer(op: str, inner: Sequence[tuple[str, int, str]]) -> tuple[str, str]:
-    """`Call.via` and `Call.api`, from the file, line and function of torch's frames, the innermost first."""
+class Issuer(NamedTuple):
+    via: str  # as `Call.via`
+    api: str  # as `Call.api`
+
+
+def issuer(op: str, inner: Sequence[tuple[str, int, str]]) -> Issuer:
+    """`inner` is the file, line and function of each of torch's frames, the innermost first."""
     via = next((name for part, name in _VIA if any(part in file for file, _, _ in inner)), "")
     if not via and op == "all_reduce" and inner and "/autograd/" in inner[0][0]:
         via = "DDP"
     called = [function for file, _, function in inner if file.endswith("distributed_c10d.py")]
-    return via, called[-1] if called and not via and called[-1] != op else ""
+    return Issuer(via, called[-1] if called and not via and called[-1] != op else "")

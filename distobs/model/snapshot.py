@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from distobs.model.findings import Finding
 from distobs.model.ranks import Runs
+from distobs.model.scale import policy_for
 
 GIL_HELD_SECONDS = 2.0  # the probe's thread asks for the GIL twice a second
 
@@ -50,6 +51,10 @@ class Call(Struct, frozen=True, omit_defaults=True):
     api: str = ""  # the function that the script called, if its name is not `op`
     handling: Error | None = None  # the exception in flight at the first call
 
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in ("send", "recv")
+
 
 class Op(Struct, frozen=True, array_like=True, gc=False):
     call: int  # key of RankDetail.calls
@@ -72,7 +77,7 @@ class Channel(Struct, omit_defaults=True, gc=False):
     group: str
     kind: str  # collective, send, recv or create
     issued: int = 0
-    fold: int = 0  # a running hash of what must agree across ranks
+    fold: int = 0  # a running checksum of what must agree across ranks
     peer: int | None = None
     tag: int = 0
 
@@ -88,7 +93,7 @@ class Mark(Struct, omit_defaults=True, gc=False):
     """A sampled step. Ranks choose the same steps without talking to each other."""
 
     step: int
-    counts: dict[str, tuple[int, int]] = {}  # channel: (issued, fold)
+    counts: dict[str, tuple[int, int]] = {}  # channel: (issued, checksum)
     weights: tuple[float, float] | None = None  # a signed projection of the sampled values, and their size
     gradients: tuple[float, float] | None = None
     hyperparameters: dict[str, float] = {}
@@ -145,6 +150,10 @@ class Memory(Struct, omit_defaults=True, gc=False):
     samples: list[tuple[float, float]]  # (age, bytes), oldest first, taken while the rank was stepping
     room: float | None = None  # bytes left below the limit
     limit: str = ""  # cgroup, machine or device
+
+    @property
+    def latest_bytes(self) -> float:
+        return self.samples[-1][1]
 
 
 class Ending(Struct, omit_defaults=True):
@@ -206,6 +215,11 @@ class RankState(Struct, omit_defaults=True, gc=False):
     def alive(self) -> bool:
         return self.ending is None or not self.ending.gone
 
+    @property
+    def was_aborted(self) -> bool:
+        """It ended as a back end ends a rank whose operation has timed out or does not fit."""
+        return self.ending is not None and self.ending.signal == "SIGABRT"
+
 
 class Thread(Struct, omit_defaults=True, gc=False):
     name: str
@@ -223,6 +237,10 @@ class Stacks(Struct, omit_defaults=True, gc=False):
     cpu: float | None = None  # share of a core that the training thread used lately
     in_io: bool = False  # the kernel shows it in a call on a file, pipe or socket
     gil_age: float = 0.0  # since the probe's thread last got the GIL
+
+    @property
+    def training_frames(self) -> Frames:
+        return next((thread.frames for thread in self.threads if thread.role == "training"), ())
 
 
 class Event(Struct, array_like=True):
@@ -279,3 +297,8 @@ class Snapshot(Struct, omit_defaults=True):
     proven: list[Finding] = []  # earlier findings that stay true, though their evidence may have left the rings
     recorded: bool = False  # made from flight-recorder dumps, which hold no steps, stacks or durations
     singled_out: list[SingledOut] = []  # if any, only these ranks and a few that wait for them have details
+
+    @property
+    def details_are_scarce(self) -> bool:
+        """With this many ranks, details cost much to fetch, and those of some ranks come too late."""
+        return policy_for(len(self.ranks)).rations_details

@@ -59,8 +59,8 @@ def record_fault(case):
 class RecordingAggregator(Standalone):
     """`distobs serve`, keeping what its watch loop judges."""
 
-    def begin_job(self, run_id, attempt, partial):
-        super().begin_job(run_id, attempt, partial)
+    def begin_job(self, *arguments):
+        super().begin_job(*arguments)
         self.rounds = []
         began, judge = time.monotonic(), self.watch._judge
 

@@ -44,11 +44,11 @@ def failed(ending: Ending | None) -> bool:
 
 
 def is_cancelled(snapshot: Snapshot) -> bool:
-    """Ctrl-C and preemption reach all of a node's ranks at once; `kill` on one rank does not."""
-    endings = [state.ending for state in snapshot.ranks.values() if state.ending and failed(state.ending)]
-    own = [ending for ending in endings if not from_peer(ending.error)]
+    """Whether the job was asked to end. Ctrl-C and preemption reach all of a node's ranks; a `kill` of one does not."""
     if snapshot.cancelled:
         return True
+    endings = [state.ending for state in snapshot.ranks.values() if state.ending and failed(state.ending)]
+    own = [ending for ending in endings if not from_peer(ending.error)]
     if not own or not all(was_asked_to_end(ending) or ending.signal == "SIGKILL" for ending in own):
         return False
     first = max(endings, key=lambda ending: ending.age)

@@ -53,13 +53,12 @@ def _is_outside_the_model(view: View, rank: int) -> bool:
 def _idleness(view: View, rank: int, awaited: list[Issued]) -> Idleness:
     if not all(_recurs(view, issued) for issued in awaited):
         return Idleness.NO
-    stack = view.stack(rank)
     hands_out_work = all(_is_message_from(rank, issued) for issued in awaited)
     between_requests = hands_out_work and not _is_inside_a_request(view, rank)
-    receives = _receives(stack)
+    receives = _receives(view.stack(rank))
     if between_requests and receives and _can_be_fed(view, rank):
         return Idleness.SHOWN
-    pauses = hands_out_work and any("sleep(" in frame.text for frame in stack[:1])
+    pauses = hands_out_work and view.is_asleep(rank)
     return Idleness.POSSIBLE if between_requests or pauses or (receives and _may_signal(awaited)) else Idleness.NO
 
 
@@ -69,8 +68,8 @@ def may_train(state: RankState) -> bool:
 
 
 def _recurs(view: View, issued: Issued) -> bool:
-    """Unlike the operations of start-up."""
-    return not issued.call.via and (view.is_habit(issued) or any(frame.loops for frame in issued.call.frames))
+    """The script issues it again and again, unlike the operations of start-up."""
+    return not issued.call.via and (view.is_routine(issued) or any(frame.loops for frame in issued.call.frames))
 
 
 def _is_message_from(rank: int, issued: Issued) -> bool:
@@ -87,7 +86,8 @@ def _is_inside_a_request(view: View, rank: int) -> bool:
     history = [issued for issued in view.history(rank) if not issued.op.background]
     if not history:
         return False
-    then, now = own_frames(history[-1].call.frames)[::-1], own_frames(view.stack(rank))[::-1]
+    then = own_frames(history[-1].call.frames)[::-1]
+    now = own_frames(view.stack(rank))[::-1]
     shares_a_loop = False
     for depth, (issued_at, stands_at) in enumerate(zip(then, now, strict=False)):
         if (issued_at.file, issued_at.function) != (stands_at.file, stands_at.function):
@@ -101,7 +101,7 @@ def _is_inside_a_request(view: View, rank: int) -> bool:
 
 
 def _receives(stack: Frames) -> bool:
-    """By the outermost call into the standard library: a download or a subprocess ends in the same inner ones."""
+    """It waits for work, by its outermost call into the standard library: a download ends in the same inner ones."""
     inside = list(takewhile(lambda frame: origin(frame.file) == MACHINERY, stack))
     if inside:
         return bool(_RECEIVING_FUNCTION.fullmatch(f"{library_path(inside[-1].file)} {inside[-1].function}"))
@@ -109,6 +109,6 @@ def _receives(stack: Frames) -> bool:
 
 
 def _can_be_fed(view: View, rank: int) -> bool:
-    """Only another thread can fill a `queue.Queue`."""
+    """False if it waits on a `queue.Queue`, and has no other thread to fill it."""
     in_queue = any(library_path(frame.file) == "queue.py" for frame in view.stack(rank)[:2])
     return not in_queue or bool(view.threads(rank, "other"))

@@ -7,23 +7,29 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from distobs.model.origin import MACHINERY, origin
 from distobs.model.ranks import from_runs, name_ranks
-from distobs.model.snapshot import GIL_HELD_SECONDS, Call, Channel, Frames, Op, RankState, Snapshot, Thread, Thresholds
+from distobs.model.snapshot import (
+    GIL_HELD_SECONDS,
+    Call,
+    Channel,
+    Frames,
+    Op,
+    RankDetail,
+    RankState,
+    Snapshot,
+    Thread,
+    Thresholds,
+)
 
 LEAST_STALL_SECONDS = 3.0
 STALL_STEPS = 3.0
 _OPERATIONS_FOR_A_PACE = 10
 _SOURCES_OF_OPERATIONS = {"collectives", "groups"}
-Key = TypeVar("Key", bound=Hashable)
-
-
-def _site_of(call: Call) -> Hashable:
-    return call.op, call.via, tuple((frame.file, frame.line) for frame in call.frames)
+_NO_DETAIL = RankDetail()
 
 
 @dataclass(eq=False, slots=True)
@@ -33,20 +39,18 @@ class Issued:
     rank: int
     op: Op
     call: Call
-    site: Hashable = None  # equal for operations of one kind from the same lines
-
-    def __post_init__(self) -> None:
-        self.site = self.site or _site_of(self.call)
+    site: Hashable = None  # in a view's history, equal for operations of one kind from the same lines
 
     @property
     def position(self) -> tuple[int, int]:
-        return self.op.step, self.op.batch
+        """For comparing how far ranks had got."""
+        return (self.op.step, self.op.batch)
 
 
 Stream = dict[int, Issued]  # one rank's operations on one channel, by number
 
 
-def is_habit(issued: Issued, stream: Stream) -> bool:
+def is_routine(issued: Issued, stream: Stream) -> bool:
     """Whether the rank whose stream this is has lately issued operations from the same site."""
     return any(
         earlier.site == issued.site and earlier.op.step >= issued.op.step - 2
@@ -56,10 +60,15 @@ def is_habit(issued: Issued, stream: Stream) -> bool:
 
 
 class View:
+    """One snapshot, with caches of what has been worked out from it. Each caller makes its own, for one thread."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.ranks = snapshot.ranks
         self.thresholds = snapshot.thresholds or Thresholds()
+        # Flight-recorder dumps hold the operations, and no steps, stacks or durations.
+        self.from_dumps = snapshot.recorded
+        self.has_steps = not snapshot.recorded
         self._members: dict[Hashable, list[int]] = {}
         self._member_names: dict[int, str] = {}
         self._histories: dict[int, list[Issued]] = {}
@@ -70,7 +79,12 @@ class View:
         return [state for state in self.ranks.values() if state.ending is None]
 
     @cached_property
+    def lost_ranks(self) -> set[int]:
+        return {rank for node in self.snapshot.lost for rank in node.ranks}
+
+    @cached_property
     def pace(self) -> float | None:
+        """The typical step time."""
         paces = [state.step_seconds for state in self.ranks.values() if state.step_seconds is not None]
         return statistics.median_high(paces) if paces else None
 
@@ -81,10 +95,22 @@ class View:
             return max(earlier - later for earlier, later in pairwise(ages[1:]))
         return self.pace
 
+    def longest_idle(self, ranks: Iterable[int]) -> float:
+        return max((self.ranks[rank].idle for rank in ranks), default=0.0)
+
+    def seconds_in(self, issued: Issued) -> float:
+        """How long its rank has stood still since this operation; 0 if it has gone on, or that is not known."""
+        state = self.ranks[issued.rank]
+        return state.idle if state.alive and not self.from_dumps and issued is self.history(issued.rank)[-1] else 0.0
+
+    def detail(self, rank: int) -> RankDetail:
+        """Empty if it has not been fetched."""
+        return self.snapshot.details.get(rank, _NO_DETAIL)
+
     def is_gil_held(self, rank: int) -> bool:
         """One of its threads keeps the GIL, so no other can run."""
-        detail = self.snapshot.details.get(rank)
-        return bool(detail and detail.stacks and min(detail.stacks.gil_age, self.ranks[rank].idle) > GIL_HELD_SECONDS)
+        stacks = self.detail(rank).stacks
+        return stacks is not None and min(stacks.gil_age, self.ranks[rank].idle) > GIL_HELD_SECONDS
 
     def stall_seconds(self, pace: float | None) -> float:
         """How long no progress must last before it means anything."""
@@ -100,7 +126,7 @@ class View:
         return self._members[key]
 
     def name_members(self, rank: int, group: str) -> str:
-        """Worded once for a group, not for each member."""
+        """As `ranks 0-3`. It is worded once for a group, not for each member."""
         members = self.members(rank, group)
         if id(members) not in self._member_names:
             self._member_names[id(members)] = name_ranks(members)
@@ -120,53 +146,68 @@ class View:
     def history(self, rank: int) -> list[Issued]:
         """Oldest first, without the operations that the back end refused."""
         if rank not in self._histories:
-            detail = self.snapshot.details.get(rank)
-            latest: dict[tuple[str, int], Issued] = {}
-            sites = {number: _site_of(call) for number, call in detail.calls.items()} if detail else {}
-            for op in detail.ops if detail and rank in self.ranks else ():
-                call = detail.calls[op.call] if detail else None
-                if call is not None:
-                    latest.pop((call.channel, op.seq), None)
-                    latest[call.channel, op.seq] = Issued(rank, op, call, sites[op.call])
-            # A probe that has gone light records no lines, but the stack shows that of the operation it waits in.
-            awaited = latest.get(self.ranks[rank].waiting or ("", 0)) if latest else None
-            if awaited and not awaited.call.frames:
-                own = tuple(frame for frame in self.stack(rank) if origin(frame.file) != MACHINERY)
-                awaited.call = replace(awaited.call, frames=own)
-            self._histories[rank] = list(latest.values())
+            self._histories[rank] = self._read_history(rank) if rank in self.ranks else []
         return self._histories[rank]
+
+    def _read_history(self, rank: int) -> list[Issued]:
+        detail = self.detail(rank)
+        sites = {
+            number: (call.op, call.via, tuple((frame.file, frame.line) for frame in call.frames))
+            for number, call in detail.calls.items()
+        }
+        latest: dict[tuple[str, int], Issued] = {}
+        for op in detail.ops:
+            call = detail.calls[op.call]
+            latest.pop((call.channel, op.seq), None)  # the number of a refused operation is used again
+            latest[call.channel, op.seq] = Issued(rank, op, call, sites[op.call])
+        # A probe that saves time records no lines, but the stack shows that of the operation it waits in.
+        waiting = self.ranks[rank].waiting
+        awaited = latest.get(waiting) if waiting else None
+        if awaited and not awaited.call.frames:
+            own = tuple(frame for frame in self.stack(rank) if origin(frame.file) != MACHINERY)
+            awaited.call = replace(awaited.call, frames=own)
+        return list(latest.values())
 
     def stream(self, rank: int, channel: str) -> Stream:
         if rank not in self._streams:
-            streams = self._streams[rank] = {}
+            self._streams[rank] = {}
             for issued in self.history(rank):
-                streams.setdefault(issued.call.channel, {})[issued.op.seq] = issued
+                self._streams[rank].setdefault(issued.call.channel, {})[issued.op.seq] = issued
         return self._streams[rank].get(channel, {})
 
     def before(self, issued: Issued) -> Issued | None:
         return self.stream(issued.rank, issued.call.channel).get(issued.op.seq - 1)
 
-    def is_habit(self, issued: Issued) -> bool:
-        return is_habit(issued, self.stream(issued.rank, issued.call.channel))
+    def is_routine(self, issued: Issued) -> bool:
+        return is_routine(issued, self.stream(issued.rank, issued.call.channel))
 
     def threads(self, rank: int, role: str) -> list[Thread]:
-        detail = self.snapshot.details.get(rank)
-        return [thread for thread in detail.stacks.threads if thread.role == role] if detail and detail.stacks else []
+        stacks = self.detail(rank).stacks
+        return [thread for thread in stacks.threads if thread.role == role] if stacks else []
 
     def stack(self, rank: int) -> Frames:
         """The training thread's."""
-        return next((thread.frames for thread in self.threads(rank, "training")), ())
+        stacks = self.detail(rank).stacks
+        return stacks.training_frames if stacks else ()
+
+    def current_line(self, rank: int) -> str:
+        """The text of the line that the training thread is at."""
+        stack = self.stack(rank)
+        return stack[0].text if stack else ""
+
+    def is_asleep(self, rank: int) -> bool:
+        return "sleep(" in self.current_line(rank)
 
 
-def sides(ranks: Iterable[int], key: Callable[[int], Key]) -> list[list[int]]:
+def sides(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
     """The ranks grouped by a key, the largest group first."""
-    groups: dict[Key, list[int]] = {}
+    groups: dict[Hashable, list[int]] = {}
     for rank in sorted(ranks):
         groups.setdefault(key(rank), []).append(rank)
     return sorted(groups.values(), key=len, reverse=True)
 
 
 def odd_ones(groups: list[list[int]]) -> list[int]:
-    """All but the largest group; everyone, if no group is the largest."""
-    odd = groups if len(groups) > 1 and len(groups[0]) == len(groups[1]) else groups[1:]
-    return sorted(rank for group in odd for rank in group)
+    """The ranks outside the largest group; everyone, if no group is the largest."""
+    smaller = groups if len(groups) > 1 and len(groups[0]) == len(groups[1]) else groups[1:]
+    return sorted(rank for group in smaller for rank in group)

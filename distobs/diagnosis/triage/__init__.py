@@ -1,1 +1,1 @@
-"""Which details are worth fetching."""
+"""Decides from the digests alone whether the details of ranks are worth fetching, and whose."""

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from distobs.diagnosis.analysis.divergence import first_divergence
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import Waiters, WaitGraph, waiting_for
-from distobs.diagnosis.rules.stopped.group_creation import group_creation
+from distobs.diagnosis.rule import Facts
+from distobs.diagnosis.rules.stopped import group_creation
 from distobs.model.ranks import to_runs
 from distobs.model.snapshot import SingledOut, Snapshot
 
 MAX_SUSPECTS = 32
 MAX_FOLLOWED_APART = 4
-MAX_WITNESSES = 8  # of one operation
+MAX_WAITERS = 8  # whose details are fetched, of those that wait in one operation
 MAX_OPERATIONS = 8  # in which one suspect is awaited
 
 
-@dataclass
-class Focus:
+class Focus(NamedTuple):
     ranks: list[int]  # the suspects, and some ranks that wait for each of them
     singled_out: list[SingledOut]
+
+
+class _Holdup(NamedTuple):
+    """Ranks that are waited for on one channel."""
+
+    blockers: frozenset[int]
+    channel: str
 
 
 def find_focus(digests: Snapshot) -> Focus | None:
     """None if the counts point at nobody, as in a deadlock or with a hung GPU, or at too many."""
     view = View(digests)
-    by_channel, held = _waiters(view)
+    holdups = _holdups(view)
     waiters = Waiters()
-    for (blockers, _), waiting in by_channel.items():
-        waiters.setdefault(blockers, []).extend(waiting)
+    for holdup, waiting in holdups.items():
+        waiters.setdefault(holdup.blockers, []).extend(waiting)
+    held = {state.rank for state in view.living if state.waiting and not state.stopped_for}.union(*waiters.values())
     awaited = set[int]().union(*waiters) - held
     unseen = awaited - view.ranks.keys()
     # A rank whose digest is merely older than the others' is behind too.
@@ -38,36 +46,33 @@ def find_focus(digests: Snapshot) -> Focus | None:
     suspects = sorted(still or awaited - unseen)
     if len(suspects) > MAX_SUSPECTS or not awaited:
         return None
-    sets = [{rank} for rank in suspects] + [unseen] * bool(unseen)
-    ranks, narrowest_first = set(suspects), sorted(by_channel, key=lambda key: (len(key[0]), len(by_channel[key])))
-    for culprits in sets:
-        telling = [key for key in narrowest_first if not key[0].isdisjoint(culprits)]
-        ranks.update(rank for key in telling[:MAX_OPERATIONS] for rank in by_channel[key][:MAX_WITNESSES])
-    if len(suspects) > MAX_FOLLOWED_APART:
-        sets[: len(suspects)] = [set(suspects)]
-    singled_out = [SingledOut(to_runs(sorted(each)), to_runs(waiting_for(waiters, each))) for each in sets]
+    each_alone = [{rank} for rank in suspects]
+    the_unseen = [unseen] if unseen else []
+    ranks = set(suspects)
+    narrowest_first = sorted(holdups, key=lambda holdup: (len(holdup.blockers), len(holdups[holdup])))
+    for culprits in each_alone + the_unseen:
+        relevant = [holdup for holdup in narrowest_first if not holdup.blockers.isdisjoint(culprits)]
+        ranks.update(rank for holdup in relevant[:MAX_OPERATIONS] for rank in holdups[holdup][:MAX_WAITERS])
+    followed = each_alone if len(suspects) <= MAX_FOLLOWED_APART else [set(suspects)]
+    singled_out = [
+        SingledOut(to_runs(sorted(each)), to_runs(waiting_for(waiters, each))) for each in followed + the_unseen
+    ]
     return Focus(sorted(ranks), singled_out)
 
 
-def _waiters(view: View) -> tuple[dict[tuple[frozenset[int], str], list[int]], set[int]]:
-    """Who waits for whom on which channel, and all that wait.
-
-    The host of a GPU is in no wait, but has issued what others have not.
-    """
-    graph, held = WaitGraph(view), set()
-    waiters: dict[tuple[frozenset[int], str], list[int]] = {}
+def _holdups(view: View) -> dict[_Holdup, list[int]]:
+    """The ranks that wait, by whom for. The host of a GPU is in no wait, but has issued what others have not."""
+    graph = WaitGraph(view)
+    waiters: dict[tuple[frozenset[int], str], list[int]] = {}  # plain tuples, since this runs for every rank's channels
     for state in view.living:
         if state.stopped_for:
             continue
-        if state.waiting:
-            held.add(state.rank)
         latest = [state.waiting] if state.waiting else [(name, each.issued) for name, each in state.channels.items()]
         for name, seq in latest:
             blockers = graph.absent_from(state.rank, name, seq)
             if blockers and (state.waiting or graph.has_known(blockers)):
-                held.add(state.rank)
                 waiters.setdefault((blockers, name), []).append(state.rank)
-    return waiters, held
+    return {_Holdup(*key): ranks for key, ranks in waiters.items()}
 
 
 def is_borne_out(focused: Snapshot) -> bool:
@@ -76,4 +81,8 @@ def is_borne_out(focused: Snapshot) -> bool:
     graph = WaitGraph(view)
     roots = graph.roots()
     suspects_are_roots = bool(roots) and not graph.hung_devices and (graph.singled_out & view.ranks.keys()) <= roots
-    return suspects_are_roots and not first_divergence(view, graph) and not group_creation(view, graph)
+    return (
+        suspects_are_roots
+        and not first_divergence(view, graph)
+        and not group_creation.RULE.find(Facts(view, graph, divergence=None))
+    )

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS
-from distobs.model import scale
 from distobs.model.snapshot import Snapshot
 
 
@@ -16,9 +15,9 @@ from distobs.model.snapshot import Snapshot
 class Suspicion:
     """While it stays equal, details that were fetched for it still describe the job."""
 
-    stalled: Hashable = ()
-    ended: Hashable = ()
-    uneven: Hashable = ()
+    stalled: Hashable = ()  # the ranks that stand still, and where
+    ended: Hashable = ()  # the ranks that have failed
+    uneven: Hashable = ()  # the channels on which ranks disagree
     needs_stacks: bool = False
 
     def __bool__(self) -> bool:
@@ -29,7 +28,7 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
     view = View(snapshot)
     # Proof of a hang needs no patience, but ranks of a slow job wait for seconds in every step.
     least = min(max(LEAST_WAIT_SECONDS, (view.pace or 0) / 2), view.stall_seconds(view.pace))
-    if scale.is_large(len(view.ranks)):  # there, details cost too much to fetch in every slow step
+    if snapshot.details_are_scarce:  # too costly to fetch in every slow step
         least = view.stall_seconds(view.pace)
     stalled = tuple(
         (
@@ -44,34 +43,38 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
         or (state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
     )
     ended = tuple((rank, state.alive) for rank, state in view.ranks.items() if endings.failed(state.ending))
-    return Suspicion(stalled, ended, _uneven(view), bool(ended) or (bool(stalled) and not _is_resting(view)))
+    needs_stacks = bool(ended) or (bool(stalled) and not _is_resting(view))
+    return Suspicion(stalled, ended, _uneven(view), needs_stacks)
 
 
 def _is_resting(view: View) -> bool:
     """A server between requests: every rank is outside the model, and has issued the same operations."""
-    states = view.ranks.values()
-    outside = all(
-        s.step_mode == "forward" and s.phase == "other" and not s.waiting and not s.stopped_for for s in states
-    )
     counts: dict[str, int] = {}
-    channels = ((name, channel) for state in states for name, channel in state.channels.items())
-    return outside and all(c.peer is None and counts.setdefault(name, c.issued) == c.issued for name, c in channels)
+    for state in view.ranks.values():
+        if state.step_mode != "forward" or state.phase != "other" or state.waiting or state.stopped_for:
+            return False
+        for name, channel in state.channels.items():
+            if channel.peer is not None or counts.setdefault(name, channel.issued) != channel.issued:
+                return False
+    return True
 
 
 def _uneven(view: View) -> Hashable:
     """Groups in which ranks disagree on the same operations, or on how many there were up to the same step."""
-    said: set[tuple[int | None, tuple[str, tuple[int, int]]]] = set()  # most ranks say the same as others
+    # The step, if it is a sampled one, the channel, and its count and checksum. Most ranks say the same as others.
+    # These are plain tuples, since this runs for every rank of a large job.
+    said: set[tuple[int | None, tuple[str, tuple[int, int]]]] = set()
     for rank in filter(view.sees, view.ranks):
         state = view.ranks[rank]
         for name, channel in state.channels.items():
             if channel.kind == "collective":
                 said.add((None, (name, (channel.issued, channel.fold))))
         said.update([(mark.step, count) for mark in state.marks for count in mark.counts.items()])
-    folds: dict[tuple[str, int], int] = {}
+    checksums: dict[tuple[str, int], int] = {}
     counts: dict[tuple[str, int], int] = {}
     uneven = set()
-    for step, (name, (issued, fold)) in said:
-        if folds.setdefault((name, issued), fold) != fold:
+    for step, (name, (issued, checksum)) in said:
+        if checksums.setdefault((name, issued), checksum) != checksum:
             uneven.add(name)
         if step is not None and counts.setdefault((name, step), issued) != issued:
             uneven.add(name)

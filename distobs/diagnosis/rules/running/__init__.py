@@ -1,1 +1,1 @@
-"""Rules for a job that still takes steps."""
+"""Rules for a job that runs, but slowly or wrongly. They read the digests, and need no details."""

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from distobs.diagnosis.analysis.view import View, odd_ones, sides
+from distobs.diagnosis.analysis.view import odd_ones, sides
+from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.wording import subject, table
-from distobs.model.findings import WARNING, Finding
+from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 
+KIND = Kind("environment_mismatch", "the ranks' set-ups differ", Category.NOTICE, order=300)
+DIFFERENT_SETUP = Cause(KIND, None, "Run every rank from the same image and with the same variables.")
 
-def environment_mismatch(view: View) -> list[Finding]:
+
+def _find(facts: Facts) -> list[Finding]:
+    view = facts.view
     setups = {rank: state.setup for rank, state in view.ranks.items() if state.setup}
     if all(one == other for one, other in pairwise(setups.values())):
         return []
@@ -31,13 +36,8 @@ def environment_mismatch(view: View) -> list[Finding]:
         (name_ranks(part), ", ".join(f"{name} {setups[part[0]].get(name, 'unset')}" for name in names[:4]))
         for part in parts[::-1]
     )
-    return [
-        Finding(
-            kind="environment_mismatch",
-            severity=WARNING,
-            ranks=culprits,
-            summary=f"{subject(culprits, 'differs', 'differ')} in {', '.join(names[:4])}.",
-            evidence=table(rows),
-            advice="Run every rank from the same image and with the same variables.",
-        )
-    ]
+    summary = f"{subject(culprits, 'differs', 'differ')} in {', '.join(names[:4])}."
+    return [DIFFERENT_SETUP.finding(critical=False, ranks=culprits, summary=summary, evidence=table(rows))]
+
+
+RULE = Rule(KIND, _find)

@@ -1,1 +1,1 @@
-"""Rules that explain why a job has stopped."""
+"""Rules for a job that stands still or has ended. Most read who waits for whom."""

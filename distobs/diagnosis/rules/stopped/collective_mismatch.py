@@ -1,90 +1,276 @@
-"""collective_mismatch: the finding for a divergence."""
+"""collective_mismatch: the ranks of a group have issued operations that do not belong together.
+
+`analysis/divergence.py` finds the first such place. There, the suspect is a culprit's operation, and the reference is
+what the other ranks issued. The cause is told from their places in the loop, their routines and their source lines.
+"""
 
 from __future__ import annotations
 
-from distobs.diagnosis.analysis.alignment import guard_of
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from distobs.diagnosis.analysis.divergence import Divergence
+from distobs.diagnosis.analysis.source_lines import guard_of, is_outside_loop
 from distobs.diagnosis.analysis.view import Issued, View
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
-from distobs.diagnosis.rules.stopped.mismatch_causes import swallowed_error
-from distobs.diagnosis.wording import at, in_step, name_op, op_rows, step_of, subject, table, verb, where
-from distobs.model.findings import CRITICAL, WARNING, Finding
+from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
+from distobs.diagnosis.wording import at, in_step, name_op, op_rows, own_frames, step_of, subject, table, verb, where
+from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
+from distobs.model.snapshot import Error
 from distobs.model.text import plural
 
 NOTHING_HANGS = "Nothing hangs, but operations that do not belong together are paired, so their results are wrong."
-ADVICE = {
-    "uneven_inputs": "Give every rank the same number of batches, or wrap the loop in model.join().",
-    "left_loop_early": "Decide to stop on all ranks together, for instance by all-reducing a flag.",
-    "skipped_step": "Skip a batch on all ranks or on none: all-reduce a flag, or run backward on a zero loss.",
-    "extra_collective": "Make every rank issue it, or none. On one rank alone, call model.module, not the DDP wrapper.",
-    "skipped_collective": "Make every rank issue it in every step, with a neutral value if it has nothing to add.",
-    "shape": "Pad the tensors to one size on all ranks, or use all_gather_object.",
-    "dtype": "Cast the tensor to one dtype on all ranks.",
-    "unused_parameters": "Use every parameter in every synchronised step, or pass find_unused_parameters=True to DDP.",
-    "group_creation": "Every rank must call new_group for every group, in the same order and with the same ranks.",
-    None: "Every rank of a group must issue the same operations with the same arguments, in the same order.",
-}
 
 
-def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: str | None) -> Finding:
-    odd, typical, culprits = divergence.odd, divergence.typical, divergence.culprits
-    others = sorted(set(divergence.ops) - set(culprits))
-    step = step_of(typical)
-    evidence = table(op_rows(view, divergence.ops.values(), tensors=cause in ("shape", "dtype", None)))
-    sites = [(odd.rank, odd.call.frames), (typical.rank, typical.call.frames)]
-    if cause in ("skipped_collective", "unused_parameters"):
+@dataclass(frozen=True, eq=False)
+class MismatchCause(Cause):
+    """`describe` says what the culprits did, from the suspect, the reference and the other ranks."""
+
+    describe: Callable[[Issued, Issued, list[int]], str]
+
+
+KIND = Kind("collective_mismatch", "the ranks' collectives differ", Category.STOPPED, order=20)
+UNEVEN_INPUTS = MismatchCause(
+    KIND,
+    "uneven_inputs",
+    "Give every rank the same number of batches, or wrap the loop in model.join().",
+    lambda suspect, reference, others: f"ran out of data after {_batches(suspect)}; {_still_in(reference, others)}",
+)
+LEFT_LOOP_EARLY = MismatchCause(
+    KIND,
+    "left_loop_early",
+    "Decide to stop on all ranks together, for instance by all-reducing a flag.",
+    lambda suspect, reference, others: (
+        f"left the loop {f'after {suspect.op.step} steps' if step_of(reference) else 'early'}; "
+        f"{_still_in(reference, others)}"
+    ),
+)
+SKIPPED_STEP = MismatchCause(
+    KIND,
+    "skipped_step",
+    "Skip a batch on all ranks or on none: all-reduce a flag, or run backward on a zero loss.",
+    lambda suspect, reference, others: f"skipped a step that {name_ranks(others)} took",
+)
+EXTRA_COLLECTIVE = MismatchCause(
+    KIND,
+    "extra_collective",
+    "Make every rank issue it, or none. On one rank alone, call model.module, not the DDP wrapper.",
+    lambda suspect, reference, others: f"issued an extra {name_op(suspect)} that {name_ranks(others)} did not",
+)
+SKIPPED_COLLECTIVE = MismatchCause(
+    KIND,
+    "skipped_collective",
+    "Make every rank issue it in every step, with a neutral value if it has nothing to add.",
+    lambda suspect, reference, others: (
+        f"skipped the {name_op(reference)} that {name_ranks(others)} issued{in_step(step_of(reference))}"
+    ),
+)
+SHAPE = MismatchCause(
+    KIND,
+    "shape",
+    "Pad the tensors to one size on all ranks, or use all_gather_object.",
+    lambda suspect, reference, others: (
+        f"gave {suspect.call.op} a tensor of shape {suspect.op.shape or suspect.op.elements}, "
+        f"where {name_ranks(others)} gave {reference.op.shape or reference.op.elements}"
+    ),
+)
+DTYPE = MismatchCause(
+    KIND,
+    "dtype",
+    "Cast the tensor to one dtype on all ranks.",
+    lambda suspect, reference, others: (
+        f"gave {suspect.call.op} {suspect.op.dtype}, where {name_ranks(others)} gave {reference.op.dtype}"
+    ),
+)
+UNUSED_PARAMETERS = MismatchCause(
+    KIND,
+    "unused_parameters",
+    "Use every parameter in every synchronised step, or pass find_unused_parameters=True to DDP.",
+    lambda suspect, reference, others: (
+        f"left gradients unreduced{in_step(step_of(reference))}, as happens when parameters go unused"
+    ),
+)
+UNKNOWN = MismatchCause(
+    KIND,
+    None,
+    "Every rank of a group must issue the same operations with the same arguments, in the same order.",
+    lambda suspect, reference, others: (
+        f"gave {suspect.call.op} the root {suspect.call.peer}, where {name_ranks(others)} gave {reference.call.peer}"
+    ),
+)
+
+
+def _find(facts: Facts) -> list[Finding]:
+    return [mismatch(facts.view, facts.graph, facts.divergence)] if facts.divergence else []
+
+
+def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: MismatchCause | None = None) -> Finding:
+    """The finding for a divergence. Its cause is worked out, unless the caller knows it."""
+    cause = cause or _cause_of(view, divergence)
+    suspect = divergence.suspect
+    reference = divergence.reference
+    others = sorted(set(divergence.ops) - set(divergence.culprits))
+    evidence = table(op_rows(view, divergence.ops.values(), tensors=cause in (SHAPE, DTYPE, UNKNOWN)))
+    sites = [(suspect.rank, suspect.call.frames), (reference.rank, reference.call.frames)]
+    if cause in (SKIPPED_COLLECTIVE, UNUSED_PARAMETERS):
         sites.reverse()
-    error = odd.call.handling or (swallowed_error(view, odd.rank, typical.rank) if cause == "skipped_step" else None)
+    error = suspect.call.handling
+    if error is None and cause is SKIPPED_STEP:
+        error = swallowed_error(view, suspect.rank, reference.rank)
     if error:
-        doing = "is handling" if odd.call.handling else f"carried on in step {error.step + 1} after"
-        evidence.append(f"Rank {odd.rank} {doing} {error} ({at(error.frames)}).")
-        sites.insert(0, (odd.rank, error.frames))
-    if guard := guard_of(odd, typical) or guard_of(typical, odd):
+        doing = "is handling" if suspect.call.handling else f"carried on in step {error.step + 1} after"
+        evidence.append(f"Rank {suspect.rank} {doing} {error} ({at(error.frames)}).")
+        sites.insert(0, (suspect.rank, error.frames))
+    if guard := guard_of(suspect, reference) or guard_of(reference, suspect):
         evidence.append(f"One of the calls is under `{guard}`.")
     if not divergence.hangs:
         evidence.append(NOTHING_HANGS)
     elif divergence.shift:
         evidence.append("These fitted each other by chance, so the job stopped only at a later operation.")
-    if aborted := [rank for rank in others if (ending := view.ranks[rank].ending) and ending.signal == "SIGABRT"]:
+    if aborted := [rank for rank in others if view.ranks[rank].was_aborted]:
         evidence.append(f"The back end aborted {name_ranks(aborted)} because of this; that crash is not the cause.")
-    return Finding(
-        kind="collective_mismatch",
-        cause=cause,
-        severity=CRITICAL if divergence.proven else WARNING,
-        ranks=culprits,
-        waiting_ranks=sorted({*others, *graph.waiting_for(divergence.ops)} - set(culprits)) if divergence.hangs else [],
-        step=step,
-        summary=_summary(cause, odd, typical, culprits, others, step),
+    finding = cause.finding(
+        critical=divergence.proven,
+        ranks=divergence.culprits,
+        step=step_of(reference),
+        summary=f"{subject(divergence.culprits)} {_what_they_did(cause, divergence, others)}.",
         evidence=evidence,
-        advice=ADVICE[cause],
         where=where(*sites),
-        lost_share=float(divergence.hangs),
-        seconds=min(view.ranks[rank].idle for rank in divergence.ops) if divergence.hangs else 0.0,
     )
+    if divergence.hangs:
+        finding.waiting_ranks = sorted({*others, *graph.waiting_for(divergence.ops)} - set(divergence.culprits))
+        finding.lost_share = 1.0
+        finding.seconds = min(view.ranks[rank].idle for rank in divergence.ops)
+    return finding
 
 
-def _summary(
-    cause: str | None, odd: Issued, typical: Issued, culprits: list[int], others: list[int], step: int | None
-) -> str:
+def _what_they_did(cause: MismatchCause, divergence: Divergence, others: list[int]) -> str:
+    suspect = divergence.suspect
+    reference = divergence.reference
     if not others:
-        what = {"shape": "the size of", "dtype": "the dtype of"}.get(cause or "", "")
-        name = f"{what} the tensor in {name_op(odd)}" if what else "which operation comes next"
-        return f"{subject(culprits)} disagree on {name}{in_step(step)}; no side is the odd one."
-    still = f"{verb(others, 'is', 'are')}{in_step(step) or ' still in it'}"
-    if cause == "uneven_inputs" and odd.op.batch > typical.op.batch:
-        done = plural(typical.op.batch, "batch", "batches")
-        return f"{subject(culprits, 'has', 'have')} more data than {name_ranks(others)}, which ran out after {done}."
-    texts = {
-        "uneven_inputs": f"ran out of data after {plural(odd.op.batch, 'batch', 'batches')}; {still}",
-        "left_loop_early": f"left the loop {f'after {odd.op.step} steps' if step else 'early'}; {still}",
-        "skipped_step": f"skipped a step that {name_ranks(others)} took",
-        "extra_collective": f"issued an extra {name_op(odd)} that {name_ranks(others)} did not",
-        "skipped_collective": f"skipped the {name_op(typical)} that {name_ranks(others)} issued{in_step(step)}",
-        "unused_parameters": f"left gradients unreduced{in_step(step)}, as happens when parameters go unused",
-        "shape": f"gave {odd.call.op} a tensor of shape {odd.op.shape or odd.op.elements}, "
-        f"where {name_ranks(others)} gave {typical.op.shape or typical.op.elements}",
-        "dtype": f"gave {odd.call.op} {odd.op.dtype}, where {name_ranks(others)} gave {typical.op.dtype}",
-        None: f"gave {odd.call.op} the root {odd.call.peer}, where {name_ranks(others)} gave {typical.call.peer}",
-    }
-    return f"{subject(culprits)} {texts[cause]}."
+        aspect = {SHAPE: "size", DTYPE: "dtype"}.get(cause)
+        what = f"the {aspect} of the tensor in {name_op(suspect)}" if aspect else "which operation comes next"
+        return f"disagree on {what}{in_step(step_of(reference))}; no side is the odd one"
+    if cause is UNEVEN_INPUTS and suspect.op.batch > reference.op.batch:
+        have = "has" if len(divergence.culprits) == 1 else "have"
+        return f"{have} more data than {name_ranks(others)}, which ran out after {_batches(reference)}"
+    return cause.describe(suspect, reference, others)
+
+
+def _batches(issued: Issued) -> str:
+    return plural(issued.op.batch, "batch", "batches")
+
+
+def _still_in(reference: Issued, others: list[int]) -> str:
+    return f"{verb(others, 'is', 'are')}{in_step(step_of(reference)) or ' still in it'}"
+
+
+def _cause_of(view: View, divergence: Divergence) -> MismatchCause:
+    suspect = divergence.suspect
+    reference = divergence.reference
+    if divergence.shift is not None:
+        return EXTRA_COLLECTIVE if divergence.shift.surplus.rank == suspect.rank else SKIPPED_COLLECTIVE
+    if not _are_meant_to_match(view, suspect, reference):
+        return cause_in_loop(view, suspect, reference) or _extra_or_skipped(view, suspect, reference)
+    if suspect.op.dtype != reference.op.dtype:
+        return DTYPE
+    return SHAPE if suspect.op.elements != reference.op.elements else UNKNOWN
+
+
+def _are_meant_to_match(view: View, suspect: Issued, reference: Issued) -> bool:
+    """Two ends of a transfer, the same line, or two branches that are both new."""
+    if {suspect.call.op, reference.call.op} == {"send", "recv"}:
+        return True
+    branches = suspect.call.op == reference.call.op and not view.is_routine(suspect) and not view.is_routine(reference)
+    return (suspect.site == reference.site or branches) and suspect.op.step == reference.op.step
+
+
+def cause_in_loop(view: View, suspect: Issued, reference: Issued) -> MismatchCause | None:
+    """The causes that lie in the training loop, and hold whichever groups the two operations are in."""
+    if _ran_out_first(suspect, reference) or _ran_out_first(reference, suspect):
+        return UNEVEN_INPUTS
+    if suspect.call.handling is None and _skipped_a_step(view, suspect, reference):
+        return SKIPPED_STEP
+    if guard_of(suspect, reference) or guard_of(reference, suspect):
+        return None
+    if _left_the_loop(view, suspect, reference):
+        return LEFT_LOOP_EARLY
+    drew_more = suspect.op.batch > reference.op.batch
+    goes_on_alone = drew_more and view.is_routine(suspect) and not view.is_routine(reference)
+    return UNEVEN_INPUTS if goes_on_alone and is_outside_loop(reference.call.frames, suspect.call.frames) else None
+
+
+def _ran_out_first(own: Issued, other: Issued) -> bool:
+    return own.op.epochs > other.op.epochs and own.op.batch < other.op.batch
+
+
+def _skipped_a_step(view: View, suspect: Issued, reference: Issued) -> bool:
+    def drew_more(own: Issued | None, other: Issued | None) -> bool:
+        return bool(own and other and own.op.step == other.op.step and own.op.batch > other.op.batch)
+
+    if drew_more(view.before(suspect), view.before(reference)):
+        return True
+    # It drew another batch, though its peers have yet to finish the gradients of the last one.
+    if reference.call.via in ("DDP", "FSDP") and drew_more(suspect, reference):
+        return True
+    has_swallowed = swallowed_error(view, suspect.rank, reference.rank) is not None
+    return has_swallowed and suspect.op.step <= reference.op.step and view.is_routine(reference)
+
+
+def _left_the_loop(view: View, suspect: Issued, reference: Issued) -> bool:
+    if not view.is_routine(reference) or not is_outside_loop(suspect.call.frames, reference.call.frames):
+        return False
+    before = view.before(suspect)
+    both_ended_an_epoch = before is not None and before.op.epochs < suspect.op.epochs == reference.op.epochs
+    strayed = suspect.op.batch < reference.op.batch or not view.is_routine(suspect)
+    return strayed and suspect.position <= reference.position and not both_ended_an_epoch
+
+
+def _extra_or_skipped(view: View, suspect: Issued, reference: Issued) -> MismatchCause:
+    ddp_gradients = reference.call.via == "DDP" and reference.call.op == "all_reduce"
+    # Had the rank gone on to another forward pass with gradients unreduced, DDP would have raised.
+    if ddp_gradients and suspect.op.step > reference.op.step and suspect.call.via != "DDP":
+        return UNUSED_PARAMETERS
+    return EXTRA_COLLECTIVE if _is_extra(view, suspect, reference) else SKIPPED_COLLECTIVE
+
+
+def _is_extra(view: View, suspect: Issued, reference: Issued) -> bool:
+    """The rank that is behind has an operation too many; the one that is ahead has left one out."""
+    routine = view.is_routine(suspect)
+    if guard_of(suspect, reference) and not routine:
+        return True
+    if suspect.position < reference.position:
+        return True
+    # Batches that were drawn for a new operation, such as an evaluation, do not put a rank ahead.
+    if suspect.op.step > reference.op.step or (routine and suspect.op.batch > reference.op.batch):
+        return False
+    if routine != view.is_routine(reference):
+        return not routine
+    return not guard_of(reference, suspect) and _comes_first(view, suspect, reference)
+
+
+def _comes_first(view: View, own: Issued, other: Issued) -> bool:
+    """Whether `own` came before `other` in the last step, if both were seen there, or else does in the source."""
+    before = view.before(own)
+    if not view.has_steps and before and view.is_routine(own):
+        return before.site == own.site  # it has either repeated itself or jumped ahead
+    order = [each.site for each in view.history(other.rank) if each.op.step == other.op.step - 1]
+    if own.site in order and other.site in order:
+        return order.index(own.site) < order.index(other.site)
+    frames = zip(own_frames(own.call.frames)[::-1], own_frames(other.call.frames)[::-1], strict=False)
+    return next((mine.line < theirs.line for mine, theirs in frames if mine != theirs), True)
+
+
+def swallowed_error(view: View, rank: int, peer: int) -> Error | None:
+    """An exception that left this rank's forward or backward pass, that it survived, and that its peer did not have."""
+    own = view.detail(rank).failure
+    theirs = view.detail(peer).failure
+    ending = view.ranks[rank].ending
+    if own is None or (ending and ending.error and own.message == ending.error.message):
+        return None
+    return own if theirs is None or theirs.step != own.step else None
+
+
+RULE = Rule(KIND, _find)
+ADVICE = {cause.name: cause.advice for cause in KIND.causes}  # SHIM

@@ -1,4 +1,7 @@
-"""What follows a mismatch that the job has outlived: its own late effects, and faults that owe nothing to it."""
+"""What follows a mismatch that the job has outlived: its own late effects, and faults that owe nothing to it.
+
+This is no rule but a step of the engine, which gives it the findings of the other files here.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,26 @@ from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.divergence import Divergence
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
-from distobs.diagnosis.rules.stopped.collective_mismatch import NOTHING_HANGS, mismatch
-from distobs.diagnosis.rules.stopped.mismatch_causes import cause_of
+from distobs.diagnosis.rules.stopped import collective_mismatch, deadlock
+from distobs.diagnosis.rules.stopped.group_creation import GROUP_CREATION
+from distobs.diagnosis.rules.stopped.job_stalled import TRANSPORT
+from distobs.diagnosis.rules.stopped.rank_died import EXITED
+from distobs.diagnosis.rules.stopped.unexplained_death import WATCHDOG
 from distobs.model.findings import Finding
 
 
 def with_earlier_mismatch(
-    view: View, graph: WaitGraph, outlived: Divergence | None, stoppage: list[Finding]
+    view: View, graph: WaitGraph, outlived: Divergence | None, findings: list[Finding]
 ) -> list[Finding]:
-    """The mismatch, which is `outlived` or has been proven before, and then what it does not explain of `stoppage`."""
-    effects, faults = [], []
-    for finding in stoppage:
-        if _is_effect(view, graph, outlived, finding):
-            effects.append(finding)
-        else:
-            faults.append(finding)
+    """The mismatch, which is `outlived` or has been proven before, and then the findings that it does not explain."""
+    effects = [finding for finding in findings if _is_effect(view, graph, outlived, finding)]
+    faults = [finding for finding in findings if finding not in effects]
     earlier = list(view.snapshot.proven)
     if not earlier:
         assert outlived is not None
         if faults:  # those are why ranks wait
             outlived = dataclasses.replace(outlived, hangs=False)
-        earlier = [mismatch(view, graph, outlived, cause_of(view, outlived))]
+        earlier = [collective_mismatch.mismatch(view, graph, outlived)]
     if effects and not earlier[0].costs_everything:
         earlier[0] = _followed_by(earlier[0], effects[0])
     return earlier + faults
@@ -38,21 +40,21 @@ def with_earlier_mismatch(
 
 def _is_effect(view: View, graph: WaitGraph, outlived: Divergence | None, finding: Finding) -> bool:
     """Ranks that are out of step end up in operations that do not fit, or that have no counterpart."""
-    if finding.kind == "collective_mismatch":
-        return finding.cause not in ("group_creation", "unused_parameters")
-    if finding.cause in ("transport", "watchdog"):
+    if collective_mismatch.KIND.matches(finding):
+        return not (GROUP_CREATION.matches(finding) or collective_mismatch.UNUSED_PARAMETERS.matches(finding))
+    if TRANSPORT.matches(finding) or WATCHDOG.matches(finding):
         return True
     if outlived is None:
         return False
-    if finding.kind == "deadlock":
-        knotted = (rank for knot in graph.knots() if not set(knot).isdisjoint(finding.ranks) for rank in knot)
-        return any(issued.call.channel == outlived.odd.call.channel for issued in graph.awaited_by(knotted))
-    return outlived.hangs and finding.cause == "exited" and not endings.failed(view.ranks[finding.ranks[0]].ending)
+    if deadlock.KIND.matches(finding):
+        involved = (rank for cycle in graph.cycles() if not set(cycle).isdisjoint(finding.ranks) for rank in cycle)
+        return any(issued.call.channel == outlived.suspect.call.channel for issued in graph.awaited_by(involved))
+    return outlived.hangs and EXITED.matches(finding) and not endings.failed(view.ranks[finding.ranks[0]].ending)
 
 
 def _followed_by(earlier: Finding, effect: Finding) -> Finding:
     """The ranks that `effect` blames may only be victims."""
-    evidence = [line for line in earlier.evidence if line != NOTHING_HANGS]
+    evidence = [line for line in earlier.evidence if line != collective_mismatch.NOTHING_HANGS]
     return msgspec.structs.replace(
         earlier,
         evidence=[*evidence, f"Later, this may have stopped the job: {effect.summary}", *effect.evidence],

@@ -4,81 +4,88 @@ from __future__ import annotations
 
 from distobs.diagnosis.analysis.view import View, odd_ones, sides
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
-from distobs.diagnosis.rules.stopped.collective_mismatch import ADVICE
+from distobs.diagnosis.rule import Cause, Facts, Rule
+from distobs.diagnosis.rules.stopped.collective_mismatch import KIND
 from distobs.diagnosis.wording import Site, at, op_rows, subject, table, where
-from distobs.model.findings import CRITICAL, Finding
+from distobs.model.findings import Finding
 from distobs.model.ranks import format_ranks, from_runs, name_ranks
 from distobs.model.snapshot import Group
 
+GROUP_CREATION = Cause(
+    KIND, "group_creation", "Every rank must call new_group for every group, in the same order and with the same ranks."
+)
 
-def group_creation(view: View, graph: WaitGraph) -> list[Finding]:
+
+def _find(facts: Facts) -> list[Finding]:
     """Ranks may get away with listing different members. It is a fault once one of them waits on that group."""
-    details = view.snapshot.details
-    stuck_on = {channel.group for wait in graph.waits.values() if (channel := view.channel(wait.issued))}
+    view = facts.view
+    graph = facts.graph
+    channels = (view.channel(wait.issued) for wait in graph.waits.values())
+    stuck_on = {channel.group for channel in channels if channel}
     creating = [rank for rank, wait in graph.waits.items() if wait.issued.call.op == "new_group"]
-    knotted = {rank for knot in graph.knots() for rank in knot}
+    deadlocked = {rank for cycle in graph.cycles() for rank in cycle}
     by_name: dict[str, dict[int, Group]] = {}
-    for rank, detail in details.items():
+    for rank, detail in view.snapshot.details.items():
         for name, group in detail.creations.items():
             by_name.setdefault(name, {})[rank] = group
     for name, said in by_name.items():
         parts = sides(said, lambda rank: tuple(said[rank].members))  # noqa: B023
         # Groups are named by counting the calls, so an earlier slip shows in a later group.
-        if len(parts) == 1 or not (name in stuck_on or creating) or not _is_proof(view, graph, knotted):
-            continue
-        return [_different_members(view, graph, said, parts)]
-    return _skipped_creation(view, graph, knotted.intersection(creating))
+        if len(parts) > 1 and (name in stuck_on or creating) and (deadlocked or _has_waited_in_vain(view, graph)):
+            return [_different_members(view, graph, said, parts)]
+    stuck_creating = deadlocked.intersection(creating)
+    return [_skipped_creation(view, graph, stuck_creating)] if stuck_creating else []
+
+
+def _has_waited_in_vain(view: View, graph: WaitGraph) -> bool:
+    return view.longest_idle(graph.waits) >= view.stall_seconds(None) or any(map(graph.is_victim, graph.waits))
 
 
 def _different_members(view: View, graph: WaitGraph, said: dict[int, Group], parts: list[list[int]]) -> Finding:
     def listed(part: list[int]) -> str:
         return format_ranks(from_runs(said[part[0]].members), most=8)
 
-    culprits, what = odd_ones(parts), "disagree on the members of a new group"
+    culprits = odd_ones(parts)
     if len(culprits) < len(said):
         what = f"gave new_group the ranks {listed(parts[-1])}, where {name_ranks(parts[0])} gave {listed(parts[0])}"
+    else:
+        what = "disagree on the members of a new group"
     rows = [(name_ranks(part), f"new_group of {listed(part)}", at(said[part[0]].frames)) for part in parts[::-1]]
     sites = [(part[0], said[part[0]].frames) for part in parts[::-1]]
-    return _finding(view, graph, culprits, f"{subject(culprits)} {what}.", table(rows), sites)
+    return _finding(view, graph, culprits, what, table(rows), sites)
 
 
-def _is_proof(view: View, graph: WaitGraph, knotted: set[int]) -> bool:
-    waited = max((view.ranks[rank].idle for rank in graph.waits), default=0)
-    return bool(knotted) or waited >= view.stall_seconds(None) or any(map(graph.is_victim, graph.waits))
-
-
-def _skipped_creation(view: View, graph: WaitGraph, creating: set[int]) -> list[Finding]:
+def _skipped_creation(view: View, graph: WaitGraph, creating: set[int]) -> Finding:
     """Some ranks wait in new_group for members that have gone on to wait for them elsewhere."""
-    if not creating:
-        return []
     issued = graph.waits[min(creating)].issued
     absent = sorted(graph.waits[issued.rank].blockers)
     channel = view.channel(issued)
-    callers = sorted(
-        rank for rank, detail in view.snapshot.details.items() if channel and channel.group in detail.creations
-    )
+    details = view.snapshot.details
+    callers = sorted(rank for rank, detail in details.items() if channel and channel.group in detail.creations)
     if len(callers) < len(view.ranks) - len(callers):
-        culprits, summary = callers, f"{subject(callers)} called new_group, which {name_ranks(absent)} did not."
+        culprits = callers
+        what = f"called new_group, which {name_ranks(absent)} did not"
     else:
-        culprits, summary = absent, f"{subject(absent)} did not call new_group, in which {name_ranks(creating)} wait."
-    rows = op_rows(view, (wait.issued for wait in graph.waits.values()))
+        culprits = absent
+        what = f"did not call new_group, in which {name_ranks(creating)} wait"
     sites = [(issued.rank, issued.call.frames), *((rank, view.stack(rank)) for rank in absent[:1])]
-    return [_finding(view, graph, culprits, summary, table(rows), sites)]
+    return _finding(view, graph, culprits, what, table(op_rows(view, graph.awaited_by(graph.waits))), sites)
 
 
 def _finding(
-    view: View, graph: WaitGraph, culprits: list[int], summary: str, evidence: list[str], sites: list[Site]
+    view: View, graph: WaitGraph, culprits: list[int], what: str, evidence: list[str], sites: list[Site]
 ) -> Finding:
-    return Finding(
-        kind="collective_mismatch",
-        cause="group_creation",
-        severity=CRITICAL,
+    return GROUP_CREATION.finding(
+        critical=True,
         ranks=culprits,
         waiting_ranks=sorted(graph.waits.keys() - set(culprits)),
-        summary=summary,
+        summary=f"{subject(culprits)} {what}.",
         evidence=evidence,
-        advice=ADVICE["group_creation"],
         where=where(*sites),
         lost_share=1.0,
         seconds=min(view.ranks[rank].idle for rank in graph.waits),
     )
+
+
+# Before other mismatches: ranks that mean different groups by one name will differ in their operations too.
+RULE = Rule(KIND, _find, order=15)

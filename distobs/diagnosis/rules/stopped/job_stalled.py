@@ -2,72 +2,91 @@
 
 from __future__ import annotations
 
-from distobs.diagnosis.analysis.activity import ADVICE, DOING, activity, telling_stacks
+from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View, sides
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
-from distobs.diagnosis.wording import (
-    Site,
-    at,
-    during_step,
-    in_step,
-    name_op,
-    op_rows,
-    table,
-    verb,
-    where,
-)
-from distobs.model.findings import CRITICAL, WARNING, Finding
+from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
+from distobs.diagnosis.rules.stopped import rank_stuck
+from distobs.diagnosis.rules.stopped.rank_stuck import activity_of, relevant_stacks
+from distobs.diagnosis.wording import Site, at, during_step, in_step, name_op, op_rows, table, verb, where
+from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import RankState
 
+KIND = Kind("job_stalled", "the job has stalled", Category.STOPPED, order=70)
+TRANSPORT = Cause(
+    KIND,
+    "transport",
+    "Every rank has issued this operation, so check the network, and the back end's log (NCCL_DEBUG=INFO).",
+)
+# The cause, by what every rank is doing.
+SHARED = {
+    rank_stuck.INPUT: Cause(KIND, "input", rank_stuck.INPUT.advice),
+    rank_stuck.IO: Cause(KIND, "io", rank_stuck.IO.advice),
+    rank_stuck.BLOCKED: Cause(KIND, "blocked", rank_stuck.BLOCKED.advice),
+    rank_stuck.GIL_HELD: Cause(KIND, "blocked", rank_stuck.GIL_HELD.advice),
+}
+UNKNOWN = Cause(KIND, None, "Compare the ranks' stacks at /stacks.")
 AT_START_SECONDS = 30.0
 
 
-def stalled_job(view: View, graph: WaitGraph) -> list[Finding]:
-    # Waiting, though everyone has arrived. A receive from any rank waits for nobody in particular.
-    in_transit = sorted(
-        rank for rank, wait in graph.waits.items()
-        if not wait.blockers and not (wait.issued.call.op == "recv" and wait.issued.call.peer is None)
-    )  # fmt: skip
+def _find(facts: Facts) -> list[Finding]:
+    view = facts.view
+    graph = facts.graph
+    # If ranks have died, a stall is the better explanation only if they timed out in it.
+    failed = [state for state in view.ranks.values() if endings.failed(state.ending)]
+    if failed and not any(map(_timed_out, failed)):
+        return []
+    in_transit = _in_transit(graph)
     gave_up = any(map(graph.is_victim, in_transit))
     states = list(view.ranks.values()) if gave_up else view.living
-    sees_all = not (view.snapshot.partial or view.snapshot.lost) and all(
-        s.rank in view.snapshot.details for s in states
-    )
-    if not states or graph.roots() or not sees_all:
+    has_details = all(state.rank in view.snapshot.details for state in states)
+    if not states or graph.roots() or view.snapshot.partial or view.snapshot.lost or not has_details:
         return []
-    idle, everyone = min(state.idle for state in states), sorted(state.rank for state in states)
+    idle = min(state.idle for state in states)
+    everyone = sorted(state.rank for state in states)
     pace = view.pace_of(everyone[0])
     least = AT_START_SECONDS if pace is None and not in_transit else 2 * view.stall_seconds(pace)
     if not gave_up and idle < min(view.thresholds.stall_after or least, view.thresholds.hang_after):
         return []
-    if in_transit:
-        issued = graph.waits[in_transit[0]].issued
-        culprits, cause = in_transit, "transport"
-        what = f"{verb(in_transit, 'waits', 'wait')} in {name_op(issued)}, which all of its members have issued"
-        rows, sites = op_rows(view, (wait.issued for wait in graph.waits.values())), [(issued.rank, issued.call.frames)]
-        return [_stalled(view, culprits, cause, what, table(rows), sites, idle, gave_up)]
-    return _stalled_by_themselves(view, everyone, idle)
+    if not in_transit:
+        return _stalled_by_themselves(view, everyone, idle)
+    issued = graph.waits[in_transit[0]].issued
+    what = f"{verb(in_transit, 'waits', 'wait')} in {name_op(issued)}, which all of its members have issued"
+    evidence = table(op_rows(view, graph.awaited_by(graph.waits)))
+    critical = gave_up or idle >= view.thresholds.hang_after
+    return [_finding(view, TRANSPORT, critical, in_transit, what, evidence, [(issued.rank, issued.call.frames)], idle)]
+
+
+def _timed_out(state: RankState) -> bool:
+    return state.was_aborted or (state.ending is not None and endings.timed_out(state.ending.error))
+
+
+def _in_transit(graph: WaitGraph) -> list[int]:
+    """The ranks that wait though everyone has arrived. A receive from any rank waits for nobody in particular."""
+    calls = {rank: wait.issued.call for rank, wait in graph.waits.items() if not wait.blockers}
+    return sorted(rank for rank, call in calls.items() if call.op != "recv" or call.peer is not None)
 
 
 def _stalled_by_themselves(view: View, everyone: list[int], idle: float) -> list[Finding]:
-    states = [view.ranks[rank] for rank in everyone]
     # A server that waits for requests, or a script that has finished its training, is idle by right.
-    if all(state.membership == "left" or _awaits_requests(state) for state in states):
+    if all(view.ranks[rank].membership == "left" or _awaits_requests(view.ranks[rank]) for rank in everyone):
         return []
-    causes = {activity(view, rank) for rank in everyone}
-    if causes & {"busy", "compile", "stopped"} and idle < view.thresholds.hang_after:
+    activities = {rank: activity_of(view, rank) for rank in everyone}
+    distinct = set(activities.values())
+    is_overdue = idle >= view.thresholds.hang_after
+    may_go_on = not distinct.isdisjoint({rank_stuck.BUSY, rank_stuck.COMPILE, rank_stuck.STOPPED})
+    if may_go_on and not is_overdue:
         return []
-    common = next(iter(causes)) if len(causes) == 1 else None
-    cause = "blocked" if common == "gil_held" else common if common in ("input", "io", "blocked") else None
+    common = distinct.pop() if len(distinct) == 1 else rank_stuck.UNKNOWN
     parts = sides(everyone, lambda rank: at(view.stack(rank)))
-    rows = [(name_ranks(part), activity(view, part[0]) or "unknown", at(view.stack(part[0]))) for part in parts]
-    what = f"{'every rank' if len(everyone) > 1 else 'its rank'} is {DOING[common]}"
-    sites = [site for part in parts[:3] for site in telling_stacks(view, part[0], activity(view, part[0]))]
-    finding = _stalled(view, everyone, cause, what, table(rows), sites, idle, gave_up=False)
-    if causes & {"busy", "compile", "stopped"}:  # long work is no wait
-        finding.severity = WARNING
-    finding.advice = ADVICE[common] if common else "Compare the ranks' stacks at /stacks."
+    rows = [(name_ranks(part), activities[part[0]].name or "unknown", at(view.stack(part[0]))) for part in parts]
+    what = f"{'every rank' if len(everyone) > 1 else 'its rank'} is {common.doing}"
+    sites = [site for part in parts[:3] for site in relevant_stacks(view, part[0], activities[part[0]])]
+    critical = is_overdue and not may_go_on  # long work is no wait
+    finding = _finding(view, SHARED.get(common, UNKNOWN), critical, everyone, what, table(rows), sites, idle)
+    if common is not rank_stuck.UNKNOWN:
+        finding.advice = common.advice
     return [finding]
 
 
@@ -78,28 +97,28 @@ def _awaits_requests(state: RankState) -> bool:
     return state.step_mode == "forward" and (state.phase == "other" or listens)
 
 
-def _stalled(
+def _finding(
     view: View,
+    cause: Cause,
+    critical: bool,
     ranks: list[int],
-    cause: str | None,
     what: str,
     evidence: list[str],
     sites: list[Site],
     idle: float,
-    gave_up: bool,
 ) -> Finding:
     step = during_step(view, ranks[0])
-    return Finding(
-        kind="job_stalled",
-        cause=cause,
-        severity=CRITICAL if gave_up or idle >= view.thresholds.hang_after else WARNING,
+    return cause.finding(
+        critical=critical,
         ranks=ranks,
         waiting_ranks=sorted({state.rank for state in view.living} - set(ranks)),
         step=step,
         summary=f"The job has stalled{in_step(step)}: {what}.",
         evidence=evidence,
-        advice=ADVICE[cause],
         where=where(*sites),
         lost_share=1.0,
         seconds=idle,
     )
+
+
+RULE = Rule(KIND, _find)

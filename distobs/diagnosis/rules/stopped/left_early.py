@@ -1,68 +1,79 @@
-"""A rank that is done with the loop, or with the job, while its peers wait for it in an operation."""
+"""collective_mismatch or rank_died: a rank is done with the loop, or with the job, while its peers wait for it."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from distobs.diagnosis.analysis import endings
-from distobs.diagnosis.analysis.view import Issued, View, is_habit
+from distobs.diagnosis.analysis.source_lines import is_outside_loop
+from distobs.diagnosis.analysis.view import Issued, View, is_routine
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
-from distobs.diagnosis.rules.stopped import rank_died
-from distobs.diagnosis.rules.stopped.collective_mismatch import ADVICE
-from distobs.diagnosis.rules.stopped.mismatch_causes import is_outside_loop, swallowed_error
+from distobs.diagnosis.rule import Cause, Facts, Rule
+from distobs.diagnosis.rules.stopped import collective_mismatch, rank_died
+from distobs.diagnosis.rules.stopped.collective_mismatch import swallowed_error
 from distobs.diagnosis.wording import at, name_op, op_rows, step_of, subject, table, verb, where
-from distobs.model.findings import CRITICAL, WARNING, Finding
+from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import RankState
 from distobs.model.text import plural
 
 
-def early_leavers(view: View, graph: WaitGraph) -> list[Finding]:
+class _Exit(NamedTuple):
+    cause: Cause
+    what: str  # follows "Rank 2 "
+
+
+def _find(facts: Facts) -> list[Finding]:
+    view = facts.view
+    graph = facts.graph
     known = sorted(rank for rank in graph.roots() if rank in view.ranks)
-    gone = [rank for rank in known if _has_finished(view, rank)]
-    leavers = gone or [rank for rank in known if _is_past_the_loop(view, graph, rank)]
-    if not leavers:
+    finished = [rank for rank in known if _has_finished(view, rank)]
+    culprits = finished or [rank for rank in known if _is_past_the_loop(view, graph, rank)]
+    if not culprits:
         return []
-    state, waiting = view.ranks[leavers[0]], graph.waiting_for(leavers)
+    state = view.ranks[culprits[0]]
+    waiting = graph.waiting_for(culprits)
     awaited = next(wait.issued for wait in graph.waits.values() if state.rank in wait.blockers)
-    cause, what = _cause(view, state, awaited)
-    frames = (state.ending.exit_frames if state.ending else ()) or view.stack(state.rank)
-    doing = "has exited" if state.ending else "has left its process group" if gone else "is past the loop"
-    own_row = (name_ranks(leavers), doing, at(frames) if frames else "")
+    cause, what = _explain(view, state, awaited)
+    frames = view.stack(state.rank)
+    if state.ending:
+        doing = "has exited"
+        frames = state.ending.exit_frames or frames
+    else:
+        doing = "has left its process group" if finished else "is past the loop"
+    own_row = (name_ranks(culprits), doing, at(frames) if frames else "")
     evidence = table([own_row, *op_rows(view, graph.awaited_by(waiting))])
-    waited = view.ranks[awaited.rank].idle
     sites = [(state.rank, frames), (awaited.rank, awaited.call.frames)]
     if error := swallowed_error(view, state.rank, awaited.rank):
         evidence.append(f"Rank {state.rank} carried on in step {error.step + 1} after {error}.")
         sites.insert(0, (state.rank, error.frames))
-    gave_up = any(map(graph.is_victim, waiting))
-    return [
-        Finding(
-            kind="rank_died" if cause == "exited" else "collective_mismatch",
-            cause=cause,
-            severity=CRITICAL if gone or gave_up or graph.has_hung(leavers) else WARNING,
-            ranks=leavers,
-            waiting_ranks=waiting,
-            step=step_of(awaited),
-            summary=f"{subject(leavers)} {what}; {verb(waiting, 'waits', 'wait')} in {name_op(awaited)}.",
-            evidence=evidence,
-            advice=(rank_died.ADVICE if cause == "exited" else ADVICE)[cause],
-            where=where(*sites),
-            lost_share=1.0,
-            seconds=waited,
-        )
-    ]
+    finding = cause.finding(
+        critical=bool(finished) or any(map(graph.is_victim, waiting)) or graph.has_hung(culprits),
+        ranks=culprits,
+        waiting_ranks=waiting,
+        step=step_of(awaited),
+        summary=f"{subject(culprits)} {what}; {verb(waiting, 'waits', 'wait')} in {name_op(awaited)}.",
+        evidence=evidence,
+        where=where(*sites),
+        lost_share=1.0,
+        seconds=view.ranks[awaited.rank].idle,
+    )
+    return [finding]
 
 
-def _cause(view: View, state: RankState, awaited: Issued) -> tuple[str, str]:
-    ran_out, peer = state.epochs > awaited.op.epochs, awaited.op
-    if ran_out and state.batch < peer.batch:
-        return "uneven_inputs", f"ran out of data after {plural(state.batch, 'batch', 'batches')}"
-    if (ran_out and state.steps <= peer.step) or swallowed_error(view, state.rank, awaited.rank):
-        return "skipped_step", "skipped a step, and so finished early"
-    if state.ending and (state.ending.called_exit or not (state.steps or view.is_habit(awaited))):
-        return "exited", "exited with status 0"
-    if state.steps > peer.step or not view.is_habit(awaited):
-        return "skipped_collective", "finished without an operation that its peers issued"
-    return "left_loop_early", f"left the loop after {plural(state.steps, 'step')}"
+def _explain(view: View, state: RankState, awaited: Issued) -> _Exit:
+    ran_out = state.epochs > awaited.op.epochs
+    if ran_out and state.batch < awaited.op.batch:
+        batches = plural(state.batch, "batch", "batches")
+        return _Exit(collective_mismatch.UNEVEN_INPUTS, f"ran out of data after {batches}")
+    if (ran_out and state.steps <= awaited.op.step) or swallowed_error(view, state.rank, awaited.rank):
+        return _Exit(collective_mismatch.SKIPPED_STEP, "skipped a step, and so finished early")
+    if state.ending and (state.ending.called_exit or not (state.steps or view.is_routine(awaited))):
+        return _Exit(rank_died.EXITED, "exited with status 0")
+    if state.steps > awaited.op.step or not view.is_routine(awaited):
+        what = "finished without an operation that its peers issued"
+        return _Exit(collective_mismatch.SKIPPED_COLLECTIVE, what)
+    return _Exit(collective_mismatch.LEFT_LOOP_EARLY, f"left the loop after {plural(state.steps, 'step')}")
 
 
 def _has_finished(view: View, rank: int) -> bool:
@@ -77,5 +88,9 @@ def _is_past_the_loop(view: View, graph: WaitGraph, rank: int) -> bool:
     direct = [wait.issued for wait in graph.waits.values() if rank in wait.blockers]
     if view.ranks[rank].ending or min(view.ranks[each.rank].idle for each in direct) < view.stall_seconds(view.pace):
         return False
-    was_its_habit = is_habit(direct[0], view.stream(rank, direct[0].call.channel))
-    return was_its_habit and is_outside_loop(view.stack(rank), direct[0].call.frames, for_good=True)
+    was_its_routine = is_routine(direct[0], view.stream(rank, direct[0].call.channel))
+    return was_its_routine and is_outside_loop(view.stack(rank), direct[0].call.frames, for_good=True)
+
+
+# Before rank_stuck, which would take such a rank for a slow one.
+RULE = Rule(collective_mismatch.KIND, _find, order=35)
