@@ -9,7 +9,7 @@ import re
 import socket
 import ssl
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import requests
@@ -19,6 +19,9 @@ from distobs import config
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.host import runtime, tls
 from distobs.model.text import plural
+
+if TYPE_CHECKING:
+    from distobs.service.state_file import AgentState
 
 TIMEOUT_SECONDS = 30
 ANNOUNCING_SECONDS = 60  # for the ranks to agree on a change
@@ -123,12 +126,12 @@ def local_jobs() -> list[LiveJob]:
     jobs: dict[tuple[str, str], LiveJob] = {}
     for folder in runtime.node_folders():
         with contextlib.suppress(OSError, ValueError, KeyError):
-            state = json.loads((folder / runtime.AGENT_STATE).read_text())
+            state: AgentState = json.loads((folder / runtime.AGENT_STATE).read_text())
             if not runtime.is_alive(state["process"]):
                 continue
             run_id = state["run_id"] or "unknown"
             job = LiveJob(state["local_url"], state["control_token"], run_id, state["world_size"], state["run_folder"])
-            job.trust = tuple(state["trust"])
+            job.trust = state["trust"]
             key = (run_id, state["read_token"])
             if state["aggregator"]:  # the aggregator's own entry may be here too, and it has the control token
                 jobs.setdefault(key, replace(job, url=state["aggregator"], token=state["read_token"], reads_only=True))

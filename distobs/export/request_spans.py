@@ -83,7 +83,7 @@ def resumed(header: str, resource: Attributes) -> Iterator[None]:
     """Puts spans under one of another process, which has already decided to keep the trace."""
     parent = parse_traceparent(header)
     trace = _Trace()
-    token = _current.set(_OpenSpan(trace, Span("", parent[0], parent[1], "", 0, 0)) if parent else None)
+    token = _current.set(_OpenSpan(trace, Span("", parent.trace_id, parent.span_id, "", 0, 0)) if parent else None)
     try:
         yield
     finally:

@@ -34,8 +34,8 @@ class _KnobsDocument(TypedDict):
     knobs: list[JobKnob]
     knobs_left_out: int
     changes: list[ChangeDocument]
-    asked: object
-    failed: list[dict[str, int]]
+    asked: int
+    failed: list[dict[str, Any]]  # each has a `rank`
 
 
 def _common(command: Callable[..., Any]) -> Callable[..., Any]:

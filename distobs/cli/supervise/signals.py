@@ -6,7 +6,8 @@ import contextlib
 import os
 import signal
 import time
-from pathlib import Path
+
+from distobs.host import procfs
 
 CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 PASSED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -45,12 +46,7 @@ class SignalWitness:
 
     def also_received(self, number: int) -> bool:
         time.sleep(_SPREAD_SECONDS)
-        try:
-            lines = Path(f"/proc/{self._pid}/status").read_text().splitlines()
-        except OSError:
-            return False
-        masks = [int(line.split()[1], 16) for line in lines if line.startswith("ShdPnd:")]
-        pending = any(mask & (1 << (number - 1)) for mask in masks)
+        pending = procfs.is_pending(self._pid, number)
         if pending:
             self.stop()
             self._start()

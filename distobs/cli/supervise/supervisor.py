@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
@@ -25,6 +25,9 @@ from distobs.cli.supervise.signals import CANCELLING, PASSED, SignalWitness
 from distobs.cli.supervise.termination_log import TerminationLog
 from distobs.host import runtime
 from distobs.model.text import duration
+
+if TYPE_CHECKING:
+    from distobs.protocol.wire import RunMessage, RunNews
 
 POST_MORTEM_SECONDS = 5.0
 ABORT_GRACE_SECONDS = 10.0
@@ -51,7 +54,7 @@ class Supervisor:
         self._agents: dict[str, _KnownAgent] = {}
         self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
         self._summaries: list[list[str]] = []
-        self._news: dict[str, object] = {}  # what an agent is told when it connects
+        self._news: RunNews = {}  # what an agent is told when it connects
         self._status: int | None = None
         self._impatient = False
         self._kill_at: float | None = None
@@ -94,7 +97,7 @@ class Supervisor:
         self._kill_survivors()
         for folder in self._agents:
             runtime.wake_agent(Path(folder))
-        self._tell(status=-status if status < 0 else status << 8, pid=self._child.pid)
+        self._tell({"status": -status if status < 0 else status << 8, "pid": self._child.pid})
         self._serve_once(0)
         self._serve_until(lambda: self._impatient or all(agent.done for agent in agents), POST_MORTEM_SECONDS)
         summary = "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in self._summaries))
@@ -145,7 +148,7 @@ class Supervisor:
                     self._impatient = True
                 continue
             if number in CANCELLING:
-                self._tell(cancelled=True)
+                self._tell({"cancelled": True})
             in_our_group = os.getpgid(self._child.pid) == os.getpgrp()
             if not (self._witness.also_received(number) and in_our_group):
                 os.kill(self._child.pid, number)
@@ -178,7 +181,7 @@ class Supervisor:
         self._selector.register(connection, selectors.EVENT_READ, read)
         read()
 
-    def _receive(self, message: dict[str, Any], agent: _KnownAgent, connection: socket.socket) -> None:
+    def _receive(self, message: RunMessage, agent: _KnownAgent, connection: socket.socket) -> None:
         if "expect" in message and (message["expect"] not in self._agents or self._agents[message["expect"]].done):
             self._agents[message["expect"]] = _KnownAgent()
         if "agent" in message:
@@ -189,8 +192,8 @@ class Supervisor:
             self._restarter.met(message["folder"], connection)
         if "say" in message:
             self._print(message["say"])
-        if message.get("summary"):
-            self._summaries.append(message["summary"])
+        if summary := message.get("summary"):
+            self._summaries.append(summary)
         if "done" in message:
             agent.done = True
             agent.stays = message.get("stays", False)
@@ -198,7 +201,7 @@ class Supervisor:
         if "abort" in message and self._status is None and self._kill_at is None:
             self._abort()
 
-    def _tell(self, **news: object) -> None:
+    def _tell(self, news: RunNews) -> None:
         self._news |= news
         for agent in self._agents.values():
             if agent.connection is not None:

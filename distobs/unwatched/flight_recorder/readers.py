@@ -19,8 +19,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import msgspec
-import psutil
 
+from distobs.host import procfs
 from distobs.unwatched.flight_recorder.decoding import UnreadableDump, load
 from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus, condense
 
@@ -84,8 +84,8 @@ def _serve(connection: Connection, inherited: list[Connection], paths: list[Path
     faulthandler.disable()
     gc.disable()  # it would take longer than the unpickling
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError, ValueError, psutil.Error):  # a lower limit is in force already
-        limit = psutil.Process().memory_info().vms + MAX_MEMORY_BYTES
+    with contextlib.suppress(OSError, ValueError):  # a lower limit is in force already
+        limit = (procfs.status_number(os.getpid(), "VmSize") or 0) * 1024 + MAX_MEMORY_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     with contextlib.suppress(EOFError, OSError):
         while True:
