@@ -18,7 +18,6 @@ MAX_READ_BYTES = 4 << 20
 MAX_ROWS = 500
 _MAX_TEXT = 300
 _STATS = ("shape", "dtype", "norm", "min", "max", "non_finite", "hash")
-Listing = DumpListing  # SHIM
 
 
 async def listing(rank: Rank, capture: str | None, containing: str, timeout: float) -> DumpListing:

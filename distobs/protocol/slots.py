@@ -119,19 +119,10 @@ class RawRecompiles(_RecompileReason):
     frames: list[RawFrame]
 
 
-class AllocatorFigures(TypedDict, total=False):
-    """Each key is a metric's name."""
-
-    cuda_allocated_bytes: int
-    cuda_reserved_bytes: int
-    cuda_peak_allocated_bytes: int
-    cuda_allocation_retries_total: int
-    cuda_out_of_memory_total: int
-
-
-class DeviceMemory(AllocatorFigures):
+class DeviceMemory(TypedDict):
     uuid: str
     total: int
+    cuda_allocated_bytes: int
 
 
 class CopiedFamily(NamedTuple):

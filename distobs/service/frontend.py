@@ -46,7 +46,8 @@ class FrontendKeeper:
         first = requests.get(0)
         changed = first != self._requests.get(0)
         self._requests = requests
-        frontend = self._context.frontend = Frontend()
+        frontend = Frontend()
+        self._context.frontend = frontend
         frontend.worker_ports = {
             request["worker_port"]: rank for rank, request in reversed(requests.items()) if request["worker_port"]
         }

@@ -154,7 +154,7 @@ class Rank:
         if self.pace.update(self.cells, now, self.waits_on_device) and own:
             self.growth.add(now, own[1] + sum(size[1] for size in children))
             if device := self.file.slot(slots.DEVICE):
-                self.device_growth.add(now, device.get("cuda_allocated_bytes", 0))
+                self.device_growth.add(now, device["cuda_allocated_bytes"])
 
     def has_left(self) -> bool:
         said = self.file.slot(slots.ENDING)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Generic
 
 from distobs.aggregator.cluster.fanout import FanOut
-from distobs.protocol import slots
 from distobs.protocol.conversion import convert
 from distobs.protocol.requests import ReadSlot
 from distobs.protocol.slots import Document, Slot
@@ -18,19 +17,12 @@ class SlotReading(Generic[Document]):
     documents: dict[int, Document | None] = field(default_factory=dict)  # None until the rank has written one
     failures: dict[int, Answer] = field(default_factory=dict)  # why the other ranks gave none
 
-    def __iter__(self) -> Any:  # SHIM
-        return iter((self.documents, self.failures))
-
 
 def unreadable(error: Exception) -> Answer:
     return Answer.failure("error", f"its answer cannot be read: {error}")
 
 
-async def read_slots(
-    fan_out: FanOut, slot: Slot[Document] | str, ranks: list[int], timeout: float
-) -> SlotReading[Document]:
-    if isinstance(slot, str):  # SHIM
-        slot = next(each for each in slots.ALL if each.name == slot)
+async def read_slots(fan_out: FanOut, slot: Slot[Document], ranks: list[int], timeout: float) -> SlotReading[Document]:
     gathered = await fan_out.ask(ReadSlot(slot.name), ranks, timeout)
     reading = SlotReading[Document]()
     for rank in sorted(ranks):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import secrets
 import time
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
-from distobs.aggregator.cluster import slot_reading
+from distobs.aggregator.cluster.slot_reading import read_slots
 from distobs.aggregator.control.coordinator import (
     ANSWER_SECONDS,
     Change,
@@ -56,12 +56,7 @@ class _Stall(NamedTuple):
     reason: str
 
 
-async def read_slots(job: Job, ranks: list[int], timeout: float) -> Any:  # SHIM
-    reading = await slot_reading.read_slots(job.fan_out, slots.DUMPER, ranks, timeout)
-    return {rank: slot or {} for rank, slot in reading.documents.items()}, reading.failures
-
-
-async def start(job: Job, coordinator: Coordinator, request: CaptureRequest | Any) -> StartedCapture:  # SHIM: Any
+async def start(job: Job, coordinator: Coordinator, request: CaptureRequest) -> StartedCapture:
     """A request with an empty name is given one. Raises RefusedError."""
     name = request["name"] or f"live_{time.strftime('%Y%m%d_%H%M%S', time.gmtime())}_{secrets.token_hex(2)}"
     request = request | {"name": name, "cancel": False}
@@ -84,7 +79,7 @@ async def start(job: Job, coordinator: Coordinator, request: CaptureRequest | An
 
 
 async def _open_captures(job: Job, coordinator: Coordinator) -> list[str]:
-    reading = await slot_reading.read_slots(job.fan_out, slots.DUMPER, job.all_ranks, ANSWER_SECONDS)
+    reading = await read_slots(job.fan_out, slots.DUMPER, job.all_ranks, ANSWER_SECONDS)
     return [each["name"] for each in describe(job, coordinator, reading.documents) if each["state"] in OPEN_STATES]
 
 

@@ -57,6 +57,8 @@ class SilenceError(RefusedError):
 
 
 class _CalledOffError(Exception):
+    """The ranks could not agree on a step. `ranks` are those to blame."""
+
     def __init__(self, reason: str, ranks: list[int]) -> None:
         super().__init__(reason)
         self.ranks = ranks
@@ -130,7 +132,6 @@ class Coordinator:
         if self._waiting >= MAX_WAITING:
             raise RefusedError(f"{MAX_WAITING} other changes are being announced; try again")
         self._waiting += 1
-        action = ControlAction(action) if isinstance(action, str) else action  # SHIM
         # A caller that goes away must not leave a change half committed.
         proposing = asyncio.create_task(self._propose(Change(action.name, payload, title, self.roster.attempt), now))
         self._proposals.add(proposing)
