@@ -28,7 +28,6 @@ COLLECTIVES = (
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter", "all_to_all",
     "barrier", "send", "recv",
 )  # fmt: skip
-GROUP_CREATIONS = ("init_process_group", "new_group")
 
 STEP_MODES = ("forward", "optimizer", "explicit")
 BY_FORWARD, BY_OPTIMIZER, BY_CALL = range(len(STEP_MODES))

@@ -1,0 +1,70 @@
+"""What a real rank writes fits the declarations, which a reader would otherwise answer by leaving something out."""
+
+import json
+import subprocess
+import sys
+
+from distobs.agent.rank.file import RankFile
+from distobs.protocol import layout, records, slots
+from support.jobs import torchrun
+
+SCRIPT = """
+import contextlib, prometheus_client, distobs
+from distobs import debug, dumper
+from distobs.probe.shm.recorder import recorder
+from distobs.protocol import layout
+prometheus_client.Counter("requests", "Served.", ["path"]).labels("/").inc()
+toy.join()
+debug.start_debug_server(port=0)
+model, optimizer = toy.ddp()
+compiled = torch.compile(lambda x: (x + 1, print(end=""), x * 2), backend="eager", dynamic=False)
+for size, batch in enumerate(toy.batches(3), start=1):
+    with distobs.span("train"):
+        compiled(torch.ones(size))
+    distobs.knob("scale", 1.0)
+    dumper.dump("inputs", batch[0])
+    distobs.histogram("sizes").observe(size)
+    toy.train_step(model, optimizer, batch)
+(torch.ones(1, requires_grad=True) * float("nan")).sum().backward()
+with contextlib.suppress(RuntimeError):
+    model(torch.ones(1, 1, 77))
+with contextlib.suppress(SystemExit):
+    sys.exit(3)
+while not all(recorder.memory[layout.SLOTS[name][0]] for name in ("registry", "dumper")):
+    time.sleep(0.05)
+open(PATH, "wb").write(recorder.memory)
+reached("written")
+gate()
+"""
+
+
+def as_json(document):
+    return json.loads(json.dumps(document))
+
+
+def test_a_reader_gets_every_key_that_a_real_rank_writes(launch, tmp_path):
+    path = tmp_path / "copy.rank"
+    launch(
+        f"PATH = {str(path)!r}{SCRIPT}",
+        torchrun(1),
+        DISTOBS_REGISTRY="1",
+        DISTOBS_DUMPER_ENABLE="1",
+        DISTOBS_DUMPER_DIR=str(tmp_path),
+    ).reached("written")
+    file = RankFile(path)
+
+    written = {slot: file.unchecked_slot(slot.name) for slot in slots.ALL}
+    assert {slot for slot, document in written.items() if document is None} == {slots.DEVICE, slots.CONTROL}
+    for slot, document in written.items():
+        assert as_json(file.slot(slot)) == document, slot.name
+
+    table = path.read_bytes()[layout.TABLE_AT : layout.RING_AT].rstrip(b"\0").splitlines()
+    read = [[kind.name, *entry] for kind in records.ALL for entry in file.records(kind).items()]
+    assert all(file.records(kind) for kind in records.ALL)
+    assert sorted(as_json(read)) == sorted(map(json.loads, table))
+
+
+def test_the_declarations_load_without_msgspec():
+    modules = ", ".join(f"distobs.protocol.{name}" for name in ("layout", "slots", "records", "control"))
+    script = f"import sys, {modules}; print('msgspec' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
