@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from distobs.export.prometheus import Samples
 from distobs.model.catalogue import PREFIX
@@ -27,12 +27,17 @@ class Point:
     exemplars: list[Any] = field(default_factory=list)  # prometheus_client's
 
 
-def otlp_name(family: str) -> tuple[str, str]:
-    """The name and the unit. The script's own names stay as they are."""
+class OtlpName(NamedTuple):
+    name: str
+    unit: str
+
+
+def otlp_name(family: str) -> OtlpName:
+    """The script's own names stay as they are, and have no unit."""
     if not family.startswith(PREFIX):
-        return family, ""
+        return OtlpName(family, "")
     suffix = next((suffix for suffix in _UNITS if family.endswith(suffix)), "")
-    return "distobs." + family.removeprefix(PREFIX).removesuffix(suffix), _UNITS.get(suffix, "")
+    return OtlpName("distobs." + family.removeprefix(PREFIX).removesuffix(suffix), _UNITS.get(suffix, ""))
 
 
 def points(samples: Samples, start: int, now: int) -> Iterator[Point]:
@@ -40,7 +45,8 @@ def points(samples: Samples, start: int, now: int) -> Iterator[Point]:
         name, unit = otlp_name(family.name)
         histograms: dict[object, Point] = {}
         for sample in family.samples:
-            labels, part = dict(sample.labels), sample.name.removeprefix(family.name)
+            labels = dict(sample.labels)
+            part = sample.name.removeprefix(family.name)
             if family.type != "histogram":
                 kind = "counter" if family.type == "counter" else "gauge"
                 own_name = name + part.removesuffix("_total")  # a summary is several gauges
@@ -53,6 +59,8 @@ def points(samples: Samples, start: int, now: int) -> Iterator[Point]:
                 point.value = sample.value
             elif bound is not None:
                 point.counts.append(int(sample.value) - sum(point.counts))
-                point.bounds += [float(bound)] if bound != "+Inf" else []
-                point.exemplars += [sample.exemplar] if sample.exemplar else []
+                if bound != "+Inf":
+                    point.bounds.append(float(bound))
+                if sample.exemplar:
+                    point.exemplars.append(sample.exemplar)
         yield from histograms.values()

@@ -6,7 +6,7 @@ import copy
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import exposition
 from prometheus_client.core import Metric
@@ -33,11 +33,14 @@ class Exemplars:
         self.by_bucket: dict[int, Exemplar] = {}
 
     def add(self, span: Span) -> None:
-        seconds, ids = (span.end - span.start) / 1e9, {"trace_id": span.trace_id, "span_id": span.span_id}
+        seconds = (span.end - span.start) / 1e9
+        ids = {"trace_id": span.trace_id, "span_id": span.span_id}
         self.by_bucket[bisect_left(self._buckets, seconds)] = Exemplar(ids, seconds, span.end / 1e9)
 
 
 class Samples:
+    """The families of one scrape or export. One thread fills it and then renders it."""
+
     def __init__(self, run_id: str) -> None:
         self._labels = {"run_id": run_id}
         self._families: dict[str, Metric] = {}
@@ -105,8 +108,12 @@ class Samples:
     def add_copied(self, name: str, kind: str, text: str, samples: Iterable[Sequence[Any]]) -> None:
         """A family from the script's own registry. A label that clashes with ours is renamed, as Prometheus would."""
         # The classic format splits these kinds into several families, which could not be joined.
-        name, kind = (f"{name}_info", "gauge") if kind == "info" else (name, "gauge" if kind == "stateset" else kind)
-        if kind == "gaugehistogram" or (family := self._family(name, kind, text)) is None:
+        if kind == "gaugehistogram":
+            return
+        if kind == "info":
+            name += "_info"
+        family = self._family(name, "gauge" if kind in ("info", "stateset") else kind, text)
+        if family is None:
             return
         for sample, labels, value in samples:
             own = {f"exported_{label}" if label in self._labels else label: text for label, text in labels.items()}
@@ -116,18 +123,19 @@ class Samples:
         generate: Any = openmetrics_exposition.generate_latest if openmetrics else exposition.generate_latest
         pieces = []
         for family in self._families.values():
-            text = generate(_One(family)).removesuffix(_END)
+            text = generate(_OneFamily(family)).removesuffix(_END)
             header_end = text.index(b"\n", text.index(b"\n") + 1) + 1
             pieces.append(Piece(family.name, text[:header_end], text[header_end:]))
         return pieces
 
 
-class _One:
-    def __init__(self, family: Metric) -> None:
-        self._family = family
+class _OneFamily(NamedTuple):
+    """All that prometheus_client's renderers need of a registry."""
+
+    family: Metric
 
     def collect(self) -> list[Metric]:
-        return [self._family]
+        return [self.family]
 
 
 def join(pieces: Iterable[Piece], openmetrics: bool) -> bytes:
@@ -138,7 +146,10 @@ def arrange(pieces: Iterable[Piece], openmetrics: bool) -> list[bytes]:
     """The parts of one exposition, in order."""
     families: dict[str, list[bytes]] = {}
     for piece in pieces:
-        parts = families.get(piece.name) or families.setdefault(piece.name, [piece.header])
+        parts = families.get(piece.name)
+        if parts is None:
+            parts = [piece.header]
+            families[piece.name] = parts
         if piece.header == parts[0] or piece.header.split()[-1] == parts[0].split()[-1]:  # the same type
             parts.append(piece.samples)
     return [*chain.from_iterable(families.values()), _END if openmetrics else b""]
@@ -146,7 +157,8 @@ def arrange(pieces: Iterable[Piece], openmetrics: bool) -> list[bytes]:
 
 def wants_openmetrics(accept: str) -> bool:
     """Whether the supported entry of an Accept header with the highest weight is OpenMetrics."""
-    best, choice = 0.0, False
+    best = 0.0
+    choice = False
     for entry in accept.split(",")[:32]:
         kind, *parts = (part.strip().lower() for part in entry.split(";"))
         parameters = dict(part.partition("=")[::2] for part in parts)
@@ -156,5 +168,6 @@ def wants_openmetrics(accept: str) -> bool:
         except ValueError:
             continue
         if (is_openmetrics or kind in ("text/plain", "text/*", "*/*")) and weight > best:
-            best, choice = weight, is_openmetrics
+            best = weight
+            choice = is_openmetrics
     return choice

@@ -11,7 +11,7 @@ WRITE_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0)
 SIZE_BUCKETS = (1e3, 1e4, 1e5, 1e6, 1e7, 1e8)
 MAX_LISTED_RANKS = 32  # in a series of the job that has the label `rank`
 STATUSES = ("healthy", "unknown", "warning", "critical")
-RANK_STATES = ("running", "ended", "waiting", "silent", "stopped", "failed", "named")  # the most telling last
+RANK_STATES = ("running", "ended", "waiting", "silent", "stopped", "failed", "named")  # the most relevant last
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,15 @@ from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import loading
 from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 HEARTBEAT_SECONDS = 0.5
 _LONE = Position(0, 1)
+
+
+def _mark_children(own: slots.RankIdentity) -> None:
+    in_group = own["confirmed"] or "TORCHELASTIC_RUN_ID" in os.environ
+    os.environ[runtime.PARENT_VARIABLE] = f"{own['process']}:{attachment.node}:{in_group:d}"
 
 
 class Session:
@@ -158,10 +163,10 @@ class Session:
             return
         if not attachment.folder:
             self._attach(position, store, confirmed=True)
-        elif attachment.identity:
-            attachment.identity |= {"rank": position.rank, "world_size": position.world_size, "confirmed": True}
-            attachment.identity["store"] = store or attachment.identity["store"]
-            self._mark_children()
+        elif known := attachment.identity:
+            known.update({"rank": position.rank, "world_size": position.world_size, "confirmed": True})
+            known["store"] = store or known["store"]
+            _mark_children(known)
             attachment.publish_identity()
 
     def _attach(self, position: Position, store: str = "", confirmed: bool = False) -> None:
@@ -177,14 +182,18 @@ class Session:
 
     def _become_rank(self, position: Position, store: str, confirmed: bool) -> None:
         """It may be called again, and then does what is left."""
-        if not attachment.folder:
-            self._describe(position, store or identity.store_address(os.environ), confirmed)
-            recorder.cells[layout.PROGRESS_AT] = recorder.cells[layout.HEARTBEAT] = time.monotonic()
+        if not attachment.folder or not attachment.identity:
+            store = store or identity.store_address(os.environ)
+            attachment.node = identity.node_name(os.environ, store, lone=position is _LONE)
+            Source.node = attachment.node  # SHIM
+            attachment.identity = self._describe(position, store, confirmed)
+            recorder.cells[layout.PROGRESS_AT] = time.monotonic()
+            recorder.cells[layout.HEARTBEAT] = time.monotonic()
             recorder.cells[layout.EXITING] = 0
             if not recorder.cells[layout.THREAD]:
                 recorder.cells[layout.THREAD_IDENT] = threading.main_thread().ident or 0
-            attachment.folder = attachment.create_file()
-        self._mark_children()
+            attachment.folder = attachment.create_file(attachment.identity)
+        _mark_children(attachment.identity)
         for call in attachment.on_attach:
             call()
         agent = AgentProcess(attachment.folder, attachment.node, self._variables)
@@ -194,12 +203,10 @@ class Session:
         if not self._heartbeat:
             self._start_heartbeat(agent)
 
-    def _describe(self, position: Position, store: str, confirmed: bool) -> None:
+    def _describe(self, position: Position, store: str, confirmed: bool) -> slots.RankIdentity:
         environ = os.environ
-        node = attachment.node = identity.node_name(environ, store, lone=position is _LONE)
-        Source.node = node  # SHIM
         elastic_run = environ.get("TORCHELASTIC_RUN_ID", "")
-        attachment.identity = {
+        return {
             "rank": position.rank,
             "world_size": position.world_size,
             "local_rank": identity.local_rank(environ),
@@ -212,14 +219,10 @@ class Session:
             "restart": environ.get("TORCHELASTIC_RESTART_COUNT", ""),
             "store": store,
             "job": identity.scheduler_job(environ),
-            "job_key": (store or node) if elastic_run in ("", "none") else elastic_run,
+            "job_key": (store or attachment.node) if elastic_run in ("", "none") else elastic_run,
             "run_socket": environ.get(runtime.RUN_SOCKET_VARIABLE, ""),
             "started_at": time.monotonic(),
         }
-
-    def _mark_children(self) -> None:
-        in_group = attachment.identity["confirmed"] or "TORCHELASTIC_RUN_ID" in os.environ
-        os.environ[runtime.PARENT_VARIABLE] = f"{attachment.identity['process']}:{attachment.node}:{in_group:d}"
 
     def _turn_sources_on(self) -> None:
         wanted = [
@@ -277,7 +280,7 @@ class Session:
 
     def _leave(self) -> None:
         if attachment.folder:
-            recorder.publish("ending", {"detached": True, "at": time.monotonic()})
+            recorder.publish(slots.ENDING, slots.RawEnding(detached=True, at=time.monotonic()))
             os.environ.pop(runtime.PARENT_VARIABLE, None)
         self._stop_beating.ring()
         self._go_quiet()
@@ -324,7 +327,7 @@ class Session:
 
     @property  # SHIM
     def identity(self) -> Any:  # SHIM
-        return attachment.identity  # SHIM
+        return attachment.identity or {}  # SHIM
 
     @property  # SHIM
     def settings(self) -> config.Settings:  # SHIM

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from distobs.probe.sources.compile import dynamo_messages
 from distobs.probe.sources.compile import report as compile_report
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest
-from distobs.probe.sources.compile.report import Compilation, Report
+from distobs.probe.sources.compile.report import Compilation, Place, ReportBuilder
 from distobs.protocol import layout
 from distobs.web.pages.compile import summarise
 
@@ -20,7 +20,7 @@ def report_of(monkeypatch):
     monkeypatch.setattr(compile_report.recorder, "publish", lambda slot, document: published.append(document) or True)
 
     def make(compilations):
-        report = Report()
+        report = ReportBuilder()
         report.publish()
         for each in compilations:
             report.add(each)
@@ -31,7 +31,7 @@ def report_of(monkeypatch):
 
 def compiled(name="f", guard=None, folder="/a"):
     kind, failed = ("recompile", {"condition": guard, "where": None}) if guard else ("first", None)
-    return Compilation("0/0", kind, (f"{folder}/model.py", 3, name), 0, 1.0, {"dynamo": 1.0}, guard=failed)
+    return Compilation("0/0", kind, Place(f"{folder}/model.py", 3, name), 0, 1.0, {"dynamo": 1.0}, guard=failed)
 
 
 def test_thousands_of_ranks_make_a_few_groups(report_of):
@@ -77,6 +77,6 @@ def test_phases_nest_and_add_up_whatever_the_wall_clock_does(phases):
 
 
 def test_a_secret_in_a_guard_is_masked():
-    condition, _ = dynamo_messages.guard("0/0: url == 'https://me:hunter2@host/'    # f(url)")
+    condition = dynamo_messages.guard("0/0: url == 'https://me:hunter2@host/'    # f(url)")["condition"]
     assert condition.startswith("url == ")
     assert "hunter2" not in condition

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from distobs.probe.sources.handlers.handler_server import Request
+from distobs.probe.sources.handlers.handler_server import HandlerRequest
 from distobs.probe.sources.handlers.profiler import Profiler
 from support.jobs import until
 
-BRIEFLY = Request({"duration": "0.01"})
+BRIEFLY = HandlerRequest({"duration": "0.01"})
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def ours(monkeypatch):
 def test_ours_ends_early_for_the_scripts_and_both_get_their_events(ours, monkeypatch):
     started = []
     monkeypatch.setattr(torch.autograd, "_add_metadata_json", lambda *_: started.append(True))
-    taking = ours(Request({"duration": "60"}))
+    taking = ours(HandlerRequest({"duration": "60"}))
     until(lambda: started, "our profile")
     torch.ones(1).sin()
     assert not torch.autograd.profiler._is_profiler_enabled

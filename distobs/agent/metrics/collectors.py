@@ -14,7 +14,7 @@ from distobs.export.prometheus import Samples
 from distobs.host.log import log
 from distobs.model.catalogue import PREFIX, STEP_BUCKETS
 from distobs.model.source_list import OPTIONAL_SOURCES
-from distobs.protocol import layout
+from distobs.protocol import layout, records, slots
 
 MAX_WAIT_COUNTERS = 64
 _SLOW_SOURCE_SECONDS = 1.0
@@ -22,9 +22,12 @@ _WAIT_COUNTERS_KEPT_SECONDS = 2.0
 
 
 class Collectors:
+    """Runs on the agent's event loop, and owns the one thread on which NVML is read."""
+
     def __init__(self, host: str) -> None:
         self._host = host
-        self._gpus, self._gpu_thread = Gpus(), ThreadPoolExecutor(1, "nvml")
+        self._gpus = Gpus()
+        self._gpu_thread = ThreadPoolExecutor(1, "nvml")
         self._gpu_reads: dict[str, Future[dict[str, float]]] = {}
 
     async def collect(
@@ -57,7 +60,8 @@ class Collectors:
         await asyncio.gather(*map(run, collectors))
 
     async def _rank(self, rank: Rank, samples: Samples) -> None:
-        identity, setup = rank.identity, rank.identity.get("setup", {})
+        identity = rank.identity
+        setup = identity.get("setup", {})
         local_rank = "" if identity["local_rank"] is None else str(identity["local_rank"])
         samples.add("rank_up", not rank.gone and rank.process.is_alive())
         versions = {name: setup.get(name, "") for name in ("torch", "python")}
@@ -66,13 +70,14 @@ class Collectors:
             samples.add("source_up", source not in identity.get("blind", ()), source=source)
 
     async def _gpu(self, rank: Rank, samples: Samples) -> None:
-        device = rank.file.slot("device")
+        device = rank.file.slot(slots.DEVICE)
         if not device or rank.gone:
             return
         # A hung GPU can block NVML for good; then the one read that is stuck is all there will be.
         read = self._gpu_reads.get(device["uuid"])
         if read is None or read.done():
-            read = self._gpu_reads[device["uuid"]] = self._gpu_thread.submit(self._gpus.figures, device["uuid"])
+            read = self._gpu_thread.submit(self._gpus.figures, device["uuid"])
+            self._gpu_reads[device["uuid"]] = read
         for name, value in (await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(read)), self._timeout)).items():
             samples.add(name, value)
 
@@ -84,7 +89,8 @@ class Collectors:
                 return
             if answer.reason:
                 raise OSError(answer.text)
-            _, body = rank.wait_counters = (time.monotonic(), answer.body)
+            body = answer.body
+            rank.wait_counters = (time.monotonic(), body)
         for name, counter in sorted((json.loads(body) or {}).items())[:MAX_WAIT_COUNTERS]:
             label = name.removeprefix("pytorch.wait_counter.")[:128]
             samples.add("torch_waits_total", counter["total_calls"], counter=label)
@@ -148,10 +154,9 @@ async def _collectives(rank: Rank, samples: Samples) -> None:
 async def _process(rank: Rank, samples: Samples) -> None:
     if "gc" not in rank.identity.get("blind", ()):
         for generation in range(3):
-            samples.add("gc_collections_total", rank.cells[layout.GC_COUNTS + generation], generation=str(generation))
-            samples.add(
-                "gc_pause_seconds_total", rank.cells[layout.GC_SECONDS + generation], generation=str(generation)
-            )
+            label = str(generation)
+            samples.add("gc_collections_total", rank.cells[layout.GC_COUNTS + generation], generation=label)
+            samples.add("gc_pause_seconds_total", rank.cells[layout.GC_SECONDS + generation], generation=label)
     if rank.gone:
         return
     for name, value in rank.process.figures().items():
@@ -164,7 +169,7 @@ async def _process(rank: Rank, samples: Samples) -> None:
 def _add_series(rank: Rank, samples: Samples, ours: bool) -> set[str]:
     """Adds the series in the rank's table, either those of distobs or the script's. Returns their names."""
     names = set()
-    for series in rank.file.records("series").values():
+    for series in rank.file.records(records.SERIES).values():
         name = series["name"]
         if name.startswith(PREFIX) != ours or (series["while_alive"] and rank.gone):
             continue
@@ -182,6 +187,6 @@ async def _user(rank: Rank, samples: Samples) -> None:
     declared = _add_series(rank, samples, ours=False)
     if declared or rank.cells[layout.SERIES_DROPPED]:
         samples.add("user_updates_dropped_total", rank.cells[layout.SERIES_DROPPED])
-    for name, kind, text, copied in rank.file.slot("registry") or ():
+    for name, kind, text, copied in rank.file.slot(slots.REGISTRY) or ():
         if name not in declared:
             samples.add_copied(name, kind, text, copied)

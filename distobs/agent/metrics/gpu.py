@@ -40,21 +40,25 @@ def _load() -> Any:
 
 
 class Gpus:
+    """Owns the NVML library, which it loads at the first read. Only the collectors' NVML thread uses it."""
+
     def __init__(self) -> None:
         self._nvml: Any = None
 
     def figures(self, uuid: str) -> dict[str, float]:
         """May block in the driver, so call it on a thread. Empty without NVML; raises if the GPU answers nothing."""
-        self._nvml = nvml = self._nvml or _load()
-        if nvml is None:
+        self._nvml = self._nvml or _load()
+        if self._nvml is None:
             return {}
-        gpu, figures, failure = self._handle(uuid), {}, None
+        gpu = self._handle(uuid)
+        figures = {}
+        failure = None
         for name, readers in _READERS.items():
             for read in readers:
                 try:
-                    figures[name] = read(nvml, gpu)
+                    figures[name] = read(self._nvml, gpu)
                     break
-                except (nvml.NVMLError, AttributeError) as error:  # not every device reports every figure
+                except (self._nvml.NVMLError, AttributeError) as error:  # not every device reports every figure
                     log.info("NVML does not give %s", name, exc_info=error)
                     failure = repr(error)
         if not figures:

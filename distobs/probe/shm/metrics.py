@@ -9,6 +9,7 @@ from bisect import bisect_left
 from distobs.model import catalogue
 from distobs.probe.hooks import interrupts
 from distobs.probe.shm.recorder import recorder
+from distobs.protocol import records
 
 MAX_SERIES = 48  # per metric of ours; further labels count as "other"
 MAX_LABEL_LENGTH = 64
@@ -24,15 +25,18 @@ class SeriesWriter:
     def __init__(self, kind: str, name: str, text: str, buckets: tuple[float, ...], while_alive: bool = False) -> None:
         self._buckets = buckets
         self._size = len(buckets) + 2 if buckets else 1  # a histogram's buckets, +Inf and the sum
-        self._record = {"kind": kind, "name": name, "help": text, "buckets": buckets, "while_alive": while_alive}
+        self._record = records.SeriesRecord(
+            kind=kind, name=name, help=text, buckets=buckets, while_alive=while_alive, labels={}, cell=0
+        )
         self._cells: dict[Labels, int | None] = {}
 
     def _create(self, labels: Labels) -> int | None:
         """The first cell of a new series, or None if the file is full."""
         cell = recorder.allocate(self._size)
-        if cell and recorder.describe("series", self._record | {"labels": dict(labels), "cell": cell}, essential=True):
-            return cell
-        return None
+        if cell is None:
+            return None
+        record = self._record | {"labels": dict(labels), "cell": cell}
+        return cell if recorder.describe(records.SERIES, record, essential=True) else None
 
     def _observe(self, cell: int, value: float) -> None:
         recorder.cells[cell + bisect_left(self._buckets, value)] += 1

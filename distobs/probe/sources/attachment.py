@@ -6,14 +6,13 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from distobs import config
 from distobs.host import runtime
 from distobs.probe import log
 from distobs.probe.hooks import interrupts
 from distobs.probe.shm.recorder import recorder
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 
 class Attachment:
@@ -24,31 +23,39 @@ class Attachment:
         self.node = ""
         self.folder: Path | None = None  # set while the process is a rank
         self.file_stem = ""
-        self.identity: dict[str, Any] = {}
+        self.identity: slots.RankIdentity | None = None
         self.failures: dict[str, str] = {}  # why each failed source is off
         self.periodic_tasks: list[Callable[[], None]] = []  # run on the heartbeat thread
         self.on_attach: list[Callable[[], None]] = []  # a new file begins with empty slots
         self._files = itertools.count()
 
+    @property
+    def rank(self) -> int | None:
+        identity = self.identity
+        return identity["rank"] if identity else None
+
     def warn(self, topic: str, message: str) -> None:
         """Say it once among the node's ranks."""
         log.warn(topic, message, self.node)
 
-    def publish_identity(self, **facts: object) -> None:
-        if self.folder:
+    def publish_identity(self, facts: slots.IdentityFacts | None = None) -> None:
+        identity = self.identity
+        if self.folder and identity:
             failures = dict(self.failures)
-            self.identity |= facts | {"blind": sorted({*failures, *self.settings.disable}), "failures": failures}
-            recorder.publish("identity", self.identity)
+            blind = sorted({*failures, *self.settings.disable})
+            identity.update(facts or {})  # type: ignore[typeddict-item]  # mypy wants every key of the wider type
+            identity.update({"blind": blind, "failures": failures})
+            recorder.publish(slots.IDENTITY, identity)
 
-    def create_file(self) -> Path:
-        """Have the recorder continue in a new file, which holds `identity`, in the first folder that can take it."""
-        self.file_stem = f"{self.identity['process']}-{next(self._files)}"
+    def create_file(self, identity: slots.RankIdentity) -> Path:
+        """Have the recorder continue in a new file, in the first folder that can take it. Returns that folder."""
+        self.file_stem = f"{identity['process']}-{next(self._files)}"
         errors: list[OSError] = []
         folders = [root / runtime.folder_name(self.node) for root in runtime.roots()]
         # Where the node's other ranks have met, if they have: in two folders they would have two agents.
         for folder in list(filter(runtime.is_private, folders))[:1] or folders:
             try:
-                elsewhere = self._create_file_in(folder)
+                elsewhere = self._create_file_in(folder, identity)
             except OSError as error:
                 interrupts.pass_on(error)
                 errors.append(error)
@@ -64,11 +71,11 @@ class Attachment:
             return folder
         raise errors[0]
 
-    def _create_file_in(self, folder: Path) -> Path | None:
+    def _create_file_in(self, folder: Path, identity: slots.RankIdentity) -> Path | None:
         def create() -> Path | None:
             runtime.make_private(folder)
             path = folder / f"{self.file_stem}{layout.RANK_SUFFIX}"
-            return runtime.place(path, lambda path: recorder.attach(path, self.identity))
+            return runtime.place(path, lambda path: recorder.attach(path, identity))
 
         for _ in range(2):
             # An agent that is ending removes the empty folder.
@@ -80,7 +87,7 @@ class Attachment:
         if self.folder:
             recorder.detach()
         self.folder = None
-        self.identity = {}
+        self.identity = None
 
 
 attachment = Attachment()

@@ -21,7 +21,7 @@ from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 MAX_TIMED_EVENTS = 4096
 TRACKED_OPERATIONS = 512
@@ -105,7 +105,8 @@ class Cuda(Source):
     def _count_captures(self, change: int) -> None:
         with self._capture_lock:
             self._capturing = max(0, self._capturing + change)
-        attachment.publish_identity(capturing=bool(self._capturing))  # a dump of NCCL's recorder queries events too
+        # The agent must know, as a dump of NCCL's recorder queries events too.
+        attachment.publish_identity({"capturing": bool(self._capturing)})
 
     def _meet(self, module: torch.nn.Module) -> None:
         """A script need not call set_device, and using the current device would then create a context on GPU 0."""
@@ -120,7 +121,10 @@ class Cuda(Source):
     def _move_to(self, device: torch.device) -> None:
         """The first operation may mislead: a barrier before set_device has its tensor on GPU 0."""
         if device != self._device:
-            self._device, self._timeline, self._tail, self._operations = device, [], None, deque()
+            self._operations = deque()
+            self._device = device
+            self._timeline = []
+            self._tail = None
 
     def _usable(self) -> bool:
         if not self.on or self._device is None or self._capturing or not torch.cuda.is_initialized():
@@ -135,11 +139,18 @@ class Cuda(Source):
                 return event
         except Exception as error:
             self.fail(error)
-        self._timeline, clock.on_switch, clock.on_tail = [], None, None
+        self._stop_timing()
         return None
 
+    def _stop_timing(self) -> None:
+        self._timeline = []
+        clock.on_switch = None
+        clock.on_tail = None
+
     def _switch(self, phase: int) -> None:
-        event, tail, self._tail = self._timed_event(), self._tail, None
+        event = self._timed_event()
+        tail = self._tail
+        self._tail = None
         if event is not None:
             if tail and phase != layout.WAIT and self._timeline and self._timeline[-1][0] == layout.BACKWARD:
                 self._timeline.append((layout.WAIT, tail))
@@ -152,7 +163,8 @@ class Cuda(Source):
         if clock.mark is None and clock.on_switch is None and not readback.pending:
             return
         try:
-            timeline, self._timeline, clock.on_switch, clock.on_tail = self._timeline, [], None, None
+            timeline = self._timeline
+            self._stop_timing()
             if not self._capturing:  # on any stream
                 readback.poll()
             if not self._usable():
@@ -161,7 +173,8 @@ class Cuda(Source):
                 readback.after(timeline[-1][1], lambda: self._add_times(timeline))
             if clock.mark is not None:
                 self._publish_memory()
-                clock.on_switch, clock.on_tail = self._switch, self._note_tail
+                clock.on_switch = self._switch
+                clock.on_tail = self._note_tail
                 self._switch(clock.phase)
         except Exception as error:
             self.fail(error)
@@ -184,7 +197,8 @@ class Cuda(Source):
         about = torch.cuda.get_device_properties(self._device)
         uuid = str(getattr(about, "uuid", ""))
         allocated = stats.get("allocated_bytes.all.current", 0)
-        recorder.publish("device", {"uuid": uuid, "total": about.total_memory, "cuda_allocated_bytes": allocated})
+        memory = slots.DeviceMemory(uuid=uuid, total=about.total_memory, cuda_allocated_bytes=allocated)
+        recorder.publish(slots.DEVICE, memory)
 
     def _before_operation(self, index: int, device: torch.device) -> None:
         """A hung GPU has issued all that its peers have. Only an event before each operation tells it apart."""
@@ -209,7 +223,8 @@ class Cuda(Source):
         with self._capture_lock:  # a query from any thread would invalidate a capture
             if self._capturing:
                 return
-            newest, operations = cells[layout.HEAD], list(self._operations)
+            newest = cells[layout.HEAD]
+            operations = list(self._operations)
             first = next((index for index, event in operations if not event.query()), None)
         if len(operations) < TRACKED_OPERATIONS or first != operations[0][0]:
             # Captured operations, and those of other devices, have no event. They must not look unreached.

@@ -16,7 +16,7 @@ from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 
 def _uncaught_error() -> BaseException | None:
@@ -36,7 +36,7 @@ class Exits(Source):
 
     def __init__(self) -> None:
         super().__init__()
-        self._ending: dict[str, Any] = {}
+        self._ending: slots.RawEnding | None = None
         self._crash_file: int | None = None
 
     def install(self) -> None:
@@ -47,17 +47,20 @@ class Exits(Source):
 
     def _uncaught(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
         """Scripts also call the hook, to print an error that they have caught."""
-        if (error := _uncaught_error()) is not None and any(argument is error for argument in arguments):
+        error = _uncaught_error()
+        if error is not None and any(argument is error for argument in arguments):
             self._note(error, fatal=True)
 
     def _exit_called(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
         """Launchers such as mp.spawn and Hydra catch the exception, and exit from their handler."""
         given: Any = arguments[0] if arguments else None
-        code = int.__and__(given, 255) if passive.is_a(given, int) else int(given is not None)
+        code = 0 if given is None else 1
+        if passive.is_a(given, int):
+            code = int.__and__(given, 255)
         self._note(sys.exc_info()[1], fatal=_is_multiprocessing(caller), caller=caller, code=code)
 
     def resume(self) -> None:
-        self._ending = {}
+        self._ending = None
         if attachment.folder and (self._crash_file or not faulthandler.is_enabled()):
             path = attachment.folder / f"{attachment.file_stem}.crash"
             self._crash_file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -78,16 +81,17 @@ class Exits(Source):
             return
         try:
             # multiprocessing ends a child with an exit call of its own, after the one that tells why. So may atexit.
-            kept = self._ending if code is not None and (caller is None or _is_multiprocessing(caller)) else {}
-            ending = self._ending = {"at": time.monotonic(), **kept}
+            adds_to_earlier = code is not None and (caller is None or _is_multiprocessing(caller))
+            if self._ending is None or not adds_to_earlier:
+                self._ending = {"at": time.monotonic()}
+            ending = self._ending
             if error is not None and not passive.is_a(error, SystemExit):
                 ending["error"] = call_sites.describe_error(error, int(recorder.cells[layout.STEPS]), fatal=fatal)
             if code is not None:
-                frames = call_sites.relevant_frames(call_sites.stack(caller)[:1]) and call_sites.relevant_frames(
-                    call_sites.stack(caller)
-                )
+                stack = call_sites.stack(caller)
+                frames = call_sites.relevant_frames(stack) if call_sites.relevant_frames(stack[:1]) else []
                 ending |= {"exit_frames": frames, "called_exit": bool(frames), "code": code}
-            recorder.publish("ending", ending)
+            recorder.publish(slots.ENDING, ending)
         except Exception as failure:
             self.fail(failure)
 
@@ -96,14 +100,17 @@ class Exits(Source):
             return
         try:
             recorder.cells[layout.EXITING] = 1
-            if self._ending.get("at", 0) < recorder.cells[layout.PROGRESS_AT] and "error" not in self._ending:
-                self._ending = {}  # that exit was caught
+            ending = self._ending
+            has_error = ending is not None and "error" in ending
+            if ending and not has_error and ending["at"] < recorder.cells[layout.PROGRESS_AT]:
+                self._ending = None  # that exit was caught
             # A script's own excepthook may have replaced ours.
             error = _uncaught_error() if sys.exc_info()[1] is None else sys.exc_info()[1]
-            if "error" not in self._ending and error is not None and not passive.is_a(error, SystemExit):
+            if not has_error and error is not None and not passive.is_a(error, SystemExit):
                 self._note(error, fatal=True)
-            self._ending = {"at": time.monotonic(), **self._ending, "orderly": True}
-            recorder.publish("ending", self._ending)
+            self._ending = self._ending or {"at": time.monotonic()}
+            self._ending["orderly"] = True
+            recorder.publish(slots.ENDING, self._ending)
         except Exception as failure:
             self.fail(failure)
 

@@ -67,7 +67,9 @@ class GcPauses(Source):
             except IndexError:
                 return
             if self.on and began:
-                seconds, generation, cells = ended - began, min(generation, 2), recorder.cells
+                seconds = ended - began
+                generation = min(generation, 2)
+                cells = recorder.cells
                 cells[GC_COUNTS + generation] += 1
                 cells[GC_SECONDS + generation] += seconds
                 if seconds >= _SHORTEST_EVENT_SECONDS:

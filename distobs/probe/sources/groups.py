@@ -134,23 +134,30 @@ class Groups(Source):
             self.fail(error)
 
     def _enter(self, op: str, name: str, members: list[int], label: str, frame: FrameType) -> None:
-        key, member = channels.group_key(name), attachment.identity.get("rank") in members
+        key = channels.group_key(name)
+        member = attachment.rank in members
         channels.add_group(key, members, label, 0 if member else -1, frame)
         if not member:
             del channels.members[key]
             return
-        channel, cells, now = channels.channel(key, "create"), recorder.cells, monotonic()
+        channel = channels.channel(key, "create")
+        cells = recorder.cells
+        now = monotonic()
         call = channels.describe_call(op, channel, None, frame)
         recorder.event(now, -1, layout.OP_EVENT, call, 0, clock.steps, clock.batch, clock.flags, 1)
-        cells[channel.cell] = channel.issued = 1
+        cells[channel.cell] = 1
+        channel.issued = 1
         if get_ident() == clock.thread:
-            cells[layout.WAIT_SEQ], cells[layout.WAIT_CALL], cells[layout.PROGRESS_AT] = 1, call, now
+            cells[layout.WAIT_SEQ] = 1
+            cells[layout.WAIT_CALL] = call
+            cells[layout.PROGRESS_AT] = now
 
     @opaque
     def _after_creation(self) -> None:
         cells = recorder.cells
         if self.on and get_ident() == clock.thread:
-            cells[layout.WAIT_CALL], cells[layout.PROGRESS_AT] = 0, monotonic()
+            cells[layout.WAIT_CALL] = 0
+            cells[layout.PROGRESS_AT] = monotonic()
             if cells[layout.MEMBERSHIP] == layout.JOINING:
                 cells[layout.MEMBERSHIP] = layout.ALONE
 

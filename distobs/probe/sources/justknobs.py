@@ -25,7 +25,8 @@ def justknobs_feature(
     """The configured value, else the variable's, else the knob's. For a feature that is off, the knob is negated."""
     if config_value is not None:
         return config_value
-    if env_name is not None and (text := os.environ.get(env_name)) is not None:
+    text = None if env_name is None else os.environ.get(env_name)
+    if text is not None:
         if text.upper() not in ("1", "TRUE", "0", "FALSE"):
             logging.getLogger(internal.__name__).error("%s=%r is neither true nor false; taken as true", env_name, text)
         return text.upper() not in ("0", "FALSE")
@@ -38,7 +39,9 @@ class JustKnobsConfig:
     """A `justknobs_feature` that is evaluated at its first use, and keeps that value."""
 
     def __init__(self, *, name: str | None = None, env_name: str | None = None, default: bool = True) -> None:
-        self.name, self.env_name, self.default = name, env_name, default
+        self.name = name
+        self.env_name = env_name
+        self.default = default
         self.value: bool | None = None
         self.executed_value: bool | None = None
 

@@ -8,8 +8,9 @@ import sys
 import weakref
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -29,25 +30,47 @@ from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
 from distobs.probe.sources.steps.optimizers import optimizers
 from distobs.probe.sources.steps.source import Steps
+from distobs.protocol import slots
 from distobs.protocol.layout import COLLECTIVES, LOSS, LOSS_SEEN, OP_BYTES
+from distobs.protocol.shapes import RawFrame
 
 SAMPLED_PARAMETERS = 12
 SAMPLED_VALUES = 32
 MAX_HYPERPARAMETERS = 24
 LOCAL_STEPS = 2  # in a row under no_sync(); a single one is more likely a slip at the end of an epoch
-_Tensor, _FLOAT, _float_at = torch.Tensor, torch.float32, ctypes.c_float.from_address
+# Bound once, for the hot path.
+_Tensor = torch.Tensor
+_FLOAT = torch.float32
+_float_at = ctypes.c_float.from_address
 _REDUCED_BYTES = OP_BYTES + COLLECTIVES.index("all_reduce")
 _SIGNS = [
     1.0 if zlib.crc32(bytes([i % 256, i // 256])) & 4 else -1.0 for i in range(SAMPLED_PARAMETERS * SAMPLED_VALUES)
 ]
 
 
+class _SampledValues(NamedTuple):
+    values: torch.Tensor
+    counts: list[int]  # how many are from each tensor
+
+
+class _Fingerprint(NamedTuple):
+    projection: float
+    size: float
+
+
+class _ModelShape(NamedTuple):
+    parameters: int
+    signature: str
+    trained_bytes: int
+    frames: list[RawFrame]  # where the optimizer steps
+
+
 def _spread(items: Sequence[Any], most: int) -> list[Any]:
     return list(items) if len(items) <= most else [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
 
 
-def _sample(tensors: list[Any]) -> tuple[torch.Tensor, list[int]] | None:
-    """A few evenly spaced values of each tensor, and how many of each."""
+def _sample(tensors: list[Any]) -> _SampledValues | None:
+    """A few evenly spaced values of each tensor."""
     pieces: list[torch.Tensor | None] = []
     for value in tensors:
         tensor = readable(value)
@@ -55,23 +78,21 @@ def _sample(tensors: list[Any]) -> tuple[torch.Tensor, list[int]] | None:
         if tensor is None or not tensor.untyped_storage().nbytes() or tensor.element_size() < 2:
             pieces.append(None)
             continue
-        if tensor.is_contiguous():
-            length, stride = tensor.numel(), 1
-        else:
-            length, stride = tensor.size(-1), tensor.stride(-1)
+        length = tensor.numel() if tensor.is_contiguous() else tensor.size(-1)
+        stride = 1 if tensor.is_contiguous() else tensor.stride(-1)
         spacing = max(1, length // SAMPLED_VALUES) | 1
-        count = min(SAMPLED_VALUES, -(-length // spacing))
+        count = min(SAMPLED_VALUES, math.ceil(length / spacing))
         pieces.append(tensor.detach().as_strided((count,), (spacing * stride,)))
     present = [piece for piece in pieces if piece is not None]
     if not present or any(piece.device != present[0].device for piece in present):
         return None
     with torch._C._DisableAutocast():
-        return torch.cat(present), [0 if piece is None else piece.numel() for piece in pieces]
+        return _SampledValues(torch.cat(present), [0 if piece is None else piece.numel() for piece in pieces])
 
 
-def _fingerprint(values: list[float]) -> tuple[float, float] | None:
-    projection, size = sum(map(float.__mul__, values, _SIGNS)), math.hypot(*values)
-    return (projection, size) if math.isfinite(projection) and math.isfinite(size) else None
+def _fingerprint(values: list[float]) -> _Fingerprint | None:
+    found = _Fingerprint(sum(map(float.__mul__, values, _SIGNS)), math.hypot(*values))
+    return found if all(map(math.isfinite, found)) else None
 
 
 def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
@@ -88,6 +109,24 @@ def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
     return found
 
 
+def _alive(references: list[weakref.ref[torch.nn.Module]]) -> list[torch.nn.Module]:
+    modules = [reference() for reference in references]
+    return [module for module in modules if module is not None]
+
+
+def _managed_by(wrapper: torch.nn.Module, parameters: list[Any]) -> list[Any]:
+    managed = set(map(id, passive.contents(passive.stored(wrapper, "_module_parameters"))))
+    return [parameter for parameter in parameters if id(parameter) in managed]
+
+
+def _shape_of(trained: list[Any]) -> _ModelShape:
+    shapes = repr([tuple(model_reading.shape(parameter)) for parameter in trained])
+    learning = filter(model_reading.requires_grad, trained)
+    size = sum(model_reading.numel(each) * model_reading.element_size(each) for each in learning)
+    frames = call_sites.relevant_frames(call_sites.stack(sys._getframe()))[:4]
+    return _ModelShape(len(trained), f"{zlib.crc32(shapes.encode()):08x}", size, frames)
+
+
 class Numerics(Source):
     """Owns what is known of the model and of its first value that is not finite. The steps' hooks call it."""
 
@@ -101,10 +140,12 @@ class Numerics(Source):
         self._wrappers: list[weakref.ref[torch.nn.Module]] = []
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._scaled: tuple[int, Any] | None = None
-        self._trouble: dict[str, Any] = {}
+        self._trouble: slots.RawNonFinite = {}
         self._bad_step = 0
-        self._model: dict[str, Any] = {}
-        self._reduced = (0, 0.0)
+        self._shape: _ModelShape | None = None
+        self._began_finite = False
+        self._described_step = 0
+        self._reduced_bytes = 0.0  # up to that step
         self._trained_wrapper: weakref.ref[torch.nn.Module] | None = None
         self._synced_step = 0  # the last step with a backward pass outside no_sync()
         self._steps_locally = False
@@ -122,7 +163,9 @@ class Numerics(Source):
 
         wrap(DistributedDataParallel, "__init__", creating)
         forwards.on_model.append(self._meet)
-        backwards.on_loss, optimizers.before_step, optimizers.on_scale = self._loss, self._before_step, self._scale
+        backwards.on_loss = self._loss
+        optimizers.before_step = self._before_step
+        optimizers.on_scale = self._scale
 
     @opaque
     def _meet(self, module: torch.nn.Module) -> None:
@@ -152,10 +195,12 @@ class Numerics(Source):
             elif clock.steps - self._synced_step > LOCAL_STEPS:
                 self._steps_locally = True
             if self._scaled is not None:
-                (scaled, unscaled), self._scaled = self._scaled, None
+                scaled, unscaled = self._scaled
+                self._scaled = None
                 root = unscaled if scaled == id(root) else None
             if type(root) is _Tensor and not model_reading.in_function_mode():
-                return self._read_loss(root)
+                self._read_loss(root)
+                return
             with model_reading.unseen():
                 self._read_loss(root)
         except Exception as error:
@@ -167,38 +212,44 @@ class Numerics(Source):
             try:
                 address = root.data_ptr()
             except RuntimeError as error:  # it has no storage, as under torch.func
-                return interrupts.pass_on(error)
+                interrupts.pass_on(error)
+                return
             if not address:
                 return
             value = _float_at(address).value
-        elif (loss := readable(root)) is None or loss.numel() != 1:
-            return
-        elif loss.is_cpu:
+        else:
+            loss = readable(root)
+            if loss is None or loss.numel() != 1:
+                return
+            if not loss.is_cpu:
+                judge = partial(self._judge_loss, clock.steps + 1, clock.batch, call_sites.stack(sys._getframe()))
+                readback.read(loss.detach().reshape(()), judge)
+                return
             value = float(loss.item())
-        else:
-            step, batch, frames = clock.steps + 1, clock.batch, call_sites.stack(sys._getframe())
-            readback.read(loss.detach().reshape(()), lambda value: self._judge_loss(value, step, batch, frames))
-            return
         if value - value == 0 and not self._bad_step:  # finite, as it has been
-            recorder.cells[LOSS], recorder.cells[LOSS_SEEN] = value, 1.0
+            recorder.cells[LOSS] = value
+            recorder.cells[LOSS_SEEN] = 1.0
         else:
-            self._judge_loss(value, clock.steps + 1, clock.batch, call_sites.stack(sys._getframe()))
+            self._judge_loss(clock.steps + 1, clock.batch, call_sites.stack(sys._getframe()), value)
 
-    def _judge_loss(self, value: float, step: int, batch: int, stack: list[call_sites.RawFrame]) -> None:
-        cells, trouble = recorder.cells, self._trouble
-        cells[LOSS], cells[LOSS_SEEN] = value, 1
+    def _judge_loss(self, step: int, batch: int, stack: list[RawFrame], value: float) -> None:
+        recorder.cells[LOSS] = value
+        recorder.cells[LOSS_SEEN] = 1
+        trouble = self._trouble
         if not math.isfinite(value):
             if "loss_step" not in trouble:
                 frames = call_sites.relevant_frames(stack)
                 trouble |= {"loss_step": step, "loss_batch": batch, "loss": str(value), "frames": frames}
             if step != self._bad_step:
                 optimizers.wants_each_step = step - trouble["loss_step"] <= 2
-                self._bad_step, trouble["streak"] = step, step - trouble["loss_step"] + 1
-                recorder.publish("non_finite", trouble)
+                self._bad_step = step
+                trouble["streak"] = step - trouble["loss_step"] + 1
+                recorder.publish(slots.NON_FINITE, trouble)
         elif self._bad_step and step > self._bad_step + 1 and "weights_step" not in trouble:
             optimizers.wants_each_step = False
-            self._bad_step, self._trouble = 0, {"scaler": trouble.get("scaler", False)}
-            recorder.publish("non_finite", None)
+            self._trouble = {"scaler": trouble.get("scaler", False)}
+            self._bad_step = 0
+            recorder.publish(slots.NON_FINITE, None)
 
     def _before_step(self, optimizer: Optimizer) -> None:
         mark = clock.mark
@@ -206,89 +257,82 @@ class Numerics(Source):
             return
         try:
             with model_reading.unseen():
-                self._take_fingerprints(optimizer, mark if mark is not None and "hyperparameters" not in mark else {})
+                self._take_fingerprints(optimizer, mark if mark is not None and "hyperparameters" not in mark else None)
         except Exception as error:
             self.fail(error)
 
-    def _take_fingerprints(self, optimizer: Optimizer, mark: dict[str, Any]) -> None:
+    def _take_fingerprints(self, optimizer: Optimizer, mark: slots.RawMark | None) -> None:
+        """Without a mark to fill in, it only looks for weights that are not finite."""
         trained = model_reading.trained_parameters(optimizer)
-        wrapper, replicated = self._replicated(trained)
-        chosen, step = _spread(replicated or trained, SAMPLED_PARAMETERS), clock.steps + 1
+        wrapper = None
+        replicated: list[Any] = []
+        for candidate in reversed(_alive(self._wrappers)):
+            if replicated := _managed_by(candidate, trained):
+                wrapper = candidate
+                break
+        chosen = _spread(replicated or trained, SAMPLED_PARAMETERS)
+        step = clock.steps + 1
+        channels.weights = {tensor.data_ptr() for tensor in map(readable, chosen) if tensor is not None}
 
-        channels.weights = {tensor.data_ptr() for parameter in chosen if (tensor := readable(parameter)) is not None}
+        def keep(name: Literal["weights", "gradients"], values: list[float]) -> None:
+            if mark is not None:
+                mark[name] = _fingerprint(values)
+                if mark["step"] <= clock.steps:  # read from the GPU after that step's end
+                    clock.publish_marks()
 
-        def keep(name: str, values: list[float]) -> None:
-            mark[name] = _fingerprint(values)
-            if mark.get("step", step + 1) <= clock.steps:  # read from the GPU after that step's end
-                clock.publish_marks()
-
-        def keep_weights(values: list[float], counts: list[int]) -> None:
+        def keep_weights(counts: list[int], values: list[float]) -> None:
             keep("weights", values)
             self._judge_weights(values, counts, chosen, step)
 
         if weights := _sample(chosen):
-            readback.read(weights[0], lambda values: keep_weights(values, weights[1]))
-        if mark:
+            readback.read(weights.values, partial(keep_weights, weights.counts))
+        if mark is not None:
             if gradients := _sample(list(map(model_reading.gradient, chosen))):
-                readback.read(gradients[0], lambda values: keep("gradients", values))
+                readback.read(gradients.values, partial(keep, "gradients"))
             mark["hyperparameters"] = _hyperparameters(optimizer)
             self._describe_model(optimizer, trained, wrapper)
 
-    def _replicated(self, trained: list[Any]) -> tuple[torch.nn.Module | None, list[Any]]:
-        for reference in reversed(self._wrappers):
-            if (wrapper := reference()) is not None:
-                managed = set(map(id, passive.contents(passive.stored(wrapper, "_module_parameters"))))
-                if replicated := [parameter for parameter in trained if id(parameter) in managed]:
-                    return wrapper, replicated
-        return None, []
-
     def _judge_weights(self, values: list[float], counts: list[int], chosen: list[Any], step: int) -> None:
         # A NaN is never meant. An infinite weight that is there from the start is: it masks something.
-        bad = [math.isnan(value) or (math.isinf(value) and self._model.get("finite", False)) for value in values]
+        bad = [math.isnan(value) or (math.isinf(value) and self._began_finite) for value in values]
         if step == 1:
-            self._model["finite"] = all(map(math.isfinite, values))
+            self._began_finite = all(map(math.isfinite, values))
         if any(bad) and "weights_step" not in self._trouble:
             owners = [parameter for parameter, count in zip(chosen, counts, strict=True) for _ in range(count)]
             self._trouble |= {"weights_step": step, "parameter": self._name(owners[bad.index(True)])}
-            recorder.publish("non_finite", self._trouble)
-        elif not any(bad) and self._trouble.pop("weights_step", None):
-            recorder.publish("non_finite", self._trouble)
+            recorder.publish(slots.NON_FINITE, self._trouble)
+        elif not any(bad) and self._trouble.pop("weights_step", 0):
+            recorder.publish(slots.NON_FINITE, self._trouble)
 
     def _name(self, parameter: Any) -> str:
-        modules = [module for reference in self._models if (module := reference()) is not None]
+        modules = _alive(self._models)
         named = (pair for module in modules for pair in model_reading.named_parameters(module).items())
         return next((name for name, found in named if found is parameter), "")
 
     def _describe_model(self, optimizer: Optimizer, trained: list[Any], wrapper: torch.nn.Module | None) -> None:
-        if self._model.get("count") != len(trained):
-            shapes = repr([tuple(model_reading.shape(parameter)) for parameter in trained])
-            size = sum(
-                model_reading.numel(each) * model_reading.element_size(each)
-                for each in trained
-                if model_reading.requires_grad(each)
-            )
-            self._model["frames"] = call_sites.relevant_frames(call_sites.stack(sys._getframe()))[:4]
+        if self._shape is None or self._shape.parameters != len(trained):
             channels.weight_count = sum(map(model_reading.numel, trained))
-            self._model |= {"count": len(trained), "signature": f"{zlib.crc32(shapes.encode()):08x}", "size": size}
-        (last_step, last_bytes), reduced = self._reduced, recorder.cells[_REDUCED_BYTES]
-        self._reduced = (clock.steps + 1, reduced)
-        steps = max(1, clock.steps + 1 - last_step)
+            self._shape = _shape_of(trained)
+        steps = max(1, clock.steps + 1 - self._described_step)
+        reduced = recorder.cells[_REDUCED_BYTES] - self._reduced_bytes
+        self._described_step = clock.steps + 1
+        self._reduced_bytes += reduced
         self._trained_wrapper = weakref.ref(wrapper) if wrapper is not None else None
         sharded = any(passive.stored(parameter, "_local_tensor") is not None for parameter in trained[:1])
         registered = passive.contents(passive.stored(wrapper, "_comm_hooks"))
         hooks = repr([hook.__name__ for hook, _ in registered if type(hook) is FunctionType])
         group = passive.fields(wrapper).get("process_group")
-        model = {
-            "signature": self._model["signature"],
+        model: slots.RawModel = {
+            "signature": self._shape.signature,
             "replica_group": channels.group_key(group.group_name) if group is not None else None,
-            "reduces_gradients": not sharded and reduced - last_bytes >= steps * self._model["size"] / 2 > 0,
+            "reduces_gradients": not sharded and reduced >= steps * self._shape.trained_bytes / 2 > 0,
             "drifts_by_design": channels.joins or "localsgd" in (hooks + type(optimizer).__name__).lower(),
             "reduces_weights": channels.reduces_weights,
             "steps_locally": self._steps_locally or "noop" in hooks,
-            "frames": self._model["frames"],
+            "frames": self._shape.frames,
         }
-        if model != attachment.identity.get("model"):
-            attachment.publish_identity(model=model)
+        if attachment.identity and model != attachment.identity.get("model"):
+            attachment.publish_identity({"model": model})
             versions.publish()
 
 

@@ -20,7 +20,8 @@ from distobs.probe.sources.steps.optimizers import Optimizers
 BEATS_PER_WINDOW = 8  # hooks are timed during one heartbeat in this many
 WINDOWS = 8
 LEAST_OPERATIONS_PER_SECOND = 100
-LIGHT_SHARE, OFF_SHARE = 0.01, 0.05
+LIGHT_SHARE = 0.01
+OFF_SHARE = 0.05
 _HOOKS = [(kind, name) for kind in (Loaders, Forwards, Backwards, Optimizers) for name in ("begin", "end")]
 _KEEP = "DISTOBS_DISABLE=overhead keeps everything on"
 OVERHEAD = RankMetric(
@@ -40,7 +41,9 @@ class Overhead(Source):
         self._plain = {hook: getattr(*hook) for hook in _HOOKS}
         self._timed = {hook: self._time(function) for hook, function in self._plain.items()}
         self._windows: deque[tuple[float, float, float]] = deque(maxlen=WINDOWS)  # all, collectives, their rate
-        self._beats, self._began, self._seconds = 0, 0.0, 0.0
+        self._beats = 0
+        self._began = 0.0
+        self._seconds = 0.0
         attachment.periodic_tasks.append(self._beat)
 
     def suspend(self) -> None:
@@ -77,8 +80,10 @@ class Overhead(Source):
             self._lighten()
             LIGHT.set(1 if collectives.light else 0)
         elif self._beats % BEATS_PER_WINDOW == 0:
-            self._began, self._seconds = monotonic(), 0.0
-            collectives.metered_seconds, collectives.metered_calls = 0.0, 0
+            self._began = monotonic()
+            self._seconds = 0.0
+            collectives.metered_seconds = 0.0
+            collectives.metered_calls = 0
             self._use(self._timed)
 
     def _lighten(self) -> None:

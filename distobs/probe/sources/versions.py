@@ -32,4 +32,4 @@ def publish() -> None:
         setup["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     names = sorted(name for name in os.environ if _SHARED.fullmatch(name) and not _LOCAL.search(name))
     setup |= {name[:80]: mask_value(name, os.environ[name])[:100] for name in names[:_MOST_VARIABLES]}
-    attachment.publish_identity(setup=setup)
+    attachment.publish_identity({"setup": setup})

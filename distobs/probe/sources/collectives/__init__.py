@@ -1,1 +1,1 @@
-"""Collectives, sends and receives, and the waits for them."""
+"""Collectives, sends and receives, and the waits for them. Its hooks run on any thread that issues an operation."""

@@ -6,12 +6,9 @@ A kernel on each `c10d::*` operator sees Python's calls, DDP's, FSDP's and compi
 from __future__ import annotations
 
 import sys
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from threading import get_ident
 from time import monotonic, thread_time
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,24 +17,16 @@ import torch.distributed as dist
 from distobs.probe.hooks import interrupts, model_reading, passive
 from distobs.probe.hooks.keep_alive import keep_forever
 from distobs.probe.hooks.kernels import Noted, make_kernel
-from distobs.probe.hooks.model_reading import (
-    PLAIN_TENSORS,
-    dtype,
-    element_size,
-    in_function_mode,
-    is_cpu,
-    is_meta,
-    numel,
-    shape,
-    unseen,
-)
+from distobs.probe.hooks.model_reading import PLAIN_TENSORS, dtype, in_function_mode, is_cpu, is_meta, shape, unseen
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
 from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
-from distobs.probe.sources.collectives.channels import Channel, channels
+from distobs.probe.sources.collectives.calls import LONGEST_KEY, KnownCalls
+from distobs.probe.sources.collectives.channels import channels
+from distobs.probe.sources.collectives.tensor_kinds import NO_TENSOR, TensorKinds, count_elements
 from distobs.probe.sources.collectives.waits import UNKNOWN, waits
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol.layout import (
@@ -53,11 +42,7 @@ from distobs.protocol.layout import (
     RING_EVENTS,
 )
 
-MAX_STACK_DEPTH = 48
-MAX_CALLS = 4096
-MAX_TENSOR_KINDS = 2048
-_LONGEST_KEY = 5 + 2 * MAX_STACK_DEPTH
-_FOLD_MODULUS = (1 << 45) - 55
+_CHECKSUM_MODULUS = (1 << 45) - 55
 # The dispatcher's calls into Python and back, and the wait's hook, cannot be timed from inside. They cost about this
 # many times what can be, the stack's walk apart; `benchmarks/overhead.py` checks it.
 _UNSEEN_COST = 3.0
@@ -88,28 +73,8 @@ _OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
 }
 
 
-@dataclass(slots=True)
-class _Call:
-    number: int
-    channel: Channel
-    salt: int
-    keeps_alive: object  # the code objects whose ids are in the key
-    probation: int = 0  # how many more of its tensors to check for being weights
-
-
-@dataclass(slots=True)
-class _TensorKind:
-    number: int
-    elements: int
-    size: int
-    salt: int
-
-
-_NO_TENSOR = _TensorKind(0, -1, 0, 0)
-
-
-def _flatten(value: Any) -> list[Any]:
-    return [tensor for item in value for tensor in _flatten(item)] if type(value) is list else [value]
+def _position_of(names: list[str], *choices: str) -> int | None:
+    return next((names.index(name) for name in choices if name in names), None)
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
@@ -143,20 +108,22 @@ class Collectives(Source):
     def __init__(self) -> None:
         super().__init__()
         self.on_device_op: Callable[[int, torch.device], None] | None = None
-        self.light = self.metering = False
-        self.metered_seconds, self.metered_calls = 0.0, 0
+        self.light = False  # call sites are no longer recorded
+        self.metering = False
+        self.metered_seconds = 0.0
+        self.metered_calls = 0
         self._other_threads_issue = False
-        self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._tensor_kinds: dict[tuple[Any, ...], _TensorKind] = {}
+        self._calls = KnownCalls()
+        self._tensor_kinds = TensorKinds()
 
     def install(self) -> None:
         if not dist.is_available():
             return
-        self._library = library = torch.library.Library("c10d", "IMPL")
+        self._library = torch.library.Library("c10d", "IMPL")
         for name, description in _OPERATORS.items():
             if hasattr(torch.ops.c10d, name):
                 kernel = self._make_kernel(getattr(torch.ops.c10d, name).default, *description)
-                library.impl(name, kernel, "BackendSelect", with_keyset=True)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         clock.on_mark.append(channels.add_counts)
         waits.install(self)
         self._functional = torch.library.Library("_c10d_functional", "IMPL")
@@ -168,7 +135,8 @@ class Collectives(Source):
         attachment.warn("light", why)
 
     def leave(self, why: str) -> None:
-        self.on, self.failed = False, True
+        self.on = False
+        self.failed = True
         attachment.warn("collectives off", why)
         attachment.failures[self.name] = ""
         attachment.publish_identity()
@@ -192,27 +160,35 @@ class Collectives(Source):
     def _make_kernel(self, operator: Any, op: str, sent_at: int | None, agreed_at: int | None) -> Callable[..., Any]:
         names = [argument.name for argument in operator._schema.arguments]
         group_at = names.index("process_group")
-        peer_at, tag_at, async_at = (
-            next((names.index(name) for name in choices if name in names), None)
-            for choices in (("root_rank", "dst", "src"), ("tag",), ("async_op",))
-        )
+        peer_at = _position_of(names, "root_rank", "dst", "src")
+        tag_at = _position_of(names, "tag")
+        async_at = _position_of(names, "async_op")
         blocks = "wait_all_ranks" in names
-        number, unbox = COLLECTIVES.index(op), dist.ProcessGroup.unbox
-        op_salt = zlib.crc32(op.encode())
+        number = COLLECTIVES.index(op)
+        unbox = dist.ProcessGroup.unbox
+        calls = self._calls
+        kinds = self._tensor_kinds
 
         def record(args: tuple[Any, ...], hidden: bool = False) -> Noted | None:
+            """The hot path, so it is one long function, returns plain tuples, and stores a value twice in a line."""
             tensor = sent = args[sent_at or 0]
             while type(tensor) is list and tensor:
                 tensor = tensor[0]
             if not hidden and (type(tensor) not in PLAIN_TENSORS or in_function_mode()):
                 with unseen():
                     return record(args, True)
-            if type(tensor) is list or (not (on_host := is_cpu(tensor)) and is_meta(tensor)):
+            if type(tensor) is list:
+                return None
+            on_host = is_cpu(tensor)
+            if not on_host and is_meta(tensor):
                 return None
             if type(tensor) not in PLAIN_TENSORS and passive.is_a(tensor, torch._subclasses.FakeTensor):
                 return None
-            own_thread, began = get_ident() == clock.thread, self.metering and thread_time()
-            frame = None if self.light else sys._getframe(2 if hidden else 1).f_back
+
+            own_thread = get_ident() == clock.thread
+            began = thread_time() if self.metering else 0.0
+            depth = 2 if hidden else 1
+            frame = None if self.light else sys._getframe(depth).f_back
             in_backward = clock.in_backward and (own_thread or torch._C._current_graph_task_id() != -1)
             if frame is None and in_backward and not self.light:
                 frame = sys._current_frames().get(clock.thread or 0)  # autograd's threads have no Python stack
@@ -221,32 +197,38 @@ class Collectives(Source):
             tag = 0 if tag_at is None or not on_host else args[tag_at]  # NCCL ignores tags
             place = [number, group.group_name, channels.generation, peer, tag]
             walked = frame
-            while walked is not None and len(place) < _LONGEST_KEY:
+            while walked is not None and len(place) < LONGEST_KEY:
                 place.append(id(walked.f_code))
                 place.append(walked.f_lasti)
                 walked = walked.f_back
             key = tuple(place)
-            call = self._calls.get(key) or self._describe_call(key, op, op_salt, group, frame)
-            located = began and thread_time()
+            call = calls.by_key.get(key) or calls.add(key, op, group, frame)
+            located = thread_time() if began else 0.0
 
             if sent_at is None:
-                kind, elements = _NO_TENSOR, -1
+                kind = NO_TENSOR
+                elements = -1
             else:
                 alone = sent is tensor or (len(sent) == 1 and sent[0] is tensor)
-                kind = (alone and self._tensor_kinds.get((shape(tensor), dtype(tensor)))) or self._kind_of(tensor, sent)
-                elements = kind.elements if agreed_at == sent_at else self._agreed(args, agreed_at)
+                known = kinds.by_key.get((shape(tensor), dtype(tensor))) if alone else None
+                kind = known or kinds.of(tensor, sent)
+                elements = kind.elements if agreed_at == sent_at else count_elements(args, agreed_at)
 
-            if call.probation:
-                call.probation -= 1
-                channels.reduces_weights |= not in_backward and _is_weight(tensor)
+            if call.weight_checks_left:
+                call.weight_checks_left -= 1
+                if not in_backward and _is_weight(tensor):
+                    channels.reduces_weights = True
 
-            channel, cells, now = call.channel, recorder.cells, monotonic()
+            channel = call.channel
+            cells = recorder.cells
+            now = monotonic()
             index = cells[HEAD] = next(event_indexes)  # Recorder.event, written out as in Clock.switch
             # From here to the event there is no call, so a signal handler's exception leaves it counted or not.
             channel.issued = seq = channel.issued + 1
             waits.latest.issued = issued = (call.number, seq, number)
-            earlier_fold = channel.fold
-            channel.fold = fold = (earlier_fold * 31 + call.salt + kind.salt + elements) % _FOLD_MODULUS
+            earlier = channel.checksum
+            checksum = (earlier * 31 + call.checksum_term + kind.checksum_term + elements) % _CHECKSUM_MODULUS
+            channel.checksum = checksum
             flags = clock.flags if on_host else clock.flags | ON_DEVICE
             if own_thread or in_backward:
                 cells[PROGRESS_AT] = now
@@ -259,87 +241,40 @@ class Collectives(Source):
                     now, elements, OP_EVENT, call.number, kind.number, clock.steps, clock.batch, flags, seq, index,
                 )  # fmt: skip
             finally:
-                cells[channel.cell], cells[channel.cell + 1] = seq, fold
+                cells[channel.cell] = seq
+                cells[channel.cell + 1] = checksum
                 cells[OP_COUNTS + number] += 1
                 cells[OP_BYTES + number] += kind.size
             synchronous = async_at is not None and len(args) > async_at and not args[async_at]
             if in_backward and not synchronous:
-                clock.tail_at, clock.tail_op = now, number
+                clock.tail_at = now
+                clock.tail_op = number
                 if clock.on_tail is not None:
                     clock.on_tail()
             if flags & ON_DEVICE and self.on_device_op is not None:
-                before = began and thread_time()
+                before = thread_time() if began else 0.0
                 self.on_device_op(index, model_reading.device(tensor))
                 if before:  # recording an event has no unseen part
                     self.metered_seconds -= _UNSEEN_COST * (thread_time() - before)
             if began:
                 self.metered_seconds += located - began + (1 + _UNSEEN_COST) * (thread_time() - located)
                 self.metered_calls += 1
+
             # On a device a synchronous call returns no Work: the call itself is all that can be timed.
             # A channel's first call may block as well, to make its communicator, before NCCL's recorder hears of it.
-            return issued, blocks or (not on_host and (synchronous or seq == 1)), (channel, earlier_fold)
+            blocks_on_device = not on_host and (synchronous or seq == 1)
+            waits_in_call = blocks or blocks_on_device
+            return issued, waits_in_call, (channel, earlier)
 
         def take_back(noted: Noted, error: Exception) -> None:
             """If the back end refused its arguments, nothing was issued, and the script may go on."""
-            issued, _, (channel, earlier_fold) = noted
-            if (
-                not blocks
-                and not passive.is_a(error, dist.DistError)
-                and "gloo/transport" not in call_sites.message(error)
-            ):
-                channel.issued = recorder.cells[channel.cell] = issued[1] - 1
-                channel.fold = recorder.cells[channel.cell + 1] = earlier_fold
+            if blocks or passive.is_a(error, dist.DistError) or "gloo/transport" in call_sites.message(error):
+                return
+            (_, seq, _), _, (channel, earlier) = noted
+            channel.issued = recorder.cells[channel.cell] = seq - 1
+            channel.checksum = recorder.cells[channel.cell + 1] = earlier
 
         return make_kernel(self, operator, record, take_back)
-
-    def _describe_call(self, key: tuple[Any, ...], op: str, salt: int, group: Any, frame: FrameType | None) -> _Call:
-        if len(self._calls) >= MAX_CALLS and frame is not None:
-            return self._calls.get(key[:5]) or self._describe_call(key[:5], op, salt, group, None)
-        _, name, _, peer, tag = key[:5]
-        group_key = channels.group_key(name)
-        if group_key not in channels.members:
-            # Made by split_group, or outside torch.distributed, which then does not know its members.
-            ranks = dist.distributed_c10d._world.pg_group_ranks.get(group, {})
-            channels.add_group(group_key, list(ranks), group.group_desc, 0, None)
-        members = channels.members[group_key]
-        peer = members[peer] if peer is not None and 0 <= peer < len(members) else None
-        if op in ("send", "recv"):
-            channel = channels.channel(group_key, op, peer, tag)
-        else:
-            channel = channels.channel(group_key, "collective")
-        number = channels.describe_call(op, channel, peer, frame)
-        if not number and frame is not None:
-            number = (self._calls.get(key[:5]) or self._describe_call(key[:5], op, salt, group, None)).number
-        codes = []
-        while frame is not None:
-            codes.append(frame.f_code)
-            frame = frame.f_back
-        call = self._calls[key] = _Call(number, channel, salt + (peer or 0), codes, 8 * (op == "all_reduce"))
-        return call
-
-    def _describe_tensor(self, key: tuple[Any, ...], tensor: torch.Tensor, elements: int, size: int) -> _TensorKind:
-        name = str(dtype(tensor)).removeprefix("torch.")
-        if len(self._tensor_kinds) < MAX_TENSOR_KINDS:
-            number = recorder.describe("tensor", {"dtype": name, "shape": list(shape(tensor)), "bytes": size})
-            kind = self._tensor_kinds[key] = _TensorKind(number, elements, size, zlib.crc32(name.encode()))
-            return kind
-        if (name,) not in self._tensor_kinds:
-            number = recorder.describe("tensor", {"dtype": name, "shape": None}, essential=True)
-            self._tensor_kinds[(name,)] = _TensorKind(number, 0, 0, zlib.crc32(name.encode()))
-        base = self._tensor_kinds[(name,)]
-        return _TensorKind(base.number, elements, size, base.salt)
-
-    def _kind_of(self, first: torch.Tensor, sent: Any) -> _TensorKind:
-        tensors = _flatten(sent)
-        with unseen():  # any but the first may be of a subclass
-            elements, size = sum(map(numel, tensors)), sum(numel(each) * element_size(each) for each in tensors)
-        key = (shape(first), dtype(first)) if len(tensors) == 1 else (shape(first), dtype(first), elements, size)
-        return self._tensor_kinds.get(key) or self._describe_tensor(key, first, elements, size)
-
-    @staticmethod
-    def _agreed(args: tuple[Any, ...], at: int | None) -> int:
-        with unseen():
-            return -1 if at is None else sum(map(numel, _flatten(args[at])))
 
 
 collectives = Collectives()

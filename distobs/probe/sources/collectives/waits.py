@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -28,7 +29,7 @@ from distobs.protocol.layout import (
     WAIT_SEQ,
 )
 
-Issued = tuple[int, int, int]  # call, seq, kind of operation
+Issued = tuple[int, int, int]  # call, seq, kind of operation; a plain tuple, as it is made on the hot path
 UNKNOWN: Issued = (0, 0, -1)
 _MOST_WORKS = 4096
 _RETURN_WORK = (
@@ -37,7 +38,6 @@ _RETURN_WORK = (
     "alltoall", "alltoall_base", "all_to_all_single", "barrier", "send", "recv", "recv_anysource",
     "gather_single", "gather_into_tensor",
 )  # fmt: skip
-_get_ident = threading.get_ident
 
 
 class _Latest(threading.local):
@@ -45,21 +45,28 @@ class _Latest(threading.local):
 
 
 class Waits:
-    source: Source
+    """Knows which operation each Work stands for. Only the training thread's waits are timed, on the hot path."""
 
     def __init__(self) -> None:
         self.latest = _Latest()
         self.before_issue: Callable[[], None] | None = None
         # By id, because holding a Work would keep its tensors alive.
         self._works: dict[int, Issued] = {}
-        self._issued, self._began = UNKNOWN, 0.0
+        self._issued = UNKNOWN
+        self._began = 0.0
 
     def begin(self, issued: Issued) -> None:
         """Neither this nor `end` can raise, so they need no guard. A signal handler can, so each changes state once."""
-        cells, began, left, since = recorder.cells, monotonic(), clock.phase, clock.since
-        self._issued, self._began = issued, began
+        cells = recorder.cells
+        began = monotonic()
+        left = clock.phase
+        since = clock.since
+        self._issued = issued
+        self._began = began
         clock.phase = cells[PHASE] = WAIT
-        cells[WAIT_SEQ], cells[WAIT_CALL], cells[PROGRESS_AT] = issued[1], issued[0], began
+        cells[WAIT_SEQ] = issued[1]
+        cells[WAIT_CALL] = issued[0]
+        cells[PROGRESS_AT] = began
         if since:
             cells[PHASE_SECONDS + left] += began - since
             clock.since = began
@@ -72,19 +79,24 @@ class Waits:
         """Does nothing if the wait has ended, or never began."""
         if clock.phase != WAIT:
             return
-        cells, now, issued, began = recorder.cells, monotonic(), self._issued, self._began
-        cells[WAIT_CALL], cells[PROGRESS_AT] = 0, now
+        cells = recorder.cells
+        now = monotonic()
+        began = self._began
+        call, seq, kind = self._issued
+        cells[WAIT_CALL] = 0
+        cells[PROGRESS_AT] = now
         clock.phase = cells[PHASE] = left
         if clock.since:  # time before the first step is start-up, and no phase
             cells[PHASE_SECONDS + WAIT] += now - began
             clock.since = now
-        kind = issued[2] if issued[2] >= 0 else self.latest.issued[2]
+        if kind < 0:
+            kind = self.latest.issued[2]
         if kind >= 0:
             cells[OP_WAIT_SECONDS + kind] += now - began
         index = cells[HEAD] = next(event_indexes)  # Recorder.event, written out as in Clock.switch
         pack_event(
             recorder.memory, RING_AT + index % RING_EVENTS * EVENT_SIZE,
-            began, now - began, PHASE_EVENT, WAIT, issued[0], clock.steps, 0, 0, issued[1], index,
+            began, now - began, PHASE_EVENT, WAIT, call, clock.steps, 0, 0, seq, index,
         )  # fmt: skip
         if clock.on_switch is not None:
             clock.on_switch(left)
@@ -95,7 +107,7 @@ class Waits:
     ) -> Any:
         """Call `function`, which waits."""
         left = clock.phase
-        if _get_ident() != clock.thread or left == WAIT:
+        if get_ident() != clock.thread or left == WAIT:
             return function(*args, **kwargs)
         try:
             self.begin(issued)
@@ -107,7 +119,10 @@ class Waits:
         return result
 
     def install(self, source: Source) -> None:
-        works, latest, during, tracing = self._works, self.latest, self.during, torch.compiler.is_dynamo_compiling
+        works = self._works
+        latest = self.latest
+        during = self.during
+        tracing = torch.compiler.is_dynamo_compiling
 
         def issuing(original: Any) -> Any:
             def call(self: Any, *args: Any, **kwargs: Any) -> Any:

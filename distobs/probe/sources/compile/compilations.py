@@ -7,21 +7,24 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from distobs.probe import spans
 from distobs.probe.sources.compile import dynamo_messages as texts
 from distobs.probe.sources.compile import series
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest, record_spans
-from distobs.probe.sources.compile.report import Compilation, Document, Place, Report
+from distobs.probe.sources.compile.report import Compilation, Place, ReportBuilder
 from distobs.probe.sources.compile.usage import instant
 from distobs.probe.sources.steps.clock import clock
+from distobs.protocol.compile_report import GraphBreak
 
 MAX_PHASES = 2048  # that wait for their compilation to end, on one thread
 MAX_FRAMES = 4096
 _WHOLE = ("dynamo", "entire_backward_compile")
 _CACHES = {"inductor_fx": "fx_graph", "aotautograd": "aot_autograd"}
 _CACHE_OF_PHASE = {"inductor_compile": "fx_graph", "backend_compile": "aot_autograd"}
+_CANNOT_RESUME = "Dynamo cannot resume after a break at or below this line, so the rest runs uncompiled."
 
 
 def _dynamo(name: str, default: Any) -> Any:
@@ -34,7 +37,8 @@ def _unsupported() -> Counter[str]:
 
 def _cache_lookups() -> Counter[tuple[str, str]]:
     """Dynamo's own running totals, by cache and result."""
-    counters, lookups = _dynamo("counters", {}), Counter[tuple[str, str]]()
+    counters = _dynamo("counters", {})
+    lookups = Counter[tuple[str, str]]()
     for result in ("hit", "miss"):
         lookups["fx_graph", result] = counters.get("inductor", {}).get(f"fxgraph_cache_{result}", 0)
         lookups["aot_autograd", result] = counters.get("aot_autograd", {}).get(f"autograd_cache_{result}", 0)
@@ -48,7 +52,7 @@ def hit_the_limit(metrics: Any) -> bool:
 
 
 def recompile_reason(metrics: Any, place: Place | None) -> str:
-    """The guard that failed. torch 2.6 leaves it out of the metrics, and lists it under the function's code."""
+    """The guard that failed. torch 2.6 leaves it out of the record, and lists it under the function's code."""
     if hasattr(metrics, "recompile_reason"):
         return str(metrics.recompile_reason or "")
     for code, reasons in reversed(list(_dynamo("guard_failures", {}).items())):
@@ -59,10 +63,12 @@ def recompile_reason(metrics: Any, place: Place | None) -> str:
 
 
 def _place(file: object, line: int | None, name: str) -> Place:
-    return str(file)[-400:], line or 0, name[:200]
+    return Place(str(file)[-400:], line or 0, name[:200])
 
 
-class _Thread(threading.local):
+class _Compiling(threading.local):
+    """What is known so far of the compilations that are open on one thread."""
+
     def __init__(self) -> None:
         self.phases: deque[Phase] = deque(maxlen=MAX_PHASES)  # in epoch seconds
         self.open: list[str] = []
@@ -72,12 +78,12 @@ class _Thread(threading.local):
         self.reported = False
 
 
-class Frames:
-    """The public methods take the arguments of torch's hooks of the same names."""
+class CompileFollower:
+    """Owns the report and each thread's open compilations. `hooks` take the arguments of torch's of the same names."""
 
     def __init__(self) -> None:
-        self.report = Report()
-        self._thread = _Thread()
+        self.report = ReportBuilder()
+        self._thread = _Compiling()
         self._lookups_seen = _cache_lookups()
         self._places: dict[str, Place] = {}  # by frame number: only a first forward compilation names its code
 
@@ -89,7 +95,8 @@ class Frames:
         )  # fmt: skip
 
     def forget_unfinished(self) -> None:
-        self._thread, self.report.in_progress = _Thread(), {}
+        self._thread = _Compiling()
+        self.report.in_progress = {}
         self._lookups_seen = _cache_lookups()
 
     def signpost_event(self, category: str = "", name: str = "", parameters: Any = None, *_: Any, **__: Any) -> None:
@@ -109,31 +116,35 @@ class Frames:
 
     def record_chromium_event_internal(self, event: Any, *_: Any, **__: Any) -> None:
         """Keeps the report's word on what is being compiled now, for a rank that never finishes."""
-        name, thread, report = event.get("name"), self._thread, self.report
+        name = event.get("name")
+        thread = self._thread
+        report = self.report
         if not (name in _WHOLE or (thread.open and name in STAGES)):
             return
         with report.lock:
             if event.get("ph") == "B":
                 if not thread.open:
                     place = self.place((event.get("args") or {}).get("compile_id"), lambda _: None)
-                    function = report.function_at(place)[2] if place else None
-                    report.in_progress[threading.get_ident()] = {"function": function, "since": time.time()}
+                    function = report.function_at(place).name if place else None
+                    report.in_progress[get_ident()] = {"function": function, "since": time.time(), "phase": "dynamo"}
                     thread.reported = False
                 thread.open.append(name)
             elif name in thread.open:
                 while thread.open.pop() != name:
                     pass
-                report.unreported += name == "dynamo" and not thread.reported
+                if name == "dynamo" and not thread.reported:
+                    report.unreported += 1
             if not thread.open:
-                report.in_progress.pop(threading.get_ident(), None)
-            elif now := report.in_progress.get(threading.get_ident()):
+                report.in_progress.pop(get_ident(), None)
+            elif now := report.in_progress.get(get_ident()):
                 now["phase"] = STAGES.get(thread.open[-1], "dynamo")
             report.publish()
 
     def log_chromium_event_internal(
         self, event: Any, stack: Any = None, logger_uuid: Any = None, start_time_ns: int = 0, *_: Any, **__: Any
     ) -> None:
-        name, facts = str(event.get("name")), event.get("args") or {}
+        name = str(event.get("name"))
+        facts = event.get("args") or {}
         if event.get("ph") != "E" or name == "dynamo" or not start_time_ns:
             return
         cache = str(facts.get("cache_state") or "")[:20]
@@ -154,16 +165,17 @@ class Frames:
             return getattr(metrics, name, None)
 
         kind = "limit" if hit_the_limit(metrics) else _kind(fact)
-        compile_id, seconds = str(fact("compile_id") or ""), max(0, fact("duration_us") or 0) / 1e6
+        compile_id = str(fact("compile_id") or "")
+        seconds = max(0, fact("duration_us") or 0) / 1e6
         # One reading of both clocks for the whole compilation, so that its phases stay where they were in it.
-        now, wall = time.monotonic(), time.time()
+        now = time.monotonic()
+        wall = time.time()
         start = (fact("start_time_us") or 0) / 1e6 or wall - seconds
         began = now - max(wall - start, seconds)
         phases, stages = nest(self._take_phases(start), seconds, kind if kind in ("backward", "runtime") else "dynamo")
         done = Compilation(compile_id, kind, self.place(compile_id, fact), clock.steps, seconds, stages)
         if kind in ("recompile", "limit"):
-            condition, where = texts.guard(recompile_reason(metrics, done.place))
-            done.guard = {"condition": condition, "where": where} if condition else None
+            done.guard = texts.guard(recompile_reason(metrics, done.place))
         if kind in ("first", "recompile"):
             done.graph_breaks = self._graph_breaks()
         if fact("fail_type") and kind != "limit":
@@ -179,26 +191,29 @@ class Frames:
 
     def _take_phases(self, start: float) -> list[Phase]:
         """Those that began earlier belong to a compilation around this one, or to none."""
-        waiting, taken = self._thread.phases, []
+        waiting = self._thread.phases
+        taken = []
         while waiting and waiting[-1].began >= start - 1e-5:
             phase = waiting.pop()
             taken.append(phase._replace(began=phase.began - start, ended=phase.ended - start))
         return taken
 
-    def _graph_breaks(self) -> list[Document]:
+    def _graph_breaks(self) -> list[GraphBreak]:
         """The hook's own figures have no lines and miss branches on data, so this reads Dynamo's list."""
-        thread, known = self._thread, _dynamo("graph_break_reasons", ())
-        found: list[Document] = []
-        for each in known[thread.breaks_before :] if thread.breaks_before is not None else ():
-            reason, explanation = texts.explained(str(each.reason))
-            if reason == "step_unsupported":
+        thread = self._thread
+        if thread.breaks_before is None:
+            return []
+        known = _dynamo("graph_break_reasons", ())
+        found: list[GraphBreak] = []
+        for each in known[thread.breaks_before :]:
+            item = texts.graph_break(str(each.reason), texts.innermost(each.user_stack))
+            if item["reason"] == "step_unsupported":
                 causes = list(_unsupported() - thread.unsupported_before)
-                reason = texts.explained(causes[0])[0] if len(causes) == 1 else "Cannot resume"
-                explanation = "Dynamo cannot resume after a break at or below this line, so the rest runs uncompiled."
-            item = {"reason": reason, "explanation": explanation, "where": texts.innermost(each.user_stack)}
+                item["reason"] = texts.graph_break(causes[0])["reason"] if len(causes) == 1 else "Cannot resume"
+                item["explanation"] = _CANNOT_RESUME
             if item not in found:
                 found.append(item)
-        thread.breaks_before = len(known) if thread.breaks_before is not None else None
+        thread.breaks_before = len(known)
         return found
 
     def _note_counted_lookups(self, done: Compilation) -> None:
@@ -215,16 +230,17 @@ class Frames:
                     if count := fact(f"{prefix}_{tier}_cache_{result}_count"):
                         series.CACHE.add(count, cache=cache + suffix, result=result)
                         done.caches[result] += count
-        bypasses, self._thread.bypasses = self._thread.bypasses, set()
+        bypasses = self._thread.bypasses
+        self._thread.bypasses = set()
         done.caches["bypass"] += len(bypasses)
         done.bypasses = [f"{cache}: {reason}" for cache, reason in sorted(bypasses)]
 
     def _attributes(self, done: Compilation) -> spans.Attributes:
-        file, line, name = self.report.function_at(done.place) if done.place else (None, None, None)
+        function = self.report.function_at(done.place) if done.place else None
         attributes = {
-            "code.function.name": name,
-            "code.file.path": file,
-            "code.line.number": done.place[1] if done.place else line,
+            "code.function.name": function and function.name,
+            "code.file.path": function and function.file,
+            "code.line.number": done.place and done.place.line,
             "distobs.compile.id": done.id,
             "distobs.compile.kind": done.kind,
             "distobs.compile.reason": done.guard and done.guard["condition"],
@@ -245,9 +261,9 @@ def _kind(fact: Callable[[str], Any]) -> str:
 def _note_failure(done: Compilation, fact: Callable[[str], Any]) -> None:
     message = str(fact("fail_reason") or "")
     where = texts.place(fact("fail_user_frame_filename"), fact("fail_user_frame_lineno"))
-    reason, explanation = texts.explained(message)
     if fact("fail_type") == "Unsupported":  # a graph break in a loop, or under fullgraph=True
-        done.graph_breaks.append({"reason": reason, "explanation": explanation, "where": where})
+        done.graph_breaks.append(texts.graph_break(message, where))
+        reason = done.graph_breaks[-1]["reason"]
     else:
         reason = texts.short(" ".join(message[:2000].split("\n\n")[0].split()))
     done.failure = {"type": texts.short(fact("fail_type"), 100), "message": reason, "where": where}

@@ -32,8 +32,13 @@ class Phase(NamedTuple):
     cache: str = ""
 
 
-def nest(phases: list[Phase], seconds: float, stage: str) -> tuple[list[Phase], dict[str, float]]:
-    """Fits phases into a compilation that runs from 0 to `seconds`. Also gives each stage's time, less those inside."""
+class NestedPhases(NamedTuple):
+    phases: list[Phase]
+    stages: dict[str, float]  # each one's seconds, less those of the stages inside it
+
+
+def nest(phases: list[Phase], seconds: float, stage: str) -> NestedPhases:
+    """Fits phases into a compilation that runs from 0 to `seconds`."""
     kept = sorted(phases, key=lambda phase: (phase.name in STAGES, phase.ended - phase.began))[-MAX_SPANS:]
     around = [(Phase("", 0.0, seconds), stage)]
     fitted: list[Phase] = []
@@ -52,7 +57,7 @@ def nest(phases: list[Phase], seconds: float, stage: str) -> tuple[list[Phase], 
             times[own] += phase.ended - phase.began
             around.append((phase, own))
             fitted.append(phase)
-    return fitted, {name: time for name, time in times.items() if time > 0}
+    return NestedPhases(fitted, {name: time for name, time in times.items() if time > 0})
 
 
 def record_spans(phases: list[Phase], origin: float) -> None:

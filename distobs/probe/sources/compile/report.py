@@ -6,20 +6,35 @@ import json
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.compile.dynamo_messages import resumed_function
-from distobs.protocol import layout
+from distobs.protocol import slots
+from distobs.protocol.compile_report import (
+    CompileCosts,
+    CompiledFunction,
+    CompileFailure,
+    CompileReport,
+    FailedGuard,
+    GraphBreak,
+    OpenCompilation,
+    PastCompilation,
+)
 
 MAX_FUNCTIONS = 1024
 MAX_HISTORY = 8  # of a function's compilations, the first and the latest
 MAX_LISTED = 8  # of its guards, graph breaks, failures and cache bypasses
 MAX_IN_PROGRESS = 4
-_ROOM = layout.SLOTS["compile_report"][1] - 8192
+_BYTES_FOR_FUNCTIONS = slots.COMPILE_REPORT.size - 8192
 
-Place = tuple[str, int, str]
-Document = dict[str, Any]
+Item = TypeVar("Item")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    name: str
 
 
 @dataclass
@@ -31,51 +46,60 @@ class Compilation:
     seconds: float
     stages: dict[str, float]
     caches: Counter[str] = field(default_factory=Counter)  # hit, miss and bypass
-    guard: Document | None = None
-    failure: Document | None = None
-    graph_breaks: list[Document] = field(default_factory=list)
+    guard: FailedGuard | None = None
+    failure: CompileFailure | None = None
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
     bypasses: list[str] = field(default_factory=list)
 
 
-def _counts() -> Document:
+def _no_costs() -> CompileCosts:
     return {"compilations": 0, "recompiles": 0, "failed": 0, "seconds": 0.0, "lost_seconds": 0.0}
 
 
-def _count(counts: Document, done: Compilation) -> None:
-    counts["compilations"] += done.kind in ("first", "recompile")
-    counts["recompiles"] += done.kind == "recompile"
-    counts["failed"] += done.failure is not None
+def _count(counts: CompileCosts, done: Compilation) -> None:
+    if done.kind in ("first", "recompile"):
+        counts["compilations"] += 1
+    if done.kind == "recompile":
+        counts["recompiles"] += 1
+    if done.failure:
+        counts["failed"] += 1
     counts["seconds"] += done.seconds
     if done.failure or done.kind in ("recompile", "limit"):
         counts["lost_seconds"] += done.seconds
 
 
-def _note(listed: list[Any], item: Any) -> None:
-    if item and item not in listed:
-        listed.append(item)
-        del listed[:-MAX_LISTED]
+def _note(listed: list[Item], *items: Item | None) -> None:
+    for item in items:
+        if item and item not in listed:
+            listed.append(item)
+            del listed[:-MAX_LISTED]
 
 
-class Report:
+class ReportBuilder:
+    """Owns the report's slot. Any thread that compiles may add to it, under `lock`."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.in_progress: dict[int, Document] = {}  # by thread
+        self.in_progress: dict[int, OpenCompilation] = {}  # by thread
         self.unreported = 0
-        self._totals = _counts()
+        self._totals = _no_costs()
         self._stages: dict[str, float] = {}
-        self._functions: dict[Place, Document] = {}
+        self._functions: dict[Place, CompiledFunction] = {}
         self._sizes: dict[Place, int] = {}
         self._overflowed = False
-        self._shown: list[Document] = []
+        self._shown: list[CompiledFunction] = []
 
     def function_at(self, place: Place) -> Place:
         """The code after a graph break belongs to the function that it carries on."""
         file, line, name = place
-        if not (resumed := resumed_function(name)):
+        resumed = resumed_function(name)
+        if not resumed:
             return place
         with self.lock:
-            known = [each for each in self._functions if each[::2] == (file, resumed) and each[1] <= line]
-        return max(known, default=(file, line, resumed))
+            known = [
+                each for each in self._functions if (each.file, each.name) == (file, resumed) and each.line <= line
+            ]
+        return max(known, default=Place(file, line, resumed))
 
     def add(self, done: Compilation) -> None:
         with self.lock:
@@ -92,22 +116,29 @@ class Report:
             self.publish()
 
     def _add_to(self, place: Place, done: Compilation) -> None:
-        lists: Document = {name: [] for name in ("history", "guards", "graph_breaks", "failures", "bypasses")}
-        new = {"file": place[0], "line": place[1], "name": place[2], "gave_up": False, "caches": {}}
-        function = self._functions.setdefault(place, new | _counts() | lists)
+        if place not in self._functions:
+            self._functions[place] = {
+                "file": place.file, "line": place.line, "name": place.name, "gave_up": False, "caches": {},
+                **_no_costs(), "history": [], "guards": [], "graph_breaks": [], "failures": [], "bypasses": [],
+            }  # fmt: skip
+        function = self._functions[place]
         _count(function, done)
         function["gave_up"] |= done.kind == "limit"
         function["caches"] = dict(Counter(function["caches"]) + done.caches)
         _note(function["guards"], done.guard)
         _note(function["failures"], done.failure)
-        for name, items in (("graph_breaks", done.graph_breaks), ("bypasses", done.bypasses)):
-            for item in items:
-                _note(function[name], item)
+        _note(function["graph_breaks"], *done.graph_breaks)
+        _note(function["bypasses"], *done.bypasses)
         if done.kind != "runtime":
-            entry = {"id": done.id, "kind": done.kind, "step": done.step, "seconds": round(done.seconds, 4)}
-            entry["from_line"] = done.place[1] if done.place and resumed_function(done.place[2]) else None
-            entry["guard"] = done.guard and done.guard["condition"]
-            entry["failure"] = done.failure and done.failure["type"]
+            entry = PastCompilation(
+                id=done.id,
+                kind=done.kind,
+                step=done.step,
+                seconds=round(done.seconds, 4),
+                from_line=done.place.line if done.place and resumed_function(done.place.name) else None,
+                guard=done.guard["condition"] if done.guard else None,
+                failure=done.failure["type"] if done.failure else None,
+            )
             function["history"].append(entry)
             del function["history"][1 : 1 - MAX_HISTORY]
         self._sizes[place] = len(json.dumps(function, separators=(",", ":"))) + 1
@@ -119,23 +150,26 @@ class Report:
             function = self._functions[place]
             return bool(function["gave_up"] or function["failed"]), function["lost_seconds"], function["seconds"]
 
-        room, self._shown = _ROOM, []
+        free_bytes = _BYTES_FOR_FUNCTIONS
+        self._shown = []
         for place in sorted(self._functions, key=weight, reverse=True):
-            if self._sizes[place] <= room:
-                room -= self._sizes[place]
+            if self._sizes[place] <= free_bytes:
+                free_bytes -= self._sizes[place]
                 self._shown.append(self._functions[place])
 
     def publish(self) -> None:
         with self.lock:
-            document = self._totals | {
+            document: CompileReport = {
+                **self._totals,
                 "stages": self._stages,
                 "functions": self._shown,
                 "whole": len(self._shown) == len(self._functions) and not self._overflowed,
                 "unreported": self.unreported,
                 "in_progress": list(self.in_progress.values())[:MAX_IN_PROGRESS],
             }
-            if not recorder.publish("compile_report", document):
-                recorder.publish("compile_report", document | {"in_progress": []})
+            if not recorder.publish(slots.COMPILE_REPORT, document):
+                recorder.publish(slots.COMPILE_REPORT, document | {"in_progress": []})
 
     def after_fork(self) -> None:
-        self.lock, self.in_progress = threading.RLock(), {}
+        self.lock = threading.RLock()
+        self.in_progress = {}

@@ -16,10 +16,10 @@ from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.compile import series, usage
-from distobs.probe.sources.compile.compilations import Frames, hit_the_limit, recompile_reason
+from distobs.probe.sources.compile.compilations import CompileFollower, hit_the_limit, recompile_reason
 from distobs.probe.sources.compile.report import Place
 from distobs.probe.sources.steps.clock import clock
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 MAX_FUNCTIONS = 1024
 PUBLISHED_FUNCTIONS = 8
@@ -36,19 +36,19 @@ class Compiles(Source):
 
     def __init__(self) -> None:
         super().__init__()
-        self._functions: dict[Place, dict[str, Any]] = {}
-        self._frames = Frames()
+        self._functions: dict[Place, slots.RawRecompiles] = {}
+        self._follower = CompileFollower()
         self._undo: dict[str, Callable[[], None]] = {}
 
     def turn_on(self) -> None:
         super().turn_on()
         if self.on:  # the process may just have got its file, which starts with empty slots
-            self._frames.report.publish()
+            self._follower.report.publish()
 
     def resume(self) -> None:
-        self._frames.forget_unfinished()
+        self._follower.forget_unfinished()
         listeners: dict[str, list[Callable[..., None]]] = {"log_compilation_event": [self._record]}
-        for listener in (*self._frames.hooks, *usage.HOOKS):
+        for listener in (*self._follower.hooks, *usage.HOOKS):
             listeners.setdefault(listener.__name__, []).append(listener)
         for name in listeners.keys() - self._undo.keys():
             hook = getattr(torch._utils_internal, name, None)
@@ -80,38 +80,50 @@ class Compiles(Source):
             self._undo.popitem()[1]()
 
     def after_fork(self) -> None:
-        self._frames.report.after_fork()
+        self._follower.report.after_fork()
 
     def _record(self, metrics: Any, *_: Any, **__: Any) -> None:
-        cells, now, seconds = recorder.cells, monotonic(), (metrics.duration_us or 0) / 1e6
+        cells = recorder.cells
+        now = monotonic()
+        seconds = (metrics.duration_us or 0) / 1e6
         cells[layout.COMPILE_SECONDS] += seconds
         cells[layout.PROGRESS_AT] = now
         recorder.event(now - seconds, seconds, layout.COMPILE_EVENT, 0, 0, clock.steps, 0, 0, 0)
         # The record of a compilation that was refused at the recompile limit does not name its function.
-        place = self._frames.place(metrics.compile_id, lambda name: getattr(metrics, name, None))
+        place = self._follower.place(metrics.compile_id, lambda name: getattr(metrics, name, None))
         if metrics.is_forward is False or place is None:
             return
-        gave_up = hit_the_limit(metrics)
-        again = gave_up or bool(metrics.cache_size or getattr(metrics, "recompile_reason", None))
-        if not gave_up and not metrics.co_name:
-            return
-        cells[layout.COMPILES] += not gave_up
-        cells[layout.RECOMPILES] += again and not gave_up
-        if again:
-            self._note_recompile(place, metrics, seconds, gave_up, now)
+        if hit_the_limit(metrics):
+            self._note_recompile(place, metrics, seconds, now, gave_up=True)
+        elif metrics.co_name:
+            cells[layout.COMPILES] += 1
+            if metrics.cache_size or getattr(metrics, "recompile_reason", None):
+                cells[layout.RECOMPILES] += 1
+                self._note_recompile(place, metrics, seconds, now, gave_up=False)
 
-    def _note_recompile(self, place: Place, metrics: Any, seconds: float, gave_up: bool, now: float) -> None:
+    def _note_recompile(self, place: Place, metrics: Any, seconds: float, now: float, gave_up: bool) -> None:
         if place not in self._functions and len(self._functions) >= MAX_FUNCTIONS:
             return
-        known = self._functions.setdefault(place, {"frame": place, "count": 0, "seconds": 0, "first_step": clock.steps})
-        known["count"] += not gave_up
-        known["seconds"] += seconds
-        known |= {"gave_up": gave_up, "last_step": clock.steps, "at": now}
-        known["frames"] = call_sites.relevant_frames(call_sites.stack(sys._getframe()))[:4]
+        earlier = self._functions.get(place)
+        known = slots.RawRecompiles(
+            frame=place,
+            count=0 if gave_up else 1,
+            seconds=seconds,
+            gave_up=gave_up,
+            first_step=earlier["first_step"] if earlier else clock.steps,
+            last_step=clock.steps,
+            at=now,
+            frames=call_sites.relevant_frames(call_sites.stack(sys._getframe()))[:4],
+        )
+        if earlier:
+            known["count"] += earlier["count"]
+            known["seconds"] += earlier["seconds"]
+            known = earlier | known  # which keeps its reason, if torch gives none now
         if reason := recompile_reason(metrics, place):
             known["reason"] = reason.partition("\n")[0][:300]
+        self._functions[place] = known
         latest = sorted(self._functions.values(), key=lambda function: (function["count"] >= 4, function["at"]))
-        recorder.publish("compile", latest[-PUBLISHED_FUNCTIONS:])
+        recorder.publish(slots.RECOMPILES, latest[-PUBLISHED_FUNCTIONS:])
 
 
 compiles = Compiles()

@@ -53,7 +53,8 @@ def log_export_usage(*_: Any, **facts: Any) -> None:
         _exporting.since = monotonic()
     elif event in ("export.time", "export.error.classified", "export.error.unclassified"):
         # Two nested wrappers report each ending. The inner one clears the flags.
-        since, _exporting.since = getattr(_exporting, "since", None), None
+        since = getattr(_exporting, "since", None)
+        _exporting.since = None
         if since is not None or facts.get("flags") is not None:
             seconds = facts.get("metrics") or (monotonic() - since if since is not None else 0.0)
             _exported("export", seconds, None if event == "export.time" else facts.get("type", "unknown"))
@@ -68,7 +69,8 @@ def log_draft_export_usage(*_: Any, **facts: Any) -> None:
 
 
 def _exported(api: str, seconds: float, error: object) -> None:
-    seconds, failed = max(0.0, seconds), error is not None
+    seconds = max(0.0, seconds)
+    failed = error is not None
     series.EXPORTS.add(api=api, outcome="failed" if failed else "ok")
     series.EXPORT_SECONDS.add(seconds, api=api)
     attributes = {"error.type": _label(str(error).rpartition(".")[2])} if failed else None

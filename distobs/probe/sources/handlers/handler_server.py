@@ -20,16 +20,20 @@ MAX_BODY_BYTES = 16 << 20
 _SILENCE_SECONDS = 60.0
 
 
-class Request(NamedTuple):
+class HandlerRequest(NamedTuple):
     arguments: dict[str, str]
     body: bytes = b""
 
 
-Reply = tuple[int, bytes]  # a status, with JSON if that is 200 and else with the reason
+class HandlerReply(NamedTuple):
+    status: int
+    body: bytes  # JSON if the status is 200, and else the reason
 
 
 class HandlerServer:
-    def __init__(self, path: str, handlers: Mapping[str, Callable[[Request], Reply]]) -> None:
+    """Owns the socket, a thread that accepts requests, and one thread for each request."""
+
+    def __init__(self, path: str, handlers: Mapping[str, Callable[[HandlerRequest], HandlerReply]]) -> None:
         self._handlers = handlers
         self._stopped = False
         self._listener = socket.socket(socket.AF_UNIX)
@@ -63,27 +67,30 @@ class HandlerServer:
         # What a thread lets escape is printed on the script's stderr.
         with contextlib.suppress(Exception), connection, connection.makefile("rb") as stream:
             connection.settimeout(_SILENCE_SECONDS)
-            status, body = self._answer(*_read_request(stream))
+            status, body = self._answer(stream)
             kind = "application/json" if status == 200 else "text/plain"
             head = f"HTTP/1.0 {status} -\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n"
             # The script may have restored SIGPIPE's default, which ends the process.
             connection.sendall(head.encode() + body, socket.MSG_NOSIGNAL)
         unlist()
 
-    def _answer(self, name: str, request: Request) -> Reply:
+    def _answer(self, stream: BinaryIO) -> HandlerReply:
+        target = urlsplit(stream.readline(MAX_LINE_BYTES).decode().split()[1])
+        name = target.path.removeprefix("/handler/")
+        request = HandlerRequest(dict(parse_qsl(target.query)), _read_body(stream))
         if name not in self._handlers:
-            return 404, f"the rank has no handler {name}".encode()
+            return HandlerReply(404, f"the rank has no handler {name}".encode())
         try:
             return self._handlers[name](request)
         except Exception as error:
-            return 500, f"{type(error).__name__}: {error}".encode(errors="replace")
+            return HandlerReply(500, f"{type(error).__name__}: {error}".encode(errors="replace"))
 
 
-def _read_request(stream: BinaryIO) -> tuple[str, Request]:
-    target = urlsplit(stream.readline(MAX_LINE_BYTES).decode().split()[1])
+def _read_body(stream: BinaryIO) -> bytes:
+    """What follows the headers."""
     length = 0
     while header := stream.readline(MAX_LINE_BYTES).strip():
         name, _, value = header.partition(b":")
         if name.lower() == b"content-length":
             length = min(int(value), MAX_BODY_BYTES)
-    return target.path.removeprefix("/handler/"), Request(dict(parse_qsl(target.query)), stream.read(length))
+    return stream.read(length)

@@ -16,7 +16,7 @@ import torch
 
 from distobs.probe.hooks.patching import wrap
 from distobs.probe.sources.attachment import attachment
-from distobs.probe.sources.handlers.handler_server import Reply, Request
+from distobs.probe.sources.handlers.handler_server import HandlerReply, HandlerRequest
 
 MAX_SECONDS = 60.0
 _GIVE_WAY_SECONDS = 60.0  # the longest that the script waits for ours to write its trace
@@ -25,6 +25,8 @@ _ERRORS_ONLY = 2  # of c10's log levels
 
 
 class Profiler:
+    """Owns our use of the profiler. It records on a handler's thread, and the script's threads can end it early."""
+
     def __init__(self) -> None:
         self._running = threading.Lock()
         self._end_early = threading.Event()
@@ -67,16 +69,16 @@ class Profiler:
         self._running = threading.Lock()
         self._end_early = threading.Event()
 
-    def take(self, request: Request) -> Reply:
+    def take(self, request: HandlerRequest) -> HandlerReply:
         """On a handler's thread."""
         seconds = min(float(request.arguments.get("duration") or 1), MAX_SECONDS)
         if not self._running.acquire(blocking=False):
-            return 409, b"a profiler is already running in this rank"
+            return HandlerReply(409, b"a profiler is already running in this rank")
         try:
             if self._wanted_by_script or self._closed or torch.autograd.profiler._is_profiler_enabled:
-                return 409, b"a profiler is already running in this rank"
+                return HandlerReply(409, b"a profiler is already running in this rank")
             self._end_early.clear()
-            return 200, self._record(seconds)
+            return HandlerReply(200, self._record(seconds))
         finally:
             self._running.release()
 
@@ -99,7 +101,8 @@ class Profiler:
         torch.autograd._prepare_profiler(config, activities)
         torch.autograd._enable_profiler(config, activities)
         try:
-            place = {name: attachment.identity.get(name) for name in ("rank", "world_size")}
+            identity = attachment.identity
+            place = {"rank": attachment.rank, "world_size": identity["world_size"] if identity else None}
             torch.autograd._add_metadata_json("distributedInfo", json.dumps(place))
             self._end_early.wait(seconds)
             # torch reads the threads' records without a lock, so those must first have stopped writing them.

@@ -23,7 +23,7 @@ from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
-from distobs.probe.sources.handlers.handler_server import HandlerServer, Reply, Request
+from distobs.probe.sources.handlers.handler_server import HandlerReply, HandlerRequest, HandlerServer
 from distobs.probe.sources.handlers.profiler import Profiler, without_cpp_warnings
 from distobs.protocol import layout
 
@@ -60,13 +60,13 @@ class Handlers(Source):
         assert attachment.folder
         self._pid = os.getpid()
         self._start_servers(attachment.folder / attachment.file_stem)
-        attachment.publish_identity(absent=torch_requirements.absent_features())
+        attachment.publish_identity({"absent": torch_requirements.absent_features()})
 
     def _start_servers(self, stem: Path) -> None:
         own = {
             "distobs_stacks": _stacks,
             "distobs_profile": self._profiler.take,
-            "distobs_control": lambda request: control.receive(request.body),
+            "distobs_control": lambda request: HandlerReply(*control.receive(request.body)),
             "distobs_fr_trace_json": self._flight_recorder,
         }
         self._server = HandlerServer(f"{stem}{layout.OWN_HANDLERS_SUFFIX}", own)
@@ -89,7 +89,7 @@ class Handlers(Source):
             self._server = None
             server.let_go()
 
-    def _flight_recorder(self, _: Request) -> Reply:
+    def _flight_recorder(self, _: HandlerRequest) -> HandlerReply:
         """Gloo's, for where torch has no handler for it, or one that does not give all of it."""
         with self._dumping:
             dump: bytes = torch_requirements.find("_C._distributed_c10d._dump_fr_trace_json")()
@@ -97,8 +97,8 @@ class Handlers(Source):
         is_off = size == "0" if size else torch.__version__ < _RECORDS_BY_DEFAULT
         if is_off and b'"entries"' not in dump:
             remedy = "TORCH_FR_BUFFER_SIZE=2000 turns it on, and /collectives needs none"
-            return 404, f"the flight recorder of torch {torch.__version__} is off; {remedy}".encode()
-        return 200, dump
+            return HandlerReply(404, f"the flight recorder of torch {torch.__version__} is off; {remedy}".encode())
+        return HandlerReply(200, dump)
 
     def _at_exit(self) -> None:
         """A thread that comes back from torch's C++ while the interpreter shuts down would abort the process."""
@@ -108,7 +108,7 @@ class Handlers(Source):
             self._dumping.acquire(timeout=_EXIT_WAIT_SECONDS)
 
 
-def _stacks(_: Request) -> Reply:
+def _stacks(_: HandlerRequest) -> HandlerReply:
     """In the form of `py-spy dump --json`, for where ptrace is refused."""
     known = {thread.ident: thread for thread in threading.enumerate()}
     threads = [
@@ -122,7 +122,7 @@ def _stacks(_: Request) -> Reply:
         for ident, frame in sys._current_frames().items()
         if ident != threading.get_ident()
     ]
-    return 200, json.dumps(threads).encode()
+    return HandlerReply(200, json.dumps(threads).encode())
 
 
 handlers = Handlers()

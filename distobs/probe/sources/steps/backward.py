@@ -19,6 +19,8 @@ from distobs.protocol.layout import BACKWARD, FORWARD, OP_WAIT_SECONDS, PHASE_SE
 
 
 class Backwards:
+    """Times the training thread's backward passes, and hands their loss to `on_loss`."""
+
     source: Source
 
     def __init__(self) -> None:
@@ -49,14 +51,16 @@ class Backwards:
     def end(self, left: int) -> None:
         try:
             clock.in_backward = False
-            tail_at, since = clock.tail_at, clock.since
+            tail_at = clock.tail_at
+            since = clock.since
             if tail_at < since:
                 clock.switch(left)
             else:
                 # DDP waits in C++, unseen: the time from its last bucket to here is that wait.
                 cells = recorder.cells
                 cells[PHASE_SECONDS + BACKWARD] += tail_at - since
-                clock.phase, clock.since = WAIT, tail_at
+                clock.phase = WAIT
+                clock.since = tail_at
                 recorder.event(since, tail_at - since, layout.PHASE_EVENT, BACKWARD, 0, clock.steps, 0, 0, 0)
                 clock.switch(left)
                 cells[OP_WAIT_SECONDS + clock.tail_op] += clock.since - tail_at
@@ -85,7 +89,8 @@ def install(source: Source) -> None:
         def call(roots: Any, /, *args: Any, **kwargs: Any) -> Any:
             if tracing() or clock.in_backward:
                 return original(roots, *args, **kwargs)
-            phase, thread = clock.phase, get_ident()
+            phase = clock.phase
+            thread = get_ident()
             try:
                 left = backwards.begin(roots, kwargs.get("accumulate_grad", False))
                 result = original(roots, *args, **kwargs)

@@ -6,13 +6,12 @@ from bisect import bisect_left
 from collections.abc import Callable
 from threading import get_ident, get_native_id, main_thread
 from time import monotonic
-from typing import Any
 
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.gc_pauses import gc_pauses
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 from distobs.protocol.layout import (
     HEAD,
     OTHER,
@@ -34,6 +33,11 @@ KEPT_MARKS = 6
 
 
 class Clock:
+    """Owns the cells of phases and steps, and the marks: what is noted of a sampled step. The training thread moves it.
+
+    `switch` and `end_step` are the hot path, so they write events themselves, and keep each value here and in its cell.
+    """
+
     def __init__(self) -> None:
         self.source: Source | None = None  # that of the steps, once it is installed
         self.thread = main_thread().ident
@@ -51,15 +55,17 @@ class Clock:
         self.on_switch: Callable[[int], None] | None = None  # set while the GPU times a step
         self.on_tail: Callable[[], None] | None = None
         self.after_step: dict[Callable[[], None], None] = {}  # an ordered set
-        self.on_mark: list[Callable[[dict[str, Any]], None]] = []
+        self.on_mark: list[Callable[[slots.RawMark], None]] = []
         self._step_began = 0.0
         self._step_event = 0
         self._restart_sampling()
 
     def _restart_sampling(self) -> None:
-        self.mark: dict[str, Any] | None = {"step": 1}  # set during a sampled step
-        self._marks: list[dict[str, Any]] = []
-        self._next_mark, self._marked_at = 1, (0, 0.0)
+        self.mark: slots.RawMark | None = {"step": 1}  # set during a sampled step
+        self._marks: list[slots.RawMark] = []
+        self._next_mark = 1
+        self._marked_step = 0
+        self._marked_at = 0.0
 
     @property
     def is_counting(self) -> bool:
@@ -67,7 +73,10 @@ class Clock:
 
     def switch(self, phase: int) -> int:
         """Enter a phase, and return the one that is left. Only the training thread may call this."""
-        now, cells, left, since = monotonic(), recorder.cells, self.phase, self.since
+        now = monotonic()
+        cells = recorder.cells
+        left = self.phase
+        since = self.since
         # Before any call, at which a signal handler could raise and have this time counted twice.
         self.phase = cells[PHASE] = phase
         self.since = cells[PROGRESS_AT] = now
@@ -75,7 +84,8 @@ class Clock:
             cells[PHASE_SECONDS + left] += now - since
             if left:
                 # Recorder.event, written out: between torch's operations, each call costs a round of cache misses.
-                if not (index := next(event_indexes)) & 7:  # readers look 16 events past the head
+                index = next(event_indexes)
+                if not index & 7:  # readers look 16 events past the head
                     cells[HEAD] = index
                 offset = RING_AT + index % RING_EVENTS * EVENT_SIZE
                 pack_event(
@@ -106,7 +116,8 @@ class Clock:
     def count_again(self) -> None:
         cells = recorder.cells
         if self.steps:
-            self.steps = self.batch = 0
+            self.steps = 0
+            self.batch = 0
             for cell in (STEPS, STEP_AT, STEP_SECONDS, layout.BATCH, *range(STEP_COUNTS, layout.OP_COUNTS)):
                 cells[cell] = 0
             self._restart_sampling()
@@ -115,15 +126,19 @@ class Clock:
         """Call it right after a `switch`, whose time it takes."""
         if gc_pauses.unrecorded:
             gc_pauses.record()
-        now, began, cells = self.since, self._step_began, recorder.cells
+        now = self.since
+        began = self._step_began
+        cells = recorder.cells
         seconds = now - began
         bucket = bisect_left(STEP_BUCKETS, seconds)
         index = cells[HEAD] = next(event_indexes)
         offset = RING_AT + index % RING_EVENTS * EVENT_SIZE
         # From here to the event there is no call, so a signal handler's exception leaves the step counted or not.
         self.steps = steps = self.steps + 1
-        earlier, self._step_event = self._step_event, index
-        mark, self.mark = self.mark, None
+        earlier = self._step_event
+        self._step_event = index
+        mark = self.mark
+        self.mark = None
         try:
             pack_event(recorder.memory, offset, began, seconds, STEP_EVENT, 0, 0, steps, 0, 0, earlier, index)
         finally:
@@ -139,21 +154,22 @@ class Clock:
             for call in list(self.after_step):
                 call()
 
-    def _finish_mark(self, mark: dict[str, Any], now: float) -> None:
+    def _finish_mark(self, mark: slots.RawMark, now: float) -> None:
         for call in self.on_mark:
             call(mark)
         self._marks = [*self._marks[:1], *self._marks[1:][-KEPT_MARKS:], mark]
         self.publish_marks()
         # Periods are powers of two, so ranks that choose different ones still meet on common steps.
-        last_step, last_at = self._marked_at
-        pace = (now - last_at) / (self.steps - last_step)
+        pace = (now - self._marked_at) / (self.steps - self._marked_step)
         period = 1
         while period * pace < SAMPLE_SECONDS and 2 * period <= self.steps:
             period *= 2
-        self._next_mark, self._marked_at = (self.steps // period + 1) * period, (self.steps, now)
+        self._next_mark = (self.steps // period + 1) * period
+        self._marked_step = self.steps
+        self._marked_at = now
 
     def publish_marks(self) -> None:
-        recorder.publish("marks", self._marks)
+        recorder.publish(slots.MARKS, self._marks)
 
 
 clock = Clock()

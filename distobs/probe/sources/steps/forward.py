@@ -13,7 +13,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from threading import get_ident
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,11 +26,11 @@ from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps import loaders
 from distobs.probe.sources.steps.clock import clock
+from distobs.protocol import slots
 from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, SAMPLES, STEPS
 
 _NOT_TIMED = -1
 _in_autograd = torch_requirements.find("_C._current_graph_task_id")
-_get_ident = threading.get_ident
 is_compiling: Callable[[], object] = torch.compiler.is_compiling
 if "_is_compiling_flag" in vars(torch.compiler):  # the same, without its two calls
     is_compiling = partial(vars(torch.compiler).get, "_is_compiling_flag")
@@ -50,21 +51,30 @@ class _Called:
     samples: int = 0  # in its first call
 
 
+class CalledModule(NamedTuple):
+    module: nn.Module
+    is_model: bool
+
+
 class Forwards:
-    """The model is whichever directly called module holds the anchor: the first layer that is trained."""
+    """Owns the modules that the script has called directly. Any thread may call one; only the training one is timed.
+
+    The model is whichever of them holds the anchor: the first layer that is trained.
+    """
 
     source: Source
 
     def __init__(self) -> None:
         self.nesting = _Nesting()
-        self.on_model: list[Any] = []
+        self.on_model: list[Callable[[nn.Module], None]] = []
         self._called: dict[int, _Called] = {}
         self._anchor: weakref.ref[nn.Module] | None = None
         self._anchor_trains = False
 
     @opaque
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, _Called] | None:
-        own_thread = _get_ident() == clock.thread
+        """Returns what `end` needs: the phase that was left and the module. A plain tuple, for the hot path."""
+        own_thread = get_ident() == clock.thread
         # Activation checkpointing calls modules again during backward; export calls them with stand-ins.
         in_backward = clock.in_backward and (own_thread or _in_autograd() != -1)
         if in_backward or not self.source.on or is_compiling():
@@ -95,7 +105,7 @@ class Forwards:
             if called.is_model and clock.mode == BY_FORWARD:
                 if left == _NOT_TIMED and not clock.steps:
                     clock.adopt_thread()
-                if _get_ident() == clock.thread:
+                if get_ident() == clock.thread:
                     if left == _NOT_TIMED:
                         clock.switch(clock.phase)
                     clock.end_step()
@@ -116,10 +126,10 @@ class Forwards:
     def knows_a_model(self) -> bool:
         return self._anchor is not None
 
-    def called_modules(self) -> list[tuple[nn.Module, bool]]:
-        """Those that the script has called directly, in order, and whether each is the model."""
+    def called_modules(self) -> list[CalledModule]:
+        """Those that the script has called directly, in order."""
         pairs = [(called.module(), called.is_model) for called in list(self._called.values())]
-        return [(module, is_model) for module, is_model in pairs if module is not None]
+        return [CalledModule(module, is_model) for module, is_model in pairs if module is not None]
 
     def _meet(self, module: nn.Module, inputs: Any) -> _Called:
         key = id(module)
@@ -153,10 +163,14 @@ class Forwards:
         return module is not None and any(layer is anchor for layer in model_reading.layers(module).values())
 
     def _set_anchor(self, anchor: nn.Module, trains: bool) -> None:
-        self._anchor, self._anchor_trains = weakref.ref(anchor), trains
+        self._anchor = weakref.ref(anchor)
+        self._anchor_trains = trains
         for called in list(self._called.values()):
-            was_model, called.is_model = called.is_model, self._holds_anchor(called.module())
-            calls = called.calls * (called.is_model - was_model)
+            is_model = self._holds_anchor(called.module())
+            if is_model == called.is_model:
+                continue
+            called.is_model = is_model
+            calls = called.calls if is_model else -called.calls
             recorder.cells[FORWARDS] += calls
             if not loaders.loaders.counts_samples:
                 recorder.cells[SAMPLES] = max(0.0, recorder.cells[SAMPLES] + calls * called.samples)
@@ -164,11 +178,10 @@ class Forwards:
     def trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether the optimizer trains a module that was called. If so, that module is the model."""
         trained = set(map(id, model_reading.trained_parameters(optimizer)))
-        for called in list(self._called.values()):
-            module = called.module()
-            for layer in layers_with_parameters(module) if module is not None else ():
+        for module, is_model in self.called_modules():
+            for layer in layers_with_parameters(module):
                 if any(id(parameter) in trained for parameter in model_reading.own_parameters(layer).values()):
-                    if not called.is_model:
+                    if not is_model:
                         self._set_anchor(layer, trains=True)
                     return True
         return False
@@ -181,12 +194,13 @@ def layers_with_parameters(module: nn.Module) -> list[nn.Module]:
 def note_failure(error: BaseException) -> None:
     """The script may swallow this exception, and skip a step that its peers take."""
     if passive.is_a(error, Exception):
-        recorder.publish("failure", call_sites.describe_error(error, int(recorder.cells[STEPS]), sys._getframe(1)))
+        recorder.publish(slots.FAILURE, call_sites.describe_error(error, int(recorder.cells[STEPS]), sys._getframe(1)))
 
 
 forwards = Forwards()
 # These names are copied into the globals of `Module.__call__`.
-_distobs_forwards = _distobs_watcher = forwards
+_distobs_forwards = forwards
+_distobs_watcher = forwards
 _distobs_nesting = forwards.nesting
 _distobs_clock = clock
 _distobs_tracing = torch.compiler.is_dynamo_compiling
@@ -196,7 +210,9 @@ def _wrapped_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
     call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
     if _distobs_tracing() or _distobs_nesting.inside:
         return call(*args, **kwargs)
-    watcher, nesting, phase = _distobs_watcher, _distobs_forwards.nesting, _distobs_clock.phase
+    watcher = _distobs_watcher
+    nesting = _distobs_forwards.nesting
+    phase = _distobs_clock.phase
     nested = nesting.inside  # only while diverted
     try:
         began = watcher.begin(self, args, kwargs)
@@ -205,7 +221,8 @@ def _wrapped_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
             watcher.end(began, result)
     except BaseException as error:
         if not nested:
-            was_watched, nesting.inside = nesting.inside, False
+            was_watched = nesting.inside
+            nesting.inside = False
             _distobs_forwards.abandon(phase, error if was_watched else None)
         raise
     return result

@@ -43,7 +43,10 @@ def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
 
 
 class Loaders:
-    """Batches count as training batches once a backward pass has followed a batch of their data set."""
+    """Owns which data sets are trained on. Only the training thread uses it.
+
+    Batches count as training batches once a backward pass has followed a batch of their data set.
+    """
 
     source: Source
     iterator_fields: Callable[[Any], dict[str, Any]]
@@ -64,29 +67,32 @@ class Loaders:
             self.source.fail(error)
 
     @opaque
-    def end(self, left: int, iterator: Any, batch: Any, exhausted: bool) -> None:
+    def end(self, left: int, iterator: Any, batch: Any) -> None:
+        """`batch` is `_NOTHING` if the loader has run out."""
         self.fetching = False
         try:
             clock.switch(left)
             own = self.iterator_fields(iterator)
             dataset = id(own.get("_dataset"))
             if dataset in self.training:
-                clock.batch = recorder.cells[BATCH] = clock.batch + (batch is not _NOTHING)
-                if exhausted:
+                if batch is not _NOTHING:
+                    clock.batch = recorder.cells[BATCH] = clock.batch + 1
+                else:
                     recorder.cells[EPOCHS] += 1
                     clock.flags = int(recorder.cells[EPOCHS]) << EPOCH_SHIFT
             elif batch is not _NOTHING and len(self.unsettled) < _MOST_TRAINING_SETS:
                 if dataset not in self.unsettled:
                     self._forwards_before[dataset] = recorder.cells[FORWARDS]
                 self.unsettled[dataset] = self.unsettled.get(dataset, 0) + 1
-            elif exhausted:  # a pass of its own, as for statistics
+            elif batch is _NOTHING:  # a pass of its own, as for statistics
                 self._forwards_before.pop(dataset, None)
             if batch is _NOTHING:
                 return
             sampler = own.get("_index_sampler")
             full = sampler.batch_size if type(sampler) is BatchSampler else passive.stored(sampler, "batch_size")
             if type(full) is int and own.get("_auto_collation"):
-                self.counts_samples, size = True, leading_size(batch)
+                size = leading_size(batch)
+                self.counts_samples = True
                 recorder.cells[SAMPLES] += size if 0 < size < full else full
         except Exception as error:
             self.source.fail(error)
@@ -127,9 +133,9 @@ def install(source: Source) -> None:
                     loaders.begin()
                     batch = original(self)
                 except StopIteration:
-                    loaders.end(left, self, _NOTHING, True)
+                    loaders.end(left, self, _NOTHING)
                     raise
-                loaders.end(left, self, batch, False)
+                loaders.end(left, self, batch)
             except BaseException:
                 loaders.fetching = False
                 loaders.abandon(left)

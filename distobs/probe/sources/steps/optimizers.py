@@ -23,10 +23,13 @@ from distobs.protocol.layout import BY_OPTIMIZER, FORWARD, LEARNING_RATE, LEARNI
 
 # An optimizer that steps this often while the counted one does not has replaced it. A GAN's critic has not.
 _STEPS_TO_TAKE_OVER = 32
-_optimizer_fields, _is_optimizer = vars(Optimizer)["__dict__"].__get__, type.__subclasscheck__.__get__(Optimizer)
+_optimizer_fields = vars(Optimizer)["__dict__"].__get__
+_is_optimizer = type.__subclasscheck__.__get__(Optimizer)
 
 
 class Optimizers:
+    """Owns the choice of the optimizer that counts steps. It may step on any thread, also on autograd's."""
+
     source: Source
 
     def __init__(self) -> None:
@@ -89,8 +92,10 @@ class Optimizers:
         if not (type(groups) is list and groups and type(groups[0]) is dict):
             groups = model_reading.parameter_groups(optimizer)
         rate = groups[0].get("lr") if groups else None
-        if rate is not self._rate and (value := _as_number(rate)) is not None:
-            recorder.cells[LEARNING_RATE], recorder.cells[LEARNING_RATE_SEEN] = value, 1
+        value = None if rate is self._rate else _as_number(rate)
+        if value is not None:
+            recorder.cells[LEARNING_RATE] = value
+            recorder.cells[LEARNING_RATE_SEEN] = 1
             self._rate = rate if type(rate) is float else None  # a tensor changes in place
         if self._others:
             self._others.clear()
@@ -100,14 +105,17 @@ class Optimizers:
     def _elect(self, optimizer: Optimizer) -> bool:
         self.source.session.claim()
         current = self._counted()
-        steps = self._others[id(optimizer)] = self._others.get(id(optimizer), 0) + 1
+        steps = self._others.get(id(optimizer), 0) + 1
+        self._others[id(optimizer)] = steps
         if current is not None and steps < _STEPS_TO_TAKE_OVER:
             rival = clock.steps <= 1 and not self._counted_trains_model and forwards.trained_by(optimizer)
             if not rival and (steps < 2 or _first_parameter(optimizer) is not _first_parameter(current)):
                 return False
             if rival:
                 clock.count_again()
-        self._counted, self._counted_trains_model = weakref.ref(optimizer), forwards.trained_by(optimizer)
+        trains_model = forwards.trained_by(optimizer)
+        self._counted = weakref.ref(optimizer)
+        self._counted_trains_model = trains_model
         if not clock.steps and torch._C._current_graph_task_id() == -1:
             clock.adopt_thread()
         clock.steps_inside_forward = clock.phase == FORWARD
@@ -148,7 +156,8 @@ class _TimedStep:
         # Of nested steps, as in a wrapper around another optimizer, only the outermost is seen.
         if _tracing() or optimizers.inside_on is not None:
             return self.step(optimizer, *args, **kwargs)
-        phase, thread = clock.phase, get_ident()
+        phase = clock.phase
+        thread = get_ident()
         try:
             left = optimizers.begin(optimizer)
             result = self.step(optimizer, *args, **kwargs)
@@ -194,26 +203,26 @@ def _hooked_steps(kind: type[Optimizer]) -> list[Any]:
 def install(source: Source) -> None:
     """Torch's global step hooks would be traced away under torch.compile, and are not called when a step raises."""
     optimizers.source = source
-    tracing, hook_step = _tracing, Optimizer.profile_hook_step
+    hook_step = Optimizer.profile_hook_step
 
     @transparent
     def hooking(func: Any) -> Any:
         wrapper = hook_step(func)
-        if not tracing():
+        if not _tracing():
             _time(wrapper)
         return wrapper
 
     def creating(original: Any) -> Any:
         def call(self: Any) -> Any:
             original(self)
-            if not tracing():
+            if not _tracing():
                 _created(self)
 
         return call
 
     def stepping(original: Any) -> Any:
         def call(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if tracing():
+            if _tracing():
                 return original(self, optimizer, *args, **kwargs)
             stepped = optimizers.stepped
             result = original(self, optimizer, *args, **kwargs)
@@ -226,7 +235,7 @@ def install(source: Source) -> None:
     def scaling(original: Any) -> Any:
         def call(self: Any, outputs: Any) -> Any:
             scaled = original(self, outputs)
-            if not tracing() and optimizers.on_scale is not None and scaled is not outputs:
+            if not _tracing() and optimizers.on_scale is not None and scaled is not outputs:
                 optimizers.on_scale(outputs, scaled)
             return scaled
 
