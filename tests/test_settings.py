@@ -9,6 +9,7 @@ from click.testing import CliRunner
 import distobs
 from distobs import config
 from distobs.cli.main import main
+from distobs.model.source_list import OPTIONAL_SOURCES
 from support.docs import reference
 
 
@@ -107,7 +108,7 @@ def test_the_reference_tables_are_current(page):
 
 def test_every_source_is_described():
     text = (Path(__file__).parent.parent / "docs" / "settings.md").read_text().partition("## Sources")[2]
-    assert re.findall(r"^\| `(\w+)`", text, re.M) == list(config.SOURCES)
+    assert re.findall(r"^\| `(\w+)` \| \w", text, re.M) == list(OPTIONAL_SOURCES)
 
 
 def test_on_another_platform_start_warns_and_does_nothing():

@@ -10,16 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from distobs import config
-from distobs.host import runtime
+from distobs.host import launchers, runtime
+from distobs.host.launchers import RankPosition
 from distobs.model.source_list import SOURCES, ListedSource
 from distobs.probe import identity, launcher_exit
 from distobs.probe.agent_process import AgentProcess
 from distobs.probe.hooks import hidden_threads, interrupts
-from distobs.probe.identity import Position
 from distobs.probe.log import warn
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import loading
@@ -28,11 +27,11 @@ from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
 
 HEARTBEAT_SECONDS = 0.5
-_LONE = Position(0, 1)
+_LONE = RankPosition(0, 1)
 
 
 def _mark_children(own: slots.RankIdentity) -> None:
-    in_group = own["confirmed"] or "TORCHELASTIC_RUN_ID" in os.environ
+    in_group = own["confirmed"] or launchers.ELASTIC_RUN in os.environ
     os.environ[runtime.PARENT_VARIABLE] = f"{own['process']}:{attachment.node}:{in_group:d}"
 
 
@@ -45,7 +44,6 @@ class Session:
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}  # those that have been loaded
-        Source.all = self.sources  # SHIM
         self._booted = False
         self._armed = False
         self._heartbeat = 0  # its thread
@@ -63,7 +61,7 @@ class Session:
         self._booted = True
         if runtime.RUN_SOCKET_VARIABLE not in os.environ:
             atexit.register(self._wait_as_launcher)
-        if identity.is_launcher(sys.orig_argv) or not self._arm({}):
+        if launchers.is_launcher(sys.orig_argv) or not self._arm({}):
             return
         if identity.is_certain_worker(os.environ):
             self._attach_as_announced()
@@ -157,7 +155,7 @@ class Session:
             if not in_loader:
                 self._attach(identity.likely_position(os.environ) or _LONE)
 
-    def join(self, position: Position, store: str) -> None:
+    def join(self, position: RankPosition, store: str) -> None:
         """This process is entering a process group, which settles what it is."""
         if not self._armed:
             return
@@ -169,7 +167,7 @@ class Session:
             _mark_children(known)
             attachment.publish_identity()
 
-    def _attach(self, position: Position, store: str = "", confirmed: bool = False) -> None:
+    def _attach(self, position: RankPosition, store: str = "", confirmed: bool = False) -> None:
         try:
             try:
                 self._become_rank(position, store, confirmed)
@@ -180,12 +178,11 @@ class Session:
         except Exception as error:
             self._give_up(error)
 
-    def _become_rank(self, position: Position, store: str, confirmed: bool) -> None:
+    def _become_rank(self, position: RankPosition, store: str, confirmed: bool) -> None:
         """It may be called again, and then does what is left."""
         if not attachment.folder or not attachment.identity:
-            store = store or identity.store_address(os.environ)
+            store = store or launchers.store_address(os.environ)
             attachment.node = identity.node_name(os.environ, store, lone=position is _LONE)
-            Source.node = attachment.node  # SHIM
             attachment.identity = self._describe(position, store, confirmed)
             recorder.cells[layout.PROGRESS_AT] = time.monotonic()
             recorder.cells[layout.HEARTBEAT] = time.monotonic()
@@ -203,14 +200,14 @@ class Session:
         if not self._heartbeat:
             self._start_heartbeat(agent)
 
-    def _describe(self, position: Position, store: str, confirmed: bool) -> slots.RankIdentity:
+    def _describe(self, position: RankPosition, store: str, confirmed: bool) -> slots.RankIdentity:
         environ = os.environ
-        elastic_run = environ.get("TORCHELASTIC_RUN_ID", "")
+        elastic_run = environ.get(launchers.ELASTIC_RUN, "")
         return {
             "rank": position.rank,
             "world_size": position.world_size,
-            "local_rank": identity.local_rank(environ),
-            "all_local": identity.is_one_node(environ, position),
+            "local_rank": launchers.local_rank(environ),
+            "all_local": launchers.is_one_node(environ, position),
             "confirmed": confirmed,
             "lone": position is _LONE,
             "process": runtime.process_key(os.getpid()),
@@ -218,7 +215,7 @@ class Session:
             "parent": self._parent.key if self._parent else "",
             "restart": environ.get("TORCHELASTIC_RESTART_COUNT", ""),
             "store": store,
-            "job": identity.scheduler_job(environ),
+            "job": launchers.job_name(environ),
             "job_key": (store or attachment.node) if elastic_run in ("", "none") else elastic_run,
             "run_socket": environ.get(runtime.RUN_SOCKET_VARIABLE, ""),
             "started_at": time.monotonic(),
@@ -316,30 +313,6 @@ class Session:
             groups = self.sources.get("groups")
             if armed and self._arm(self._variables) and groups:
                 groups.on = not groups.failed
-
-    @property  # SHIM
-    def folder(self) -> Path | None:  # SHIM
-        return attachment.folder  # SHIM
-
-    @property  # SHIM
-    def file_stem(self) -> str:  # SHIM
-        return attachment.file_stem  # SHIM
-
-    @property  # SHIM
-    def identity(self) -> Any:  # SHIM
-        return attachment.identity or {}  # SHIM
-
-    @property  # SHIM
-    def settings(self) -> config.Settings:  # SHIM
-        return attachment.settings  # SHIM
-
-    @property  # SHIM
-    def chores(self) -> Any:  # SHIM
-        return attachment.periodic_tasks  # SHIM
-
-    @property  # SHIM
-    def on_attach(self) -> Any:  # SHIM
-        return attachment.on_attach  # SHIM
 
 
 session = Session()

@@ -5,7 +5,8 @@ import subprocess
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families as parse_openmetrics
 
-from distobs.model.catalogue import CATALOGUE, RANK_STATES
+from distobs.model.catalogue import RANK_STATES
+from support.docs.reference import ALL_METRICS
 from support.jobs import Job, Metrics, need, torchrun
 from support.servers.prometheus import prometheus
 
@@ -112,7 +113,7 @@ def test_the_jobs_series_give_its_verdict_its_ranks_and_its_pages(job):
 
 
 def test_every_series_is_in_the_catalogue_and_carries_the_run_id(job):
-    declared = {metric.name: metric for metric in CATALOGUE.values()}
+    declared = {metric.name: metric for metric in ALL_METRICS}
     for sample in job.metrics().samples:
         metric = declared.get(sample.name) or declared[sample.name.rpartition("_")[0]]
         scope = {"rank": {"rank"}, "node": {"agent"}, "job": set()}[metric.scope]

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from distobs.agent.rank.file import RankFile
-from distobs.protocol import layout
+from distobs.protocol import layout, records
 from support.jobs import Job, need, torchrun
 
 MARKUP = "<script>alert(1)</script>"
@@ -100,7 +100,7 @@ def spans(job, pid):
     """Name, attributes, beginning, end and whether it failed, from the rank's ring."""
     (folder,) = job.agents().values()
     file = RankFile(max(folder.glob(f"{pid}-*{layout.RANK_SUFFIX}")))
-    described = file.records("span")
+    described = file.records(records.SPAN)
     return [
         (described[e.ref]["name"], described[e.ref].get("attributes", {}), e.time, e.time + e.value, bool(e.batch))
         for e in file.events()

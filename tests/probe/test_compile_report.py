@@ -10,7 +10,7 @@ from distobs.probe.sources.compile import dynamo_messages
 from distobs.probe.sources.compile import report as compile_report
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest
 from distobs.probe.sources.compile.report import Compilation, Place, ReportBuilder
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 from distobs.web.pages.compile import summarise
 
 
@@ -50,7 +50,7 @@ def test_thousands_of_ranks_make_a_few_groups(report_of):
 
 def test_a_full_report_keeps_the_costly_function_and_says_that_others_are_missing(report_of):
     full = report_of([*(compiled(f"f{n}") for n in range(1100)), *(compiled("f900", f"{n}é" * 60) for n in range(50))])
-    assert len(json.dumps(full, separators=(",", ":"))) < layout.SLOTS["compile_report"][1] - layout.SLOT_HEADER.size
+    assert len(json.dumps(full, separators=(",", ":"))) < slots.COMPILE_REPORT.size - layout.SLOT_HEADER.size
     assert (full["compilations"], full["whole"], full["functions"][0]["name"]) == (1150, False, "f900")
     data = summarise({0: full, 1: report_of([compiled("f1099")])}, {})
     assert (data["incomplete_ranks"], len(data["functions"])) == ([0], 100)

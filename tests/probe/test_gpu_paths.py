@@ -17,7 +17,7 @@ from distobs.probe.hooks.readback import Readback
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import cuda as cuda_source
 from distobs.probe.sources.steps.clock import Clock
-from distobs.protocol import layout
+from distobs.protocol import layout, records
 from support.recorders import Recorder
 
 DEVICE = torch.device("cuda", 3)
@@ -91,6 +91,14 @@ def test_device_times_are_read_only_after_the_device_has_got_there(gpu):
         4,
     )
     assert (gpu.streams, gpu.source.failed) == ({DEVICE}, False)
+
+
+def test_the_allocators_figures_are_series_and_a_missing_one_is_absent(gpu):
+    step(gpu)
+    recorded = {
+        metric.declared.name: [recorder.cells[cell] for cell in metric._cells.values()] for metric in gpu.source.metrics
+    }
+    assert (recorded["distobs_cuda_allocated_bytes"], recorded["distobs_cuda_reserved_bytes"]) == ([5], [])
 
 
 def test_nothing_touches_cuda_during_a_graph_capture(gpu):
@@ -207,7 +215,9 @@ def test_an_operation_on_the_host_does_not_hide_an_unfinished_one_of_the_same_gr
     fields = {"kind": layout.OP_EVENT, "ref": 1, "tensor": 0, "step": 0, "batch": 0, "value": 1, "time": 0, "number": 0}
     events = [SimpleNamespace(seq=seq, flags=layout.ON_DEVICE * (seq % 2), **fields) for seq in (4, 3, 2, 1)]
     calls = {1: {"op": "all_reduce", "channel": "0", "peer": None, "frames": [], "via": "", "api": ""}}
-    file = SimpleNamespace(records=lambda kind: calls if kind == "call" else {}, events=lambda: events, slot={}.get)
+    file = SimpleNamespace(
+        records=lambda kind: calls if kind is records.CALL else {}, events=lambda: events, slot={}.get
+    )
     cells = [0] * layout.CELL_COUNT
     rank = SimpleNamespace(file=file, cells=cells, incomplete=(0, {"0": 1}), frames=tuple, error=lambda _: None)
     assert [history.detail(rank, 32).incomplete for _ in range(2)] == [{"0": 2}] * 2

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from distobs.web.pages import PAGES
+from distobs.web.registry import PAGES
 from support.jobs import Job
 from support.servers import otlp
 
@@ -31,7 +31,7 @@ FIRST_RELEASE = {
     "fr_dump_file": (2, 16),
     "c10d_health_check": (2, 15),
 }
-OTHER_PAGES = ("/", "/ranks/1/", "/timeline", "/knobs", "/dumper", "/incidents")
+OTHER_PAGES = ("/", "/ranks/1/", "/timeline", "/incidents")
 
 
 def has(page):

@@ -84,14 +84,3 @@ class RankMetric(SeriesWriter):
                 if key not in self._cells:
                     self._cells[key] = self._create(key)
         return self._cells[key]
-
-
-_by_name: dict[str, RankMetric] = {}  # SHIM
-
-
-def record_metric(name: str, value: float = 1.0, /, **labels: str) -> None:  # SHIM
-    known = catalogue.CATALOGUE[name]
-    metric = _by_name.get(name) or _by_name.setdefault(
-        name, RankMetric(name, known.help, *known.labels, buckets=known.buckets)
-    )
-    {"gauge": metric.set, "counter": metric.add, "histogram": metric.observe}[known.kind](value, **labels)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Protocol
+from typing import Protocol
 
+from distobs.host.launchers import RankPosition
 from distobs.probe.hooks import interrupts
-from distobs.probe.identity import Position
 from distobs.probe.shm.metrics import RankMetric
 from distobs.probe.sources.attachment import attachment
 
@@ -17,7 +17,7 @@ class RankSigns(Protocol):
 
     def claim(self) -> None: ...
 
-    def join(self, position: Position, store: str) -> None: ...
+    def join(self, position: RankPosition, store: str) -> None: ...
 
 
 class Source:
@@ -36,9 +36,6 @@ class Source:
     metrics: tuple[RankMetric, ...] = ()
 
     session: RankSigns  # set when the source is loaded
-
-    all: ClassVar[dict[str, Source]] = {}  # SHIM
-    node: ClassVar[str] = ""  # SHIM
 
     def __init__(self) -> None:
         self.on = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -26,18 +25,16 @@ from distobs.protocol import layout, slots
 MAX_TIMED_EVENTS = 4096
 TRACKED_OPERATIONS = 512
 _STALL_SECONDS = 1.0
-_allocator_metric = partial(RankMetric, while_alive=True)
 # By their keys in `torch.cuda.memory_stats`.
 _ALLOCATOR = {
-    "allocated_bytes.all.current": _allocator_metric(
-        "cuda_allocated_bytes", "Memory in tensors, by torch's CUDA allocator."
-    ),
-    "reserved_bytes.all.current": _allocator_metric("cuda_reserved_bytes", "Memory that torch's CUDA allocator holds."),
-    "allocated_bytes.all.peak": _allocator_metric("cuda_peak_allocated_bytes", "The most memory in tensors so far."),
-    "num_alloc_retries": _allocator_metric(
-        "cuda_allocation_retries_total", "Allocations that had to empty the cache first."
-    ),
-    "num_ooms": _allocator_metric("cuda_out_of_memory_total", "Allocations that failed."),
+    key: RankMetric(name, text, while_alive=True)
+    for key, name, text in (
+        ("allocated_bytes.all.current", "cuda_allocated_bytes", "Memory in tensors, by torch's CUDA allocator."),
+        ("reserved_bytes.all.current", "cuda_reserved_bytes", "Memory that torch's CUDA allocator holds."),
+        ("allocated_bytes.all.peak", "cuda_peak_allocated_bytes", "The most memory in tensors so far."),
+        ("num_alloc_retries", "cuda_allocation_retries_total", "Allocations that had to empty the cache first."),
+        ("num_ooms", "cuda_out_of_memory_total", "Allocations that failed."),
+    )
 }
 
 

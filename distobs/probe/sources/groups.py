@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
+from distobs.host import launchers
+from distobs.host.launchers import RankPosition
 from distobs.probe import identity
 from distobs.probe.hooks import interrupts, passive
 from distobs.probe.hooks.patching import opaque, wrap
@@ -88,7 +90,7 @@ class Groups(Source):
                     prior = group._get_sequence_number_for_group()
                 members = dist.get_process_group_ranks(group)
                 channels.add_group(channels.group_key(group.group_name), members, group.group_desc, prior, None)
-            position = identity.Position(dist.get_rank(), dist.get_world_size())
+            position = RankPosition(dist.get_rank(), dist.get_world_size())
             self.session.join(position, _address(c10d._get_default_store()))
             self._default_changed(dist.group.WORLD)
 
@@ -104,15 +106,15 @@ class Groups(Source):
         if not self.on:
             return
         try:
-            given = identity.Position(rank, world_size) if 0 <= rank < world_size else None
+            given = RankPosition(rank, world_size) if 0 <= rank < world_size else None
             if position := given or identity.likely_position(os.environ):
                 parts = urlsplit(url)
                 address = {"tcp": parts.netloc, "file": f"file:{parts.path}"}.get(parts.scheme)
-                self._join(position, address or identity.store_address(os.environ), frame)
+                self._join(position, address or launchers.store_address(os.environ), frame)
         except Exception as error:
             self.fail(error)
 
-    def _join(self, position: identity.Position, store: str, frame: FrameType) -> None:
+    def _join(self, position: RankPosition, store: str, frame: FrameType) -> None:
         recorder.cells[layout.MEMBERSHIP] = layout.JOINING
         self.session.join(position, store)
         channels.reset(channels.generation + 1)
@@ -128,7 +130,7 @@ class Groups(Source):
                 members = list(given["global_ranks_in_group"]) or list(range(dist.get_world_size()))
                 self._enter("new_group", given["group_name"], members, given.get("group_desc") or "", frame)
             elif recorder.cells[layout.MEMBERSHIP] != layout.JOINING and given["group_rank"] >= 0:
-                position = identity.Position(given["group_rank"], given["group_size"])
+                position = RankPosition(given["group_rank"], given["group_size"])
                 self._join(position, _address(given["store"]), frame)
         except Exception as error:
             self.fail(error)
@@ -167,7 +169,7 @@ class Groups(Source):
         try:
             recorder.cells[layout.MEMBERSHIP] = layout.LEFT if group is None else layout.JOINED
             if group is not None:
-                self.session.join(identity.Position(group.rank(), group.size()), "")
+                self.session.join(RankPosition(group.rank(), group.size()), "")
                 versions.publish()
         except Exception as error:
             self.fail(error)

@@ -89,6 +89,7 @@ class JustKnobs(Source):
         "_utils_internal.justknobs_getval_int",
     )
     while_dormant = True
+    metrics = (knobs.KNOB_CHANGES,)
 
     def __init__(self) -> None:
         super().__init__()

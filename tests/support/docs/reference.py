@@ -1,12 +1,17 @@
-"""Writes the docs' tables of settings and metrics from their declarations."""
+"""Writes the docs' tables of settings, sources and metrics from their declarations."""
 
 import re
 from pathlib import Path
 
 from distobs import config
+from distobs.dumper import metrics as dumper_metrics
 from distobs.model.catalogue import CATALOGUE
+from distobs.model.source_list import SOURCES
+from distobs.probe.sources.loading import import_source, source_metrics
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
+ALL_METRICS = [*CATALOGUE.values(), *source_metrics(), *(metric.declared for metric in dumper_metrics.ALL)]
+ALL_METRICS = list({metric.name: metric for metric in ALL_METRICS}.values())  # SHIM
 
 
 def settings():
@@ -16,22 +21,28 @@ def settings():
         yield f"| `{config.variable(name)}` | {default} | {setting.metadata['allowed']} | {setting.metadata['meaning']} |"
 
 
+def sources():
+    yield "| Source | Records |\n|---|---|"
+    for listed in SOURCES:
+        if listed.optional:
+            yield f"| `{listed.name}` | {import_source(listed).records} |"
+
+
 def metrics():
     for scope, title in (("rank", "Per rank (label `rank`)"), ("node", "Per node (label `agent`)"), ("job", "Per job")):
         yield f"\n### {title}\n\n| Name | Type | Labels | Meaning |\n|---|---|---|---|"
-        for metric in CATALOGUE.values():
+        for metric in ALL_METRICS:
             if metric.scope == scope:
                 yield f"| `{metric.name}` | {metric.kind} | {', '.join(metric.labels)} | {metric.help} |"
 
 
-TABLES = {DOCS / "settings.md": settings, DOCS / "metrics.md": metrics}
+TABLES = {DOCS / "settings.md": (settings, sources), DOCS / "metrics.md": (metrics,)}
 
 
 def updated(page):
-    table = "\n".join(TABLES[page]())
-    return re.sub(
-        r"(?s)(<!-- make docs -->\n).*(<!-- end -->)", lambda marks: f"{marks[1]}{table}\n{marks[2]}", page.read_text()
-    )
+    tables = ("\n".join(table()) for table in TABLES[page])
+    marked = r"(?s)(<!-- make docs -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda marks: f"{marks[1]}{next(tables)}\n{marks[2]}", page.read_text())
 
 
 if __name__ == "__main__":
