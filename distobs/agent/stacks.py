@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import random
-import re
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
+from distobs.agent.rank.rank import Rank
 from distobs.host import source_text
 from distobs.host.log import log, tolerating
 from distobs.host.py_spy import Spy, SpyError, SpyThread, parse_threads
 from distobs.host.thread_choice import Describe, chosen_threads, loader_workers, shown
 from distobs.model.origin import is_probe
 from distobs.model.snapshot import Frames, Stacks, Thread
-from distobs.model.stacks import as_traceback as as_traceback  # SHIM
 from distobs.protocol import layout
 
-if TYPE_CHECKING:
-    from distobs.agent.rank.rank import Rank
-
 _LEAST_READING_SECONDS = 0.2
-_CRASH_SIGNALS = {"Segm": "SIGSEGV", "Abort": "SIGABRT", "Bus": "SIGBUS", "Float": "SIGFPE", "Illegal": "SIGILL"}
-_CRASH_FRAME = re.compile(r'^\s+File "(.*)", line (\d+) in (.*)$', re.M)
 
 
 async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
@@ -117,16 +110,3 @@ def _trains(thread: SpyThread, rank: Rank) -> bool:
     if thread.os_thread_id is None:
         return thread.thread_id == rank.cells[layout.THREAD_IDENT]
     return thread.os_thread_id == rank.thread
-
-
-def crash(rank: Rank) -> tuple[str | None, Frames]:  # SHIM
-    """The signal and the Python stack that faulthandler wrote down, if native code crashed."""
-    try:
-        with rank.path.with_suffix(".crash").open(errors="replace") as file:
-            text = file.read(1 << 16)
-    except OSError as error:
-        log.info("a rank has left no crash report", exc_info=error)
-        return None, ()
-    name = next((name for words, name in _CRASH_SIGNALS.items() if f"error: {words}" in text), None)
-    found = [(file, int(line), name) for file, line, name in _CRASH_FRAME.findall(text) if not is_probe(file)]
-    return name, source_text.frames(found, rank.process)

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from distobs.host import runtime, source_text, storage, tls
-from distobs.protocol import layout
+from distobs.protocol import layout, records, slots
+from distobs.protocol.requests import Details
 from distobs.service.state_file import tidy
 from support.simulated_node import node as node
 
@@ -41,12 +42,12 @@ def hang():
 def issue_barrier(rank, *files):
     frames = [[file, 3, "<module>"] for file in files]
     call = {"op": "barrier", "channel": "0", "peer": None, "frames": frames, "via": "", "api": ""}
-    rank.writer.event(time.monotonic(), 0, layout.OP_EVENT, rank.writer.describe("call", call), 0, 0, 0, 0, 1)
+    rank.writer.event(time.monotonic(), 0, layout.OP_EVENT, rank.writer.describe(records.CALL, call), 0, 0, 0, 0, 1)
     return frames
 
 
 async def barrier_frames(agent):
-    ((_, detail),) = await agent.node.answer("details", [0], {"with_stacks": False}, 600)
+    ((_, detail),) = await agent.node.reply_to(Details(with_stacks=False), [0], 600)
     (call,) = detail.calls.values()
     return call.frames
 
@@ -60,7 +61,7 @@ def test_a_source_file_that_hangs_costs_only_its_own_text_and_only_while_it_hang
     async def watch():
         rank = node.rank(0)
         error = {"type": "OSError", "message": "", "frames": issue_barrier(rank, shared, script), "causes": []}
-        rank.publish("ending", {"at": time.monotonic(), "error": error | {"step": 1}})
+        rank.publish(slots.ENDING, {"at": time.monotonic(), "error": error | {"step": 1}})
         rank.end()
         agent = await node.agent()
         while not (frames := await barrier_frames(agent))[1].text:
@@ -137,7 +138,7 @@ def test_certificates_and_temporary_folders_that_hang_do_not_hold_the_agent(node
     async def watch():
         node.rank(1)
         agent = await node.agent(DISTOBS_AGGREGATOR="127.0.0.1:1", DISTOBS_TOKEN="t", DISTOBS_TLS_CA="/shared/ca.pem")
-        while "/shared/ca.pem gives no answer" not in agent.uplink.trouble:
+        while "/shared/ca.pem gives no answer" not in agent.follower.uplink.trouble:
             await asyncio.sleep(0.01)
         await tidy(hang.call)
 

@@ -11,7 +11,7 @@ from distobs.host.launchers import placement
 from distobs.model.snapshot import GIL_HELD_SECONDS, Frame, Thread
 from distobs.unwatched.attach import loops, notes, rules
 from distobs.unwatched.attach.evidence import Arguments, Observation, Reading, Watched
-from distobs.unwatched.attach.rank_comparison import Scene
+from distobs.unwatched.attach.rank_comparison import RankComparison
 from faults import score
 
 TESTS = Path(__file__).parents[1]
@@ -21,7 +21,7 @@ TIMES = range(20)
 
 
 def find(observation):
-    return rules.find(Scene(observation, PATIENCE))
+    return rules.find(RankComparison(observation, PATIENCE))
 
 
 # Where stacks cannot single the culprits out, so that they are only among the suspects.
@@ -34,7 +34,7 @@ def test_recorded_samples(path):
     observation = msgspec.json.decode(gzip.decompress(path.read_bytes()), type=Observation)
     finding = find(observation)
     if case.healthy:
-        assert finding is None and rules.is_moving(Scene(observation, PATIENCE))
+        assert finding is None and rules.is_moving(RankComparison(observation, PATIENCE))
     elif case.name in AMBIGUOUS:
         assert set(finding.ranks) > set(case.expect["ranks"])
     else:
@@ -120,8 +120,8 @@ def test_one_victim_that_spins_is_not_blamed_for_being_alone():
 
 
 def test_a_job_that_is_always_found_waiting_for_its_gpu_is_healthy_if_backward_passes_run():
-    scene = Scene(job(*[rank(ITEM, steps=3)] * 3), PATIENCE)
-    assert rules.find(scene) is None and rules.is_moving(scene)
+    comparison = RankComparison(job(*[rank(ITEM, steps=3)] * 3), PATIENCE)
+    assert rules.find(comparison) is None and rules.is_moving(comparison)
 
 
 def test_a_hung_gpu_looks_like_its_victims_so_all_are_suspects():
@@ -172,7 +172,7 @@ def test_the_ways_out_of_a_loop_are_its_own(tmp_path, body, jumps):
 def test_a_suspended_job_is_no_finding():
     suspended = job(*[Watched(7, [Reading(at, stopped=True) for at in TIMES])] * 2)
     assert find(suspended) is None
-    assert any("kill -CONT 7 7" in note for note in notes.about(Scene(suspended, PATIENCE), found=False))
+    assert any("kill -CONT 7 7" in note for note in notes.about(RankComparison(suspended, PATIENCE), found=False))
 
 
 @pytest.mark.parametrize(("scope", "words"), [("1", "ptrace_scope=0"), ("3", "reboot"), ("0", "SYS_PTRACE")])

@@ -18,7 +18,7 @@ from distobs.model.snapshot import RankDetail, RankState, Snapshot, Stacks
 from distobs.unwatched.attach import loops, notes, rules
 from distobs.unwatched.attach.discovery import LocalJob, find_job
 from distobs.unwatched.attach.evidence import Observation, OutsideError
-from distobs.unwatched.attach.rank_comparison import Scene
+from distobs.unwatched.attach.rank_comparison import RankComparison
 from distobs.unwatched.attach.sampling import Sampler
 
 __all__ = ["OutsideError", "ProcessExamination", "examine"]
@@ -46,19 +46,19 @@ def examine(pid: int, seconds: float = 3.0) -> ProcessExamination:
     samplers = {rank: Sampler(entry.key) for rank, entry in job.ranks.items()}
     observation = asyncio.run(_watch(job, samplers, seconds))
     observation.jumps = loops.jumps(f for each in observation.ranks.values() for f in each.readings[-1].frames)
-    scene = Scene(observation, _PATIENCE * seconds)
-    finding = rules.find(scene)
-    status = "healthy" if rules.is_moving(scene) and not scene.unknown else "unknown"
+    comparison = RankComparison(observation, _PATIENCE * seconds)
+    finding = rules.find(comparison)
+    status = "healthy" if rules.is_moving(comparison) and not comparison.unknown else "unknown"
     diagnosis = Diagnosis(
         run_id=job.name,
         world_size=job.world_size,
         status=finding.severity if finding else status,
         findings=[finding] if finding else [],
-        unseen_ranks=[rank for rank in scene.unknown if rank not in observation.ranks],
+        unseen_ranks=[rank for rank in comparison.unknown if rank not in observation.ranks],
     )
     advice = [notes.permission(pid, job.ranks[rank].user) for rank in observation.ranks if samplers[rank].refused][:1]
-    remarks = [*notes.about(scene, found=finding is not None), *advice, *job.notes, notes.LIMITS]
-    return ProcessExamination(diagnosis, _snapshot(job, scene), remarks, observation)
+    remarks = [*notes.about(comparison, found=finding is not None), *advice, *job.notes, notes.LIMITS]
+    return ProcessExamination(diagnosis, _snapshot(job, comparison), remarks, observation)
 
 
 async def _watch(job: LocalJob, samplers: dict[int, Sampler], seconds: float) -> Observation:
@@ -68,15 +68,17 @@ async def _watch(job: LocalJob, samplers: dict[int, Sampler], seconds: float) ->
         await asyncio.gather(*(sampler.read(spy) for sampler in samplers.values()))
         observation = _observation(job, samplers)
         elapsed = time.monotonic() - start
-        if elapsed >= seconds and count >= _LEAST_READINGS:
-            scene = Scene(observation, _PATIENCE * seconds)
-            settled = not scene.read or rules.is_suspended(scene) or rules.is_moving(scene) or rules.find(scene)
-            if settled or elapsed >= _LONGEST * seconds:
-                break
+        may_end = elapsed >= seconds and count >= _LEAST_READINGS
+        if may_end and (elapsed >= _LONGEST * seconds or _is_settled(RankComparison(observation, _PATIENCE * seconds))):
+            break
         # An even pause could keep time with the step.
         await asyncio.sleep(random.uniform(0.5, 1.5) * seconds / _READINGS_PER_WATCH)
     await asyncio.gather(*(sampler.read_loaders(spy) for sampler in samplers.values()))
     return observation
+
+
+def _is_settled(job: RankComparison) -> bool:
+    return not job.read or rules.is_suspended(job) or rules.is_moving(job) or rules.find(job) is not None
 
 
 def _observation(job: LocalJob, samplers: dict[int, Sampler]) -> Observation:
@@ -86,13 +88,13 @@ def _observation(job: LocalJob, samplers: dict[int, Sampler]) -> Observation:
     return Observation(job.world_size, alive, gone=sorted((job.expected | set(samplers)) - set(alive)))
 
 
-def _snapshot(job: LocalJob, scene: Scene) -> Snapshot:
-    observation = scene.observation
+def _snapshot(job: LocalJob, comparison: RankComparison) -> Snapshot:
+    observation = comparison.observation
     snapshot = Snapshot(job.name, job.world_size, partial=len(observation.ranks) < job.world_size)
     for rank, watched in observation.ranks.items():
         last = next((reading for reading in reversed(watched.readings) if reading.threads), watched.readings[-1])
         # One reading shows that it is stopped, but not for how long.
-        stopped_for = max(scene.ranks[rank].stopped_for, 0.001) if watched.readings[-1].stopped else 0.0
+        stopped_for = max(comparison.ranks[rank].stopped_for, 0.001) if watched.readings[-1].stopped else 0.0
         snapshot.ranks[rank] = RankState(rank, socket.gethostname(), pid=watched.pid, stopped_for=stopped_for)
         stacks = Stacks([*last.threads, *watched.loaders], "py-spy", last.error, in_io=last.in_io)
         snapshot.details[rank] = RankDetail(stacks=stacks)

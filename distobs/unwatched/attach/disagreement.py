@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+from typing import NamedTuple
+
 from distobs.diagnosis.analysis.view import odd_ones
 from distobs.diagnosis.rules.stopped.collective_mismatch import ADVICE as MISMATCH_ADVICE
 from distobs.diagnosis.rules.stopped.deadlock import ADVICE as DEADLOCK_ADVICE
@@ -10,29 +13,34 @@ from distobs.diagnosis.wording import own_frames, subject, verb
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frames
-from distobs.model.text import sentence
-from distobs.unwatched.attach.rank_behaviour import Conduct
-from distobs.unwatched.attach.rank_comparison import Scene
+from distobs.model.text import first_few, sentence
+from distobs.unwatched.attach.rank_behaviour import RankBehaviour
+from distobs.unwatched.attach.rank_comparison import RankComparison
 
 
-def _parting(own: Frames, other: Frames) -> tuple[Frames, Frames]:
-    """Each stack, outermost first, from where the two differ."""
-    mine, theirs = own_frames(own)[::-1], own_frames(other)[::-1]
-    shared = next(
-        (n for n, (a, b) in enumerate(zip(mine, theirs, strict=False)) if a != b), min(len(mine), len(theirs))
-    )
-    return mine[shared:], theirs[shared:]
+class _Explanation(NamedTuple):
+    cause: str | None
+    remark: str = ""  # what the stacks leave open
 
 
-def guard(own: Conduct, other: Conduct) -> str:
+def _unshared(own: RankBehaviour, other: RankBehaviour) -> Frames:
+    """The first one's own frames, outermost first, from where the two stacks differ."""
+    mine = own_frames(own.frames)[::-1]
+    theirs = own_frames(other.frames)[::-1]
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(mine, theirs, strict=False))
+    return mine[len(list(shared)) :]
+
+
+def guard(own: RankBehaviour, other: RankBehaviour) -> str:
     """A condition on the rank that only the first is under."""
-    mine, theirs = _parting(own.frames, other.frames)
-    return next((f.guard for f in mine if f.guard and f.guard not in (each.guard for each in theirs)), "")
+    theirs = {frame.guard for frame in _unshared(other, own)}
+    return next((frame.guard for frame in _unshared(own, other) if frame.guard and frame.guard not in theirs), "")
 
 
-def has_passed(own: Conduct, other: Conduct) -> bool:
+def has_passed(own: RankBehaviour, other: RankBehaviour) -> bool:
     """It is further on in the same function, and no loop can bring it back."""
-    mine, theirs = _parting(own.frames, other.frames)
+    mine = _unshared(own, other)
+    theirs = _unshared(other, own)
     if not mine or not theirs or (mine[0].file, mine[0].function) != (theirs[0].file, theirs[0].function):
         return False
     around = own_frames(own.frames)[len(mine) :]
@@ -42,8 +50,8 @@ def has_passed(own: Conduct, other: Conduct) -> bool:
     return mine[0].line > theirs[0].line and set(mine[0].loops).isdisjoint(theirs[0].loops) and not other_branch
 
 
-def transfer_cycle(scene: Scene) -> Finding | None:
-    waits = {rank: scene.ranks[rank] for rank in scene.waiting}
+def transfer_cycle(job: RankComparison) -> Finding | None:
+    waits = {rank: job.ranks[rank] for rank in job.waiting}
     peers = {rank: each.arguments.peer for rank, each in waits.items() if each.wait and each.wait.kind == "transfer"}
 
     def is_in_cycle(start: int) -> bool:
@@ -55,24 +63,25 @@ def transfer_cycle(scene: Scene) -> Finding | None:
         return rank == start
 
     def is_answered(rank: int) -> bool:
-        own, other = waits[rank], waits[peers[rank] or 0]
+        own = waits[rank]
+        other = waits[peers[rank] or 0]
         return peers[other.rank] == rank and own.wait != other.wait and own.arguments.tag == other.arguments.tag
 
     cycle = [rank for rank in peers if is_in_cycle(rank) and not is_answered(rank)]
     if not cycle:
         return None
-    calls = ", ".join(f"rank {rank} in {scene.call(rank)}" for rank in cycle[:4]) + (", ..." if cycle[4:] else "")
+    calls = first_few([f"rank {rank} in {job.call(rank)}" for rank in cycle], 4)
     summary = f"{subject(cycle, 'waits for itself', 'wait for each other')}: {calls}."
     tags = {waits[rank].arguments.tag for rank in cycle} - {None}
     remark = f"Their tags differ: {', '.join(sorted(map(str, tags))[:8])}." if len(tags) > 1 else ""
-    return scene.finding("deadlock", "send_recv", cycle, summary, DEADLOCK_ADVICE["send_recv"], remark, proven=True)
+    return job.finding("deadlock", "send_recv", cycle, summary, DEADLOCK_ADVICE["send_recv"], remark, proven=True)
 
 
-def _stands_out(scene: Scene, groups: list[list[int]]) -> list[int]:
+def _stands_out(job: RankComparison, groups: list[list[int]]) -> list[int]:
     """The ranks that differ, if that makes them the culprits."""
-    firsts = [scene.ranks[group[0]] for group in groups]
+    firsts = [job.ranks[group[0]] for group in groups]
     odd = odd_ones(groups)
-    if list(map(len, groups)) == [1, 1]:  # of two ranks, the one that took a branch of its own
+    if [len(group) for group in groups] == [1, 1]:  # of two ranks, the one that took a branch of its own
         guarded = [own.rank for own, other in (firsts, firsts[::-1]) if guard(own, other)]
         odd = guarded if len(guarded) == 1 else odd
     typical = next((each for each in firsts if each.rank not in odd), None)
@@ -82,7 +91,7 @@ def _stands_out(scene: Scene, groups: list[list[int]]) -> list[int]:
     return [] if any(_may_be_innocent(each, typical, len(odd) == 1) for each in firsts if each.rank in odd) else odd
 
 
-def _may_be_innocent(odd: Conduct, typical: Conduct, alone: bool) -> bool:
+def _may_be_innocent(odd: RankBehaviour, typical: RankBehaviour, alone: bool) -> bool:
     if odd.wait is None:
         return False
     if odd.wait.kind == "setup" and odd.wait == typical.wait:
@@ -97,53 +106,46 @@ def _may_be_innocent(odd: Conduct, typical: Conduct, alone: bool) -> bool:
     return odd.wait.kind == "transfer" or (odd.may_be_in_subgroup and not (branched and alone) and not apart)
 
 
-def _cause(scene: Scene, odd: Conduct, typical: Conduct) -> tuple[str | None, str]:
-    """And what the stacks leave open."""
+def _explain(job: RankComparison, odd: RankBehaviour, typical: RankBehaviour) -> _Explanation:
     names = {each.wait.name for each in (odd, typical) if each.wait and each.wait.kind == "setup"}
     if names - {"init_process_group"}:
-        return "group_creation", ""
-    if (condition := guard(odd, typical)) and odd.wait:
-        return "extra_collective", f"The call is under `{condition}`."
+        return _Explanation("group_creation")
+    condition = guard(odd, typical)
+    if condition and odd.wait:
+        return _Explanation("extra_collective", f"The call is under `{condition}`.")
     for outer, inner in ((odd, typical), (typical, odd)):
         if is_outside_loop(outer.frames, inner.frames) and has_passed(outer, inner):
-            frame = next((frame for frame in _parting(inner.frames, outer.frames)[0] if frame.loops), None)
-            jumps = scene.observation.jumps.get(f"{frame.file}:{frame.loops[0]}") if frame and frame.loops else None
-            cause = (
-                "uneven_inputs" if jumps == [] else "left_loop_early" if jumps == ["leave"] and outer is odd else None
-            )
-            return cause, (
+            loop = next((f"{frame.file}:{frame.loops[0]}" for frame in _unshared(inner, outer) if frame.loops), "")
+            jumps = job.observation.jumps.get(loop)
+            remark = (
                 f"Rank {outer.rank} has left the loop that rank {inner.rank} is in. Stacks hold no history: "
                 "it may have had fewer batches, skipped a step, or broken out."
             )
+            if jumps == []:
+                return _Explanation("uneven_inputs", remark)
+            return _Explanation("left_loop_early" if jumps == ["leave"] and outer is odd else None, remark)
     if typical.wait is None:
-        return (
-            "extra_collective",
-            "The others have passed this line, so an earlier call may have been paired with theirs.",
-        )
-    return None, "Stacks hold no history, so the first operation that differed may lie earlier."
+        remark = "The others have passed this line, so an earlier call may have been paired with theirs."
+        return _Explanation("extra_collective", remark)
+    return _Explanation(None, "Stacks hold no history, so the first operation that differed may lie earlier.")
 
 
-def mismatch_of(scene: Scene, groups: list[list[int]]) -> Finding | None:
-    odd = _stands_out(scene, groups)
+def mismatch_of(job: RankComparison, groups: list[list[int]]) -> Finding | None:
+    odd = _stands_out(job, groups)
     if not odd:
         return None
     typical = next(group for group in groups if group[0] not in odd)
-    cause, remark = _cause(scene, scene.ranks[odd[0]], scene.ranks[typical[0]])
+    cause, remark = _explain(job, job.ranks[odd[0]], job.ranks[typical[0]])
 
     def doing(ranks: list[int]) -> str:
-        wait = scene.ranks[ranks[0]].wait
-        return verb(ranks, "is", "are") + (f" in {scene.call(ranks[0])}" if wait else " further on")
+        wait = job.ranks[ranks[0]].wait
+        return verb(ranks, "is", "are") + (f" in {job.call(ranks[0])}" if wait else " further on")
 
     first = next(group for group in groups if odd[0] in group)
-    more = f" {subject(rest, 'differs', 'differ')} too." if (rest := sorted(set(odd) - set(first))) else ""
-    summary = f"{sentence(doing(first))} at {scene.line(odd[0])}, but {doing(typical)}.{more}"
-    partial = (
-        f"This compares only {name_ranks(scene.read)}; the rest of the job may side with either."
-        if scene.unknown
-        else ""
-    )
-    all_blocked = len(scene.waiting) == scene.observation.world_size
-    proven = all_blocked and not any(each.on_device for each in scene.ranks.values())
-    return scene.finding(
-        "collective_mismatch", cause, odd, summary, MISMATCH_ADVICE[cause], remark, partial, proven=proven
-    )
+    rest = sorted(set(odd) - set(first))
+    more = f" {subject(rest, 'differs', 'differ')} too." if rest else ""
+    summary = f"{sentence(doing(first))} at {job.line(odd[0])}, but {doing(typical)}.{more}"
+    partial = f"This compares only {name_ranks(job.read)}; the rest of the job may side with either."
+    remarks = [remark, partial] if job.unknown else [remark]
+    proven = len(job.waiting) == job.observation.world_size and not job.on_device
+    return job.finding("collective_mismatch", cause, odd, summary, MISMATCH_ADVICE[cause], *remarks, proven=proven)

@@ -10,7 +10,7 @@ from pathlib import Path
 from distobs.diagnosis.wording import subject
 from distobs.model.ranks import name_ranks
 from distobs.model.text import duration
-from distobs.unwatched.attach.rank_comparison import Scene
+from distobs.unwatched.attach.rank_comparison import RankComparison
 from distobs.unwatched.attach.rules import is_moving, is_suspended
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -40,22 +40,22 @@ def permission(pid: int, user: int | None, yama: Path = _YAMA) -> str:
     return " ".join(ways)
 
 
-def about(scene: Scene, found: bool) -> list[str]:
-    observation = scene.observation
+def about(job: RankComparison, found: bool) -> list[str]:
+    observation = job.observation
     notes = []
-    if unread := sorted(set(observation.ranks) - set(scene.read)):
+    if unread := sorted(set(observation.ranks) - set(job.read)):
         error = observation.ranks[unread[0]].readings[-1].error
         notes.append(f"No stack could be read of {name_ranks(unread)} ({error}).")
     if observation.gone:
         notes.append(f"{subject(observation.gone, 'has', 'have')} ended, or never started; the launcher's log may say.")
-    if elsewhere := set(scene.unknown) - set(observation.ranks) - set(observation.gone):
+    if elsewhere := set(job.unknown) - set(observation.ranks) - set(observation.gone):
         notes.append(f"Not on this machine: {name_ranks(elsewhere)}. Run this on the job's other nodes too.")
-    if is_suspended(scene):
-        pids = " ".join(str(each.pid) for each in scene.ranks.values())
+    if is_suspended(job):
+        pids = " ".join(str(each.pid) for each in job.ranks.values())
         notes.append(f"Every rank is stopped. Unless a scheduler suspended the job, resume it: kill -CONT {pids}")
-    elif scene.read and not found and not is_moving(scene):
-        readings = observation.ranks[scene.read[0]].readings
-        places = "; ".join(f"{name_ranks(side)} at {scene.line(side[0])}" for side in scene.sides(scene.read)[:4])
+    elif job.read and not found and not is_moving(job):
+        readings = observation.ranks[job.read[0]].readings
+        places = "; ".join(f"{name_ranks(side)} at {job.line(side[0])}" for side in job.sides(job.read)[:4])
         seconds = duration(readings[-1].at - readings[0].at)
         notes.append(f"In {seconds}, neither a hang nor progress on every rank was seen: {places}.")
     return notes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
@@ -11,6 +11,7 @@ from distobs.diagnosis.analysis.activity import BUSY_CPU_SHARE, activity
 from distobs.diagnosis.analysis.view import View
 from distobs.model.origin import MACHINERY, origin
 from distobs.model.snapshot import Frames, RankDetail, RankState, Snapshot, Stacks, Thread
+from distobs.model.stacks import SameFrames, StackKey
 from distobs.unwatched.attach.evidence import Arguments, Reading, Watched
 
 _DISTRIBUTED = re.compile(
@@ -26,31 +27,30 @@ _WAKES_OF_A_POLL = 2
 
 
 @dataclass(frozen=True)
-class Wait:
+class BlockingCall:
     """A call that other ranks may be holding up."""
 
     kind: str  # setup, transfer, collective, backward, work (an operation issued earlier) or device
     name: str
 
 
+_DEVICE_WAIT = BlockingCall("device", "a wait for the GPU")
+
+
 @dataclass(frozen=True)
-class Conduct:
+class RankBehaviour:
     rank: int
     pid: int
     frames: Frames
     still_for: float  # since it was last seen to move
     advanced: bool  # it was seen at another line or step, or it ran a collective
     stopped_for: float
-    wait: Wait | None = None
+    wait: BlockingCall | None = None
     cause: str | None = None  # of `rank_stuck`, were others to wait for it
     arguments: Arguments = Arguments()  # noqa: RUF009
     holders: tuple[Thread, ...] = ()  # threads that hold it up
     on_device: bool = False
     uses_cpu: bool = False  # any of its threads does
-
-    @property
-    def place(self) -> Hashable:
-        return self.wait, _outer_lines(self.frames), self.arguments.members
 
     @property
     def may_be_in_subgroup(self) -> bool:
@@ -66,27 +66,29 @@ def _inner(frames: Frames) -> Frames:
     return tuple(takewhile(lambda frame: origin(frame.file) == MACHINERY, frames))
 
 
-def _outer_lines(frames: Frames) -> Hashable:
-    return tuple((frame.file, frame.line) for frame in frames if origin(frame.file) != MACHINERY)
+def outer_lines(frames: Frames, same: SameFrames) -> StackKey:
+    """Where it stands outside torch and the standard library."""
+    return same.key(tuple(frame for frame in frames if origin(frame.file) != MACHINERY))
 
 
-def _visible_wait(frames: Frames) -> Wait | None:
+def _visible_wait(frames: Frames) -> BlockingCall | None:
     inner = _inner(frames)
     calls = [frame.function for frame in inner if frame.file.endswith("/distributed_c10d.py")]
     if setting_up := next((call for call in reversed(calls) if call in _SET_UP), None):
-        return Wait("setup", setting_up)
+        return BlockingCall("setup", setting_up)
     if calls:
-        return Wait("transfer", _TRANSFERS[calls[-1]]) if calls[-1] in _TRANSFERS else Wait("collective", calls[-1])
+        name = calls[-1]
+        return BlockingCall("transfer", _TRANSFERS[name]) if name in _TRANSFERS else BlockingCall("collective", name)
     if not inner:
-        return Wait("work", "wait()") if frames and _NATIVE_WAIT.search(frames[0].text) else None
+        return BlockingCall("work", "wait()") if frames and _NATIVE_WAIT.search(frames[0].text) else None
     if inner[0].function == "_engine_run_backward" or inner[0].file.endswith("/torch/autograd/__init__.py"):
-        return Wait("backward", "backward")
+        return BlockingCall("backward", "backward")
     if inner[0].function == "synchronize" and "/torch/" in inner[0].file:
-        return Wait("device", "a wait for the GPU")
+        return _DEVICE_WAIT
     if inner[0].file.endswith("/nn/parallel/distributed.py"):
-        return Wait("collective", "a collective of DDP")
+        return BlockingCall("collective", "a collective of DDP")
     caller = next((frame for frame in inner if not _DISPATCH.search(frame.file)), inner[0])
-    return Wait("work", caller.function) if _DISTRIBUTED.search(caller.file) else None
+    return BlockingCall("work", caller.function) if _DISTRIBUTED.search(caller.file) else None
 
 
 def _is_loading(frames: Frames) -> bool:
@@ -98,24 +100,28 @@ def _advanced(before: Reading, after: Reading) -> bool:
     recounted = bool(before.variables and after.variables) and before.variables != after.variables
     wait = _visible_wait(after.frames)
     if wait and wait.kind == "setup":  # it polls, and so is seen at many lines of torch
-        return _outer_lines(before.frames) != _outer_lines(after.frames)
+        same = SameFrames()
+        return outer_lines(before.frames, same) != outer_lines(after.frames, same)
     return before.frames != after.frames or recounted or before.backward_wakes != after.backward_wakes
 
 
 def _moved(before: Reading, after: Reading, on_device: bool) -> bool:
-    """A thread that is blocked never wakes, so one that did may have come round to the same line."""
-    wait, wakes = _visible_wait(after.frames), after.wakes - before.wakes
-    polls = wait.kind in ("setup", "device") or on_device if wait else on_device and _reads_device(after.frames)
-    return _advanced(before, after) or (not polls and wakes > (_WAKES_OF_A_POLL if _is_loading(after.frames) else 0))
+    """Whether it advanced or woke. One that is blocked never wakes; one that did may be at the same line again."""
+    if _advanced(before, after):
+        return True
+    wait = _visible_wait(after.frames)
+    waits_for_device = on_device and (wait is not None or _reads_device(after.frames))
+    polls = waits_for_device or (wait is not None and wait.kind in ("setup", "device"))
+    return not polls and after.wakes - before.wakes > (_WAKES_OF_A_POLL if _is_loading(after.frames) else 0)
 
 
 def _reads_device(frames: Frames) -> bool:
     return bool(frames and _READS_DEVICE.search(frames[0].text))
 
 
-def _share(readings: list[Reading], counter: str) -> float:
+def _share(readings: list[Reading], cpu_seconds: Callable[[Reading], float]) -> float:
     seconds = readings[-1].at - readings[0].at
-    return float(getattr(readings[-1], counter) - getattr(readings[0], counter)) / seconds if seconds > 0 else 0.0
+    return (cpu_seconds(readings[-1]) - cpu_seconds(readings[0])) / seconds if seconds > 0 else 0.0
 
 
 def _gil_keeper(readings: list[Reading]) -> Thread | None:
@@ -129,29 +135,35 @@ def _gil_keeper(readings: list[Reading]) -> Thread | None:
     return first if first.role == "training" or starved else None
 
 
-def conduct(rank: int, watched: Watched) -> Conduct:
+def behaviour_of(rank: int, watched: Watched) -> RankBehaviour:
     latest = watched.readings[-1]
     stops = list(takewhile(lambda reading: reading.stopped, reversed(watched.readings)))
     stopped_for = latest.at - stops[-1].at if stops else 0.0
     readings = [reading for reading in watched.readings if reading.frames]
     if not readings:
-        return Conduct(rank, watched.pid, (), 0.0, False, stopped_for)
-    pairs, last = list(pairwise(readings)), readings[-1]
+        return RankBehaviour(rank, watched.pid, (), 0.0, False, stopped_for)
+    pairs = list(pairwise(readings))
+    last = readings[-1]
     since = max((n + 1 for n, pair in enumerate(pairs) if _moved(*pair, watched.on_device)), default=0)
     recent = readings[min(since, len(readings) // 2) :]
-    keeper, busy = _gil_keeper(recent), _share(recent, "cpu_seconds") >= BUSY_CPU_SHARE
+    keeper = _gil_keeper(recent)
+    cpu = _share(recent, lambda reading: reading.cpu_seconds)
+    busy = cpu >= BUSY_CPU_SHARE
+    cause = "gil_held" if keeper and not (busy and keeper.role == "training") else _cause(recent, cpu)
     wait = None if keeper else _visible_wait(last.frames)
     if wait and busy and not watched.on_device and wait.kind == "backward":
         wait = None  # gloo waits asleep, so it computes
     elif not wait and not keeper and since <= len(readings) // 2 and not _is_loading(last.frames):
-        # Whatever needs a result from the GPU, or room in its queue, spins without the GIL.
-        spins = watched.on_device and busy and _cause(recent) == "busy"
-        wait = Wait("device", "a wait for the GPU") if spins or _reads_device(last.frames) else None
-    cause = "gil_held" if keeper and not (busy and keeper.role == "training") else _cause(recent)
-    holders = watched.loaders if cause == "input" else [keeper] if keeper and keeper.role != "training" else []
-    if not _outer_lines(last.frames):  # the script has ended, and waits for its threads
+        # Whatever needs a result from the GPU, or a place in its queue, spins without the GIL.
+        spins = watched.on_device and busy and cause == "busy"
+        wait = _DEVICE_WAIT if spins or _reads_device(last.frames) else None
+    if _inner(last.frames) == last.frames:  # the script has ended, and waits for its threads
         holders = last.threads[1:]
-    return Conduct(
+    elif cause == "input":
+        holders = watched.loaders
+    else:
+        holders = [keeper] if keeper and keeper.role != "training" else []
+    return RankBehaviour(
         rank=rank,
         pid=watched.pid,
         frames=last.frames,
@@ -163,13 +175,13 @@ def conduct(rank: int, watched: Watched) -> Conduct:
         arguments=next((r.arguments for r in readings[since:] if r.arguments != Arguments()), Arguments()),
         holders=tuple(holders),
         on_device=watched.on_device,
-        uses_cpu=_share(recent, "process_cpu_seconds") >= BUSY_CPU_SHARE,
+        uses_cpu=_share(recent, lambda reading: reading.process_cpu_seconds) >= BUSY_CPU_SHARE,
     )
 
 
-def _cause(readings: list[Reading]) -> str | None:
+def _cause(readings: list[Reading], cpu: float) -> str | None:
     """What it did most often, by the rule that jobs under distobs are judged by."""
-    cpu, causes = _share(readings, "cpu_seconds"), []
+    causes = []
     for reading in readings:
         state = RankState(0, phase="input" if _is_loading(reading.frames) else "other", idle=1.0)
         detail = RankDetail(stacks=Stacks(reading.threads, cpu=cpu, in_io=reading.in_io))

@@ -8,25 +8,36 @@ from distobs.diagnosis.analysis.view import sides
 from distobs.diagnosis.wording import Site, at, own_frames, table, where
 from distobs.model.findings import CRITICAL, WARNING, Finding
 from distobs.model.ranks import name_ranks
+from distobs.model.stacks import SameFrames
 from distobs.model.text import duration
 from distobs.unwatched.attach.evidence import Observation
-from distobs.unwatched.attach.rank_behaviour import conduct
+from distobs.unwatched.attach.rank_behaviour import behaviour_of, outer_lines
 
 
-class Scene:
+class RankComparison:
+    """Each rank's behaviour, and which ranks have waited for `patience` seconds. It never changes once made."""
+
     def __init__(self, observation: Observation, patience: float) -> None:
-        self.observation, self.patience = observation, patience
-        self.ranks = {rank: conduct(rank, watched) for rank, watched in observation.ranks.items()}
+        self.observation = observation
+        self.patience = patience
+        self.ranks = {rank: behaviour_of(rank, watched) for rank, watched in observation.ranks.items()}
         self.read = [rank for rank, each in self.ranks.items() if each.frames]
         self.unknown = sorted(set(range(observation.world_size)) - set(self.read))
         self.waiting = [rank for rank in self.read if self.ranks[rank].wait and self.ranks[rank].still_for >= patience]
+        self.on_device = any(each.on_device for each in self.ranks.values())
+        same = SameFrames()
+        self._places = {
+            rank: (each.wait, outer_lines(each.frames, same), each.arguments.members)
+            for rank, each in self.ranks.items()
+        }
 
     def sides(self, ranks: Iterable[int]) -> list[list[int]]:
         """Grouped by place, the largest group first."""
-        return sides(ranks, lambda rank: self.ranks[rank].place)
+        return sides(ranks, lambda rank: self._places[rank])
 
     def call(self, rank: int) -> str:
-        wait, arguments = self.ranks[rank].wait, self.ranks[rank].arguments
+        wait = self.ranks[rank].wait
+        arguments = self.ranks[rank].arguments
         if wait is None:
             return "stopped" if self.ranks[rank].stopped_for else self.ranks[rank].cause or "unknown"
         if wait.kind == "transfer" and arguments.peer is not None:
@@ -46,7 +57,7 @@ class Scene:
         *remarks: str,
         proven: bool = False,
     ) -> Finding:
-        groups = sides(self.ranks, lambda rank: (self.ranks[rank].place, self.call(rank)))
+        groups = sides(self.ranks, lambda rank: (self._places[rank], self.call(rank)))
         groups.sort(key=lambda group: (group[0] not in ranks, len(group)))
         sites: list[Site] = []
         held_by: dict[str, None] = {}
@@ -69,11 +80,8 @@ class Scene:
             seconds=round(max([*still, *(each.stopped_for for each in self.ranks.values())]), 1),
         )
 
-    def _row(self, group: list[int]) -> tuple[str, str, str]:
+    def _row(self, group: list[int]) -> list[str]:
         still = min(self.ranks[rank].still_for for rank in group)
-        name = name_ranks(group) + (f" (pid {self.ranks[group[0]].pid})" if len(group) == 1 else "")
-        return (
-            name,
-            self.call(group[0]),
-            self.line(group[0]) + (f", for {duration(still)} or more" if still >= 1 else ""),
-        )
+        pid = f" (pid {self.ranks[group[0]].pid})" if len(group) == 1 else ""
+        lasting = f", for {duration(still)} or more" if still >= 1 else ""
+        return [name_ranks(group) + pid, self.call(group[0]), self.line(group[0]) + lasting]
