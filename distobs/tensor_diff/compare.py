@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from distobs.tensor_diff import dims
-from distobs.tensor_diff.files import UnreadableDump
+from distobs.tensor_diff.files import UnreadableRecord
 from distobs.tensor_diff.matching import TensorGroup
 from distobs.tensor_diff.measure import Outcome, Tolerance
 from distobs.tensor_diff.placements import CannotJoin, Recipe
@@ -45,7 +45,7 @@ class Comparer:
             if not all(ranks):
                 return [ResultRow(group, ranks, Outcome("only_in_a" if ranks[0] else "only_in_b"))]
             return list(self._across_runs(group))
-        except (CannotJoin, UnreadableDump) as error:
+        except (CannotJoin, UnreadableRecord) as error:
             return [ResultRow(group, ranks, _unchecked(error))]
 
     def _across_runs(self, group: TensorGroup) -> Iterator[ResultRow]:
@@ -119,7 +119,7 @@ class Comparer:
             values = [side.build(recipe) for side, recipe in zip(sides, recipes, strict=True)]
             named = sides[0].dims_text != sides[1].dims_text and all(isinstance(value, Tensor) for value in values)
             aligned = dims.align(values, [side.dims for side in sides]) if named else values
-        except (CannotJoin, UnreadableDump) as error:
+        except (CannotJoin, UnreadableRecord) as error:
             return ResultRow(group, ranks, _unchecked(error))
         outcome = compare_values(aligned[0], aligned[1], self.tolerance)
         if outcome.status == "differs" and outcome.worst and isinstance(values[0], Tensor):
@@ -143,4 +143,6 @@ def _as_implied(row: ResultRow, dim: int) -> ResultRow:
 
 
 def _unchecked(error: Exception) -> Outcome:
-    return Outcome("unchecked", f"a file cannot be read: {error}" if isinstance(error, UnreadableDump) else str(error))
+    return Outcome(
+        "unchecked", f"a file cannot be read: {error}" if isinstance(error, UnreadableRecord) else str(error)
+    )

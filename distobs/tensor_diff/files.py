@@ -22,7 +22,7 @@ class CannotCompare(Exception):
     """Nothing can be said about the runs. The message is for the user."""
 
 
-class UnreadableDump(Exception):
+class UnreadableRecord(Exception):
     """One file cannot be used; the rest can."""
 
 
@@ -35,18 +35,18 @@ def load(path: str) -> Contents:
     try:
         found = os.stat(path)
         if not stat.S_ISREG(found.st_mode):
-            raise UnreadableDump("it is not a regular file")
+            raise UnreadableRecord("it is not a regular file")
         saved = _unpickle(path, mapped=found.st_size >= _MAP_FROM_BYTES)
     except FileNotFoundError:
-        raise UnreadableDump("it is missing") from None
+        raise UnreadableRecord("it is missing") from None
     except (PermissionError, NotADirectoryError) as error:
-        raise UnreadableDump(str(error.strerror)) from None
-    except UnreadableDump:
+        raise UnreadableRecord(str(error.strerror)) from None
+    except UnreadableRecord:
         raise
     except Exception as error:  # a damaged file can make torch raise anything
         if refused := re.search(r"GLOBAL (\S{1,200})", str(error)):
-            raise UnreadableDump(f"it holds a {refused[1]}, which is not safe to load") from None
-        raise UnreadableDump("it is damaged, or was not written by torch.save") from None
+            raise UnreadableRecord(f"it holds a {refused[1]}, which is not safe to load") from None
+        raise UnreadableRecord("it is damaged, or was not written by torch.save") from None
     if not (isinstance(saved, dict) and "value" in saved and isinstance(saved.get("meta"), dict)):
         return Contents(saved, {})
     version = ours(saved["meta"]).get("version", VERSION)
@@ -84,4 +84,4 @@ def _unwrap(value: Any, meta: dict[str, Any]) -> Contents:
         shard = ShardPlace(global_shape=list(value.shape), mesh=value.device_mesh.mesh.tolist(), placements=placements)
         return Contents(value._local_tensor, meta | {"distobs": OwnMeta(shard=shard)})
     except Exception:
-        raise UnreadableDump("it holds a DTensor whose placements cannot be read") from None
+        raise UnreadableRecord("it holds a DTensor whose placements cannot be read") from None

@@ -10,7 +10,7 @@ from torch import Tensor
 from distobs.dumper.stats import dtype_name
 from distobs.model.dump_format import TensorStats
 from distobs.tensor_diff.documents import FirstNonFinite, ListedRecord, RunListing, jsonable
-from distobs.tensor_diff.files import UnreadableDump
+from distobs.tensor_diff.files import UnreadableRecord
 from distobs.tensor_diff.matching import Selection, Track, groups_of
 from distobs.tensor_diff.runs import DumpRun, SavedRecord, open_run, problems
 from distobs.tensor_diff.values import leaves, stats_of
@@ -48,7 +48,7 @@ def _describe(run: DumpRun, record: SavedRecord) -> ListedRecord:
         except OSError:
             run.unreadable[record.file] = "it is missing"
         if stats is None:
-            with contextlib.suppress(UnreadableDump):
+            with contextlib.suppress(UnreadableRecord):
                 stats = _stats(run.load(record).value)
     stats = stats or TensorStats()
     return {

@@ -15,7 +15,7 @@ from distobs.model.dump_format import OLDER_STEP, IndexLine, OwnMeta, Tags, Tens
 from distobs.model.text import first_few, plural
 from distobs.tensor_diff import files
 from distobs.tensor_diff.documents import FileProblems, RunOutline, TensorIdentity
-from distobs.tensor_diff.files import CannotCompare, Contents, UnreadableDump
+from distobs.tensor_diff.files import CannotCompare, Contents, UnreadableRecord
 
 _NOT_TAGS = dump_format.RESERVED | {"step", "tokenizer_path", "recompute_pseudo_rank", "recompute_pseudo_size"}
 _STARTS = ("step=", f"{OLDER_STEP}=")
@@ -95,7 +95,7 @@ class DumpRun:
             return Contents(None, {"dims": record.entry.get("dims"), "distobs": own, "world_size": self.world_size})
         try:
             contents = files.load(self.path(record.file))
-        except UnreadableDump as error:
+        except UnreadableRecord as error:
             self.unreadable[record.file] = str(error)
             raise
         if not record.entry:
@@ -223,7 +223,7 @@ def _add_file(run: DumpRun, name: str) -> None:
     fields = dump_format.parse_file_name(name)
     tags = None
     if "%" in name or "___tag_" in name or dump_format.file_name(fields) != name:  # the name may not tell all
-        with contextlib.suppress(UnreadableDump):
+        with contextlib.suppress(UnreadableRecord):
             meta = files.load(run.path(name)).meta
             if "name" in meta:
                 fields = meta

@@ -14,7 +14,7 @@ from distobs.model.dump_format import TensorStats
 from distobs.model.ranks import name_ranks
 from distobs.tensor_diff import dims as sglang_dims
 from distobs.tensor_diff import files, placements
-from distobs.tensor_diff.files import Contents, UnreadableDump
+from distobs.tensor_diff.files import Contents, UnreadableRecord
 from distobs.tensor_diff.measure import plain
 from distobs.tensor_diff.placements import CannotJoin, Recipe
 from distobs.tensor_diff.runs import DumpRun, SavedRecord
@@ -64,7 +64,7 @@ class RunShards:
         if rank not in self._loaded:
             record = self.records[rank]
             if record.file in self.run.unreadable:
-                raise UnreadableDump(self.run.unreadable[record.file])
+                raise UnreadableRecord(self.run.unreadable[record.file])
             value, meta = self.run.load(record)
             self._loaded[rank] = Contents(OnlyStats(record.stats) if record.file is None else value, meta)
         return self._loaded[rank]
@@ -72,7 +72,7 @@ class RunShards:
     def _meta_if_readable(self, rank: int) -> dict[str, Any] | None:
         try:
             return self.contents(rank).meta or {"world_size": None}
-        except UnreadableDump:
+        except UnreadableRecord:
             return None
 
     def release(self, recipe: Recipe) -> None:
@@ -163,7 +163,7 @@ def implied_split(sides: Sequence[RunShards]) -> ImpliedSplit | None:
         if len(a) != len(b) or len(unequal) != 1:
             return None
         shapes = [[side.shape(rank) or [] for rank in side.records] for side in sides]
-    except UnreadableDump:
+    except UnreadableRecord:
         return None
     if any(len(shape) != len(a) for side in shapes for shape in side):
         return None
