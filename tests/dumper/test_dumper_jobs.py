@@ -62,6 +62,24 @@ def test_forked_ranks_and_uncaught_exceptions_lose_nothing(launch, tmp_path):
     assert sorted(names) == [["name=child"] * 200, ["name=parent"] * 200]
 
 
+def test_the_scripts_dumper_leaves_a_graph_whole_while_it_is_off(launch):
+    source = """
+    from distobs import dumper
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def step(x):
+        dumper.on_forward_pass_start()
+        dumper.dump("x", x)
+        dumper.step()
+        return x + 1
+
+    assert step(torch.ones(1)).item() == 2
+    assert isinstance(dumper.dumper, dumper.Dumper) and "step" not in vars(dumper.dumper)
+    """
+    job = launch(source, watched=False)
+    assert job.wait() == 0, job.log
+
+
 def test_a_child_inherits_no_lock_that_the_writer_held(launch):
     source = """
     import threading
