@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distobs.host.runtime import stat_fields
+from distobs.host import launchers, procfs
+from distobs.host.launchers import RankPosition
 from distobs.probe import identity
 from distobs.probe.hooks import hidden_threads, interrupts
-from distobs.probe.identity import Position
 from distobs.probe.log import warn
 
 _KEY = "distobs/dumper/name"
@@ -83,7 +83,7 @@ class RankNaming:
 
     def __init__(self) -> None:
         self.has_group = False  # or had one: a script may dump after it has destroyed it
-        self._position = identity.likely_position(os.environ) or Position(0, 1)
+        self._position = identity.likely_position(os.environ) or RankPosition(0, 1)
         self._group_id = id(None)
         self._inherited_group_id = id(None)
         self._stamp: Stamp | None = None
@@ -95,12 +95,12 @@ class RankNaming:
         self._inherited_group_id = id(_group())
         self._lock = threading.RLock()
 
-    def position(self) -> Position:
+    def position(self) -> RankPosition:
         """The same object for as long as nothing changes."""
         group = _group()
         if id(group) != self._group_id:
             if group is not None:
-                self._position = Position(group.rank(), group.size())
+                self._position = RankPosition(group.rank(), group.size())
                 self.has_group = True
             self._group_id = id(group)
         return self._position
@@ -121,9 +121,9 @@ class RankNaming:
             return None
         # torchrun's own store is there before the process group and after it, and a forked child can connect.
         environ = dict(os.environ)
-        if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and identity.store_address(environ):
+        if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launchers.store_address(environ):
             # The count of restarts differs between nodes.
-            attempt = environ.get("TORCHELASTIC_RESTART_COUNT") if identity.is_one_node(environ, position) else ""
+            attempt = environ.get("TORCHELASTIC_RESTART_COUNT") if launchers.is_one_node(environ, position) else ""
             key = f"{_KEY}/{attempt}"
             wait = timedelta(seconds=min(timeout, 1e6))
             return lambda: (dist.TCPStore(environ["MASTER_ADDR"], int(environ["MASTER_PORT"]), timeout=wait), key)
@@ -134,22 +134,15 @@ class RankNaming:
 
     def _offer(self) -> int:
         """Ranks spawned together offer the same, so they agree even if rank 0 has ended and taken its store along."""
-        parent, number = multiprocessing.parent_process(), multiprocessing.current_process()._identity
-        if parent and parent.pid and number and (started := _started_after_boot(parent.pid)) is not None:
+        parent = multiprocessing.parent_process()
+        number = multiprocessing.current_process()._identity
+        stat = procfs.stat(parent.pid) if parent and parent.pid and number else None
+        if parent and parent.pid and stat:
             with interrupts.suppress(OSError, IndexError, ValueError):
                 booted = int(Path("/proc/stat").read_text().split("btime ")[1].split()[0])
-                return round((booted + started) * 1000) * 1000 + parent.pid % 1000 + number[-1] - self._position.rank
+                started = booted + procfs.seconds(stat.start_ticks)
+                return round(started * 1000) * 1000 + parent.pid % 1000 + number[-1] - self._position.rank
         return _now()
-
-
-def _started_after_boot(pid: int) -> float | None:
-    fields = stat_fields(pid)
-    return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else None
-
-
-def age_seconds() -> float | None:
-    started = _started_after_boot(os.getpid())
-    return None if started is None else time.clock_gettime(time.CLOCK_BOOTTIME) - started
 
 
 process = RankNaming()

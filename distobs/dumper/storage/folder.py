@@ -9,6 +9,7 @@ import math
 import os
 import re
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,10 +21,11 @@ from distobs.dumper import naming
 from distobs.dumper.failures import Counts
 from distobs.dumper.settings import Setup
 from distobs.dumper.storage.writer import writer
+from distobs.host import procfs
+from distobs.host.launchers import RankPosition
 from distobs.model import dump_format
 from distobs.model.dump_format import FORMAT, VERSION, IndexHeader, IndexLine
 from distobs.model.text import size
-from distobs.probe.identity import Position
 from distobs.probe.log import warn
 
 # Left free for the job's own files: this much, or a hundredth of a smaller disk.
@@ -48,7 +50,7 @@ class _Allowance(NamedTuple):
 class Folder:
     """Owns the run's name, and the reason why writing has stopped. Any thread may read those."""
 
-    def __init__(self, setup: Setup, position: Position) -> None:
+    def __init__(self, setup: Setup, position: RankPosition) -> None:
         config = setup.config
         self.position = position
         self.quota = config.max_disk
@@ -157,9 +159,10 @@ class Folder:
 
     def _job_began(self) -> float:
         """By the file system's clock. No rank of a process group dumps before all of its processes exist."""
-        age = naming.age_seconds() if naming.process.has_group else None
-        if age is None:
+        stat = procfs.stat(os.getpid())
+        if not naming.process.has_group or stat is None:
             return -math.inf
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - procfs.seconds(stat.start_ticks)
         with tempfile.TemporaryFile(dir=self.path) as probe:
             return os.fstat(probe.fileno()).st_mtime - age
 

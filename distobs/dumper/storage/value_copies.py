@@ -63,7 +63,8 @@ def take(value: object, limit: int, stats_only: bool) -> ValueCopy:
             return ValueCopy(writer.reserve((), len(kept) if isinstance(kept, str) else 0, limit), lambda: kept)
         with unobserved():
             return _of_object(value, limit)
-    if _dispatch_keys(value).raw_repr() in _ORDINARY and value.is_contiguous():  # the hot path
+    # The hot path, which asks torch for each fact once, and only when it is needed.
+    if _dispatch_keys(value).raw_repr() in _ORDINARY and value.is_contiguous():
         size = value.nbytes
         storage = value.untyped_storage()
         if 0 < size <= _HOLD_GIL_UP_TO and (at := value.data_ptr()) + size <= storage.data_ptr() + storage.nbytes():
