@@ -19,6 +19,7 @@ from distobs import config
 from distobs.agent.node import Node
 from distobs.agent.rank import rank as rank_module
 from distobs.aggregator.cluster import process_limits
+from distobs.host.py_spy import SpyFrame, SpyThread
 from distobs.protocol import layout
 from distobs.protocol.requests import CallHandler, Metrics, States, TakeStacks
 from distobs.protocol.wire import Answer
@@ -51,13 +52,13 @@ class File:
         self._slots["marks"] = self.progress.marks(self._groups)
 
     def slot(self, slot):
-        return self._slots.get(getattr(slot, "name", slot))  # SHIM: the string
+        return self._slots.get(slot.name)
 
     def unchecked_slot(self, name):
         return self._slots.get(name)
 
     def records(self, kind):
-        return self._table.get(getattr(kind, "name", kind), {})  # SHIM: the string
+        return self._table.get(kind.name, {})
 
     def events(self):
         return self.progress.events()
@@ -73,7 +74,10 @@ class Process(SimpleNamespace):
     def stat(self):
         return ["S"]
 
-    def python_children(self, most):
+    def state(self):
+        return "S"
+
+    def python_children(self, most=None):
         return []
 
     def children(self):
@@ -129,11 +133,9 @@ class SimulatedNode(Node):
         """In place of py-spy."""
         own, main = FRAMES[self.ranks[pid - NO_SUCH_PID].file.progress.function]
         return [
-            {"thread_name": name, "pid": pid, "os_thread_id": 0, "frames": [
-                {"filename": file, "line": line, "name": function} for file, line, function in frames
-            ]}
+            SpyThread(pid, [SpyFrame(*frame) for frame in frames], name, os_thread_id=0)
             for name, frames in (("MainThread", [own, *LAYERS, main]), ("pin_memory", IDLE), ("Feeder", IDLE))
-        ]  # fmt: skip
+        ]
 
     async def reply_to(self, request, numbers, timeout):
         if self.silent:

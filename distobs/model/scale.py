@@ -37,7 +37,3 @@ def policy_for(ranks: int) -> ScalePolicy:
         silence_check_seconds=0.5,
         rations_details=True,
     )
-
-
-def is_large(ranks: int) -> bool:  # SHIM
-    return ranks > LARGE_JOB_RANKS

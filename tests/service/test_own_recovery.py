@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from distobs.aggregator import roles
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import Snapshot
 from distobs.protocol import layout, slots
@@ -143,3 +144,23 @@ def test_handlers_that_are_gone_are_no_trouble_if_the_script_is_stopping(
     monkeypatch.setattr(periodic_dumps, "dump", counted)
     asyncio.run(asyncio.wait_for(go_on(), 60))
     assert any("a periodic dump failed" in line for line in node.said) == warns
+
+
+def test_the_aggregator_moves_with_rank_0_and_keeps_the_runs_name(node):
+    async def restart_twice():
+        rank = node.rank(1)
+        agent = await node.agent()
+        await connect(agent)
+        seen = []
+        for number in (0, 1):
+            rank.end()
+            rank.cells[layout.HEARTBEAT] -= 60
+            rank = node.rank(number)
+            agent.node.scan(patient=False)
+            await agent.report()
+            seen.append((agent.job.role, agent.follower is not None, agent.job.run_id, agent.job.roster.attempt))
+        return seen
+
+    leading, following = asyncio.run(restart_twice())
+    assert leading == (roles.AGGREGATOR, False, "run", AGGREGATOR.attempt + 1)
+    assert following[:3] == (roles.NODE, True, "run")

@@ -22,7 +22,7 @@ from distobs.model.ranks import name_ranks
 from distobs.model.scale import policy_for
 from distobs.model.secrets import mask_text
 from distobs.model.spans import Attributes
-from distobs.protocol.requests import CallHandler, NodeRequest, read_request
+from distobs.protocol.requests import CallHandler, NodeRequest
 from distobs.protocol.wire import Answer
 
 MAX_ENDPOINT_LABELS = 20
@@ -40,12 +40,6 @@ class Gathered(Generic[R]):
     result: R  # all nodes' replies as one
     failures: dict[int, Answer]  # why each rank gave nothing, be it through its own fault or its node's
     counted: list[int] = field(default_factory=list)  # those of them that the metrics count as failed
-
-
-@dataclass
-class Fetched:  # SHIM
-    results: list[Any] = field(default_factory=list)
-    failures: dict[int, Answer] = field(default_factory=dict)
 
 
 class Tally:
@@ -89,10 +83,6 @@ class FanOut:
             if not is_shared:
                 request_spans.on_export(partial(self.durations[endpoint].exemplars.add, span))
         return gathered
-
-    async def fetch(self, method: str, ranks: list[int], timeout: float, **arguments: Any) -> Fetched:  # SHIM
-        gathered = await self.ask(read_request(method, arguments), ranks, timeout)
-        return Fetched([gathered.result], gathered.failures)
 
     async def handler(
         self, name: str, ranks: list[int], timeout: float, query: str = "", body: bytes = b""
