@@ -36,6 +36,7 @@ greeter = Greeter()
 """
 SCRIPT = """
     import distobs
+    distobs.start()
     rank = toy.join()
     reached("joined")
     gate("stop")
@@ -54,7 +55,8 @@ def launch_with(launch, tmp_path):
         listing = package / "model" / "source_list.py"
         line = '    ListedSource("greeter", "greeter"),\n'
         listing.write_text(listing.read_text().replace("\nSOURCES = (\n", f"\nSOURCES = (\n{line}"))
-        job = launch(SCRIPT, torchrun(ranks), PYTHONPATH=f"{package.parent}{os.pathsep}{PYTHON_PATH}")
+        # Under `distobs run` the agent would ignore PYTHONPATH, and so the copy.
+        job = launch(SCRIPT, torchrun(ranks), watched=False, PYTHONPATH=f"{package.parent}{os.pathsep}{PYTHON_PATH}")
         job.reached("joined", ranks)
         return job
 

@@ -58,10 +58,8 @@ class Cuda(Source):
         self._capture_lock = threading.Lock()
 
     def install(self) -> None:
-        if torch.backends.cuda.is_built():
-            self.hook()
-
-    def hook(self) -> None:
+        if not torch.backends.cuda.is_built():
+            return
         from distobs.probe.sources.collectives.source import collectives
 
         def beginning(original: Any) -> Any:

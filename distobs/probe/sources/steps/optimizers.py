@@ -46,8 +46,9 @@ class Optimizers:
 
     @opaque
     def begin(self, optimizer: Optimizer) -> int | None:
-        if self.on_begin is not None:
-            self.on_begin(optimizer)
+        on_begin = self.on_begin  # another thread may clear it
+        if on_begin is not None:
+            on_begin(optimizer)
         if not self.source.on:
             return None
         try:
