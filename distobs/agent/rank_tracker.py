@@ -14,7 +14,7 @@ from distobs.agent.rank.ending import read_crash
 from distobs.agent.rank.rank import Rank
 from distobs.host import tasks
 from distobs.host.log import log
-from distobs.host.process import MemoryLimits
+from distobs.host.process import FreeMemory, MemoryLimits
 from distobs.host.py_spy import Spy
 from distobs.protocol import layout, slots
 
@@ -44,7 +44,7 @@ class Census:
         self.epoch = ""  # changes when the node's ranks are restarted
         self.cancelled = False
         self.ranks: dict[int, Rank] = {}
-        self.room: tuple[float, str] | None = None  # the memory that is left, and what limits it
+        self.room: FreeMemory | None = None
         self._known: dict[str, Rank | None] = {}
         self._on_change = on_change
         self._warn = warn

@@ -10,13 +10,14 @@ import json
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 from distobs.probe.shm.live_slot import LiveSlot
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.attachment import attachment
+from distobs.probe.sources.handlers.handler_server import HandlerReply
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout, slots
 from distobs.protocol.control import (
@@ -71,11 +72,6 @@ class _PendingChange:
     step: int
     due_since: float | None = None  # when it was first seen waiting past its step
     overdue: bool = False
-
-
-class HandlerReply(NamedTuple):
-    status: int
-    body: bytes
 
 
 class Control:
@@ -186,7 +182,7 @@ class Control:
                 change.due_since = change.due_since or monotonic()
                 if monotonic() - change.due_since > UNDECIDED_SECONDS:
                     message = (
-                        f"rank {attachment.identity.get('rank')} never heard whether the {change.name} change after "
+                        f"rank {attachment.rank} never heard whether the {change.name} change after "
                         f"step {change.step} was committed, and has not made it. Other ranks may have."
                     )
                     warn(change.id, message)

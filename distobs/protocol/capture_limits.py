@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from distobs.protocol.control import CaptureRequest
 
@@ -13,7 +12,7 @@ MAX_PATTERN = 200
 OPEN_STATES = ("waiting", "capturing", "writing")
 
 
-def check(request: CaptureRequest | dict[str, Any]) -> None:  # SHIM: the dict
+def check(request: CaptureRequest) -> None:
     """Raises ValueError."""
     if not re.fullmatch(r"\w[\w.-]{0,99}", request["name"], re.ASCII):
         raise ValueError("a capture's name has up to 100 letters, digits, underscores, and inner dots or dashes")
@@ -21,7 +20,6 @@ def check(request: CaptureRequest | dict[str, Any]) -> None:  # SHIM: the dict
         raise ValueError(f"steps must be from 1 to {MAX_STEPS}")
     if request["at"] is not None and not 1 <= request["at"] < 1 << 32:
         raise ValueError("at must be a step's number; the first is 1")
-    if not 1 <= len(request["modules"]) <= MAX_PATTERNS or not all(
-        0 < len(p) <= MAX_PATTERN for p in request["modules"]
-    ):
+    patterns = request["modules"]
+    if not 1 <= len(patterns) <= MAX_PATTERNS or not all(0 < len(pattern) <= MAX_PATTERN for pattern in patterns):
         raise ValueError(f"modules takes 1 to {MAX_PATTERNS} patterns of 1 to {MAX_PATTERN} characters")

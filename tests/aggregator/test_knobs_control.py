@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from distobs.aggregator.cluster.fanout import Gathered
+from distobs.aggregator.cluster.roster import RankStates
 from distobs.aggregator.control.coordinator import Coordinator
 from distobs.probe import control as probe
 from distobs.protocol.control import ControlAction
@@ -35,7 +36,7 @@ class OneRank:
         monkeypatch.setattr(probe, "clock", self.clock)
         self.control = probe.Control()
         self.roster = SimpleNamespace(
-            attempt=0, world_size=1, states=lambda: ({}, []), is_at=lambda attempt: attempt == 0
+            attempt=0, world_size=1, states=lambda: RankStates({}, []), is_at=lambda attempt: attempt == 0
         )
         self.coordinator = Coordinator(self, self.said.append)
 

@@ -176,7 +176,7 @@ def test_such_a_delta_ends_its_link_and_reaches_no_rule(fields):
     roster.accept(Digest("a", "a", 0, "epoch", 1, [RankState(0)]), link)
     positions = msgspec.msgpack.encode([deltas._position_of(RankState(0, **fields))])
     roster.accept_delta("a", Delta(0.0, msgspec.Raw(positions)), link)
-    assert (roster.states()[0], link.closed) == ({}, True)
+    assert (roster.states().known, link.closed) == ({}, True)
 
 
 def test_a_bundle_with_an_unknown_kind_of_finding_is_refused(tmp_path):

@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distobs.host.log import log
+from distobs.model.origin import is_probe
 from distobs.model.snapshot import Ending
 from distobs.protocol.shapes import RawFrame
 
 _CRASH_SIGNALS = {"Segm": "SIGSEGV", "Abort": "SIGABRT", "Bus": "SIGBUS", "Float": "SIGFPE", "Illegal": "SIGILL"}
 _CRASH_FRAME = re.compile(r'^\s+File "(.*)", line (\d+) in (.*)$', re.M)
-
-
-def is_probe(file: str) -> bool:  # SHIM
-    return "/distobs/probe/" in file or "/distobs/_boot/" in file
 
 
 class CrashReport(NamedTuple):

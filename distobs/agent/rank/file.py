@@ -80,16 +80,8 @@ class RankFile:
         self._table: dict[str, dict[int, Any]] = {}
         self._table_read = 0
 
-    @overload  # SHIM
-    def slot(self, slot: str) -> Any: ...
-
-    @overload
-    def slot(self, slot: Slot[Document]) -> Document | None: ...
-
-    def slot(self, slot: Slot[Document] | str) -> Document | None:
+    def slot(self, slot: Slot[Document]) -> Document | None:
         """The newest document that is whole and of the slot's shape. The same object until there is a newer one."""
-        if isinstance(slot, str):  # SHIM
-            return self.unchecked_slot(slot)  # type: ignore[no-any-return]
         raw = self.unchecked_slot(slot.name)
         document: Document | None
         seen, document = self._checked.get(slot.name, (None, None))
@@ -114,13 +106,7 @@ class RankFile:
                 break
         return document
 
-    @overload  # SHIM
-    def records(self, kind: str) -> dict[int, Any]: ...
-
-    @overload
-    def records(self, kind: RecordKind[Fields]) -> dict[int, Fields]: ...
-
-    def records(self, kind: RecordKind[Fields] | str) -> dict[int, Fields]:
+    def records(self, kind: RecordKind[Fields]) -> dict[int, Fields]:
         """By number, oldest first."""
         used = min(int(self.cells[layout.TABLE_USED]), layout.TABLE_SIZE)
         if used > self._table_read:
@@ -130,11 +116,13 @@ class RankFile:
                 self._table_read += len(line) + 1
                 with tolerating("a damaged record of a rank is left out", ValueError, RecursionError):
                     self._add_record(line)
-        return self._table.setdefault(kind if isinstance(kind, str) else kind.name, {})  # SHIM: the string
+        return self._table.setdefault(kind.name, {})
 
     def _add_record(self, line: bytes) -> None:
         name, number, raw = convert(_parse(line), tuple[str, int, Any])
-        record = convert(raw, _RECORD_SHAPES.get(name, dict))
+        if name not in _RECORD_SHAPES:
+            raise ValueError(f"no record is of the kind {name!r:.40}")
+        record = convert(raw, _RECORD_SHAPES[name])
         if name == records.SPAN.name:
             _mask_span(record)
         self._table.setdefault(name, {})[number] = record

@@ -141,18 +141,20 @@ class Rank:
         if self.gone:
             return
         self._read_sources_early()
-        fields = self.process.stat()
-        stopped = bool(fields) and fields[0] in "Tt"
+        stopped = self.process.state() in ("T", "t")
         self.stopped_at = (self.stopped_at or now) if stopped else None
-        if (used := self.process.thread_cpu_seconds(self.thread)) is not None:
+        used = self.process.thread_cpu_seconds(self.thread)
+        if used is not None:
             self._cpu.append(_CpuSample(now, used))
         if now - self._children_at >= _CHILDREN_SECONDS:
             self._children_at = now
             self._children = self.process.children()
-        own, children = memory_of(self.process.pid), [size for pid in self._children if (size := memory_of(pid))]
-        self.rss, self.children_rss = own[0] if own else None, sum(size[0] for size in children)
+        own = memory_of(self.process.pid)
+        children = list(filter(None, map(memory_of, self._children)))
+        self.rss = own.resident if own else None
+        self.children_rss = sum(child.resident for child in children)
         if self.pace.update(self.cells, now, self.waits_on_device) and own:
-            self.growth.add(now, own[1] + sum(size[1] for size in children))
+            self.growth.add(now, own.anonymous + sum(child.anonymous for child in children))
             if device := self.file.slot(slots.DEVICE):
                 self.device_growth.add(now, device["cuda_allocated_bytes"])
 
@@ -237,7 +239,7 @@ class Rank:
             return Answer.failure("absent", reason)
         if self.identity.get("capturing") and queries_device(name, query):
             return Answer.failure("busy", "the rank is capturing a CUDA graph")
-        if self.process.stat()[:1] == ["T"]:
+        if self.process.state() == "T":
             return Answer.failure("timeout", "the rank's process is stopped")
         if name not in NATIVE_HANDLERS and self.gil_age > GIL_HELD_SECONDS:
             return Answer.failure("timeout", f"the rank has held the GIL for {self.gil_age:.0f} s")

@@ -7,6 +7,7 @@ import time
 import msgspec
 
 from distobs.agent.rank.rank import Rank
+from distobs.host.process import FreeMemory
 from distobs.model.secrets import mask_text
 from distobs.model.snapshot import Channel, Group, Memory, NonFinite, RankState, Recompiles
 from distobs.protocol import layout, records, slots
@@ -14,7 +15,7 @@ from distobs.protocol import layout, records, slots
 RECENT_CREATIONS = 32
 
 
-def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> RankState:
+def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankState:
     cells = rank.cells
     identity = rank.identity
     now = rank.died_at or time.monotonic()
@@ -52,7 +53,7 @@ def state(rank: Rank, host: str, node: str, room: tuple[float, str] | None) -> R
         },
         windows=list(rank.pace.windows),
         rss=rank.rss,
-        memory=_memory(rank, now, room),
+        memory=_memory(rank, now, free),
         model=rank.model,
         marks=rank.marks,
         non_finite=_non_finite(rank),
@@ -79,8 +80,10 @@ def _channels(rank: Rank) -> dict[str, Channel]:
     }
 
 
-def _memory(rank: Rank, now: float, room: tuple[float, str] | None) -> list[Memory]:
-    memory = [Memory(samples, *(room or (None, ""))) for samples in rank.growth.rising(now)]
+def _memory(rank: Rank, now: float, free: FreeMemory | None) -> list[Memory]:
+    memory = [
+        Memory(samples, free.size, free.limit) if free else Memory(samples) for samples in rank.growth.rising(now)
+    ]
     for samples in rank.device_growth.rising(now):
         if device := rank.file.slot(slots.DEVICE):
             memory.append(Memory(samples, device["total"] - samples[-1][1], "device"))

@@ -152,7 +152,7 @@ def _describe(
     job: Job, name: str, begun: Proposed[CaptureRequest] | None, by_rank: dict[int, CaptureStatus], ranks: list[int]
 ) -> JobCapture:
     parts = list(by_rank.values())
-    states = job.roster.states()[0]
+    states = job.roster.states().known
     planned = (begun.payload["at"] or begun.change.step + 1) if begun else None
     first = min((each["first_step"] for each in parts if each["first_step"]), default=planned)
     steps = begun.payload["steps"] if begun else parts[0]["steps"]
@@ -226,7 +226,7 @@ def _never_called(parts: list[CaptureStatus]) -> str:
 
 def _stall(job: Job, ranks: list[int]) -> _Stall | None:
     """How long, and in words, if some of those ranks have ended no step for much longer than their steps take."""
-    states = job.roster.states()[0]
+    states = job.roster.states().known
     ages = {}
     for rank in states.keys() & set(ranks):
         state = states[rank]

@@ -210,7 +210,7 @@ class Coordinator:
     def _steps_in(self, seconds: float, positions: dict[int, ControlReply]) -> int:
         """A long first step spoils the mean, so the recent pace counts too."""
         paces = [each["pace"] for each in positions.values()]
-        paces += [state.step_seconds for state in self.roster.states()[0].values()]
+        paces += [state.step_seconds for state in self.roster.states().known.values()]
         return 1 + math.ceil(seconds / min(filter(None, paces), default=seconds))
 
     async def _positions(self, change: Change, message: ControlMessage, now: bool) -> dict[int, ControlReply]:
@@ -276,7 +276,7 @@ class Coordinator:
             unsure = sorted(awaited & unconfirmed.ranks) if unconfirmed else []
             if unsure and not change.ranks:
                 self._tell(change, f"is committed, but {name_ranks(unsure)} may miss it: no confirmation yet", unsure)
-            ended = {rank for rank, state in self.roster.states()[0].items() if not state.alive}
+            ended = {rank for rank, state in self.roster.states().known.items() if not state.alive}
             await self._read_outcomes(change, awaited, late)
             if awaited <= ended:
                 break

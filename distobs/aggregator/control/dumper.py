@@ -76,7 +76,7 @@ async def _land(coordinator: Coordinator, made: Change) -> None:
 
 def _is_idle(coordinator: Coordinator, activities: _Activities) -> bool:
     """Ranks that count no steps have none to wait for."""
-    paces = [state.step_seconds or 0.0 for state in coordinator.roster.states()[0].values()]
+    paces = [state.step_seconds or 0.0 for state in coordinator.roster.states().known.values()]
     enough = min(MOST_IDLE_SECONDS, max(LEAST_IDLE_SECONDS, 2 * max(paces, default=0.0)))
     answers = [each.answer for each in activities.values() if each.position["mode"]]
     return all(not answer["mid_step"] and answer["quiet"] > enough for answer in answers)

@@ -8,8 +8,7 @@ from typing import Any
 
 from distobs.model.origin import LIBRARY, MACHINERY, origin
 from distobs.probe.hooks import interrupts, passive
-from distobs.protocol.shapes import RawError
-from distobs.protocol.shapes import RawFrame as RawFrame  # SHIM
+from distobs.protocol.shapes import RawError, RawFrame
 
 MAX_FRAMES = 12
 MAX_MESSAGE = 2000

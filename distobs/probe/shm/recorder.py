@@ -9,7 +9,6 @@ import os
 import threading
 import zlib
 from pathlib import Path
-from typing import Any
 
 from distobs.protocol import layout, slots
 from distobs.protocol.layout import EVENT, HEAD, RING_AT, RING_EVENTS
@@ -49,7 +48,7 @@ class Recorder:
             memory[start : start + size] = self.memory[start : start + size]
         self._bind(memory)
 
-    def attach(self, path: Path, identity: slots.RankIdentity | dict[str, Any]) -> None:  # SHIM: the dict
+    def attach(self, path: Path, identity: slots.RankIdentity) -> None:
         """Continue in a new file. It appears under its name only when it is whole."""
         partial = path.with_suffix(".partial")
         descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -60,7 +59,7 @@ class Recorder:
             memory[: len(layout.MAGIC)] = layout.MAGIC
             with self._lock:
                 self._move_to(memory)
-            self.publish("identity", identity)  # SHIM
+            self.publish(slots.IDENTITY, identity)
             partial.rename(path)
         finally:
             os.close(descriptor)
@@ -88,11 +87,10 @@ class Recorder:
             self._next_cell += count
             return self._next_cell - count
 
-    def describe(self, kind: RecordKind[Fields] | str, record: Fields, essential: bool = False) -> int:
+    def describe(self, kind: RecordKind[Fields], record: Fields, essential: bool = False) -> int:
         """Append a record to the table. Returns its number, or 0 if the table is full."""
         number = next(self._ids)
-        name = kind if isinstance(kind, str) else kind.name  # SHIM
-        line = json.dumps([name, number, record], separators=(",", ":")).encode() + b"\n"
+        line = json.dumps([kind.name, number, record], separators=(",", ":")).encode() + b"\n"
         with self._lock:
             start = self._table_used
             if start + len(line) > layout.TABLE_SIZE - (0 if essential else _TABLE_RESERVE):
@@ -102,16 +100,15 @@ class Recorder:
             self.cells[layout.TABLE_USED] = self._table_used
         return number
 
-    def publish(self, slot: Slot[Document] | str, document: Document | None) -> bool:
+    def publish(self, slot: Slot[Document], document: Document | None) -> bool:
         """Replace a slot's document, or with None empty it. False if it does not fit, which leaves the old one."""
-        name = slot if isinstance(slot, str) else slot.name  # SHIM
-        start, size = layout.SLOTS[name]
+        start, size = layout.SLOTS[slot.name]
         body = json.dumps(document, separators=(",", ":")).encode()
         content = layout.SLOT_HEADER.pack(next(self._versions), len(body), zlib.crc32(body, start)) + body
         if len(content) > size:
             return False
-        half = 1 - self._slot_halves.get(name, 1)
-        self._slot_halves[name] = half
+        half = 1 - self._slot_halves.get(slot.name, 1)
+        self._slot_halves[slot.name] = half
         self.memory[start + half * size : start + half * size + len(content)] = content
         return True
 
