@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 node_folder: Path | None = None  # set in the handlers' process, where the probe is quiet
 
 
-class HandlerReply(TypedDict):
+class RankReplyText(TypedDict):
     """An item of what /api/v1/handler/NAME answers."""
 
     rank: int
@@ -30,7 +30,7 @@ class HandlerReply(TypedDict):
 
 class HandlerReplies(NamedTuple):
     base: str  # the address of the server that was asked
-    replies: list[HandlerReply]
+    replies: list[RankReplyText]
 
 
 def _agent(folder: Path, deadline: float) -> AgentState:

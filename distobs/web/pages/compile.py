@@ -26,7 +26,7 @@ MAX_NAMED = 3  # functions, for each kind of trouble in the verdict
 
 
 @dataclass
-class _Compiling:
+class _CompilingRanks:
     """Ranks that are in the same phase of compiling one function."""
 
     function: str | None
@@ -82,20 +82,20 @@ def summarise(reports: dict[int, CompileReport], states: dict[int, RankState]) -
     }
 
 
-def _in_progress(reports: dict[int, CompileReport], states: dict[int, RankState]) -> list[_Compiling]:
-    groups: dict[tuple[object, ...], _Compiling] = {}
+def _in_progress(reports: dict[int, CompileReport], states: dict[int, RankState]) -> list[_CompilingRanks]:
+    groups: dict[tuple[object, ...], _CompilingRanks] = {}
     for rank, report in reports.items():
         ended = rank in states and not states[rank].alive
         for each in report["in_progress"]:
             facts = (each["function"], each["phase"], ended)
-            group = groups.setdefault(facts, _Compiling(*facts, ranks=[]))
+            group = groups.setdefault(facts, _CompilingRanks(*facts, ranks=[]))
             group.ranks.append(rank)
             if not ended:
                 group.seconds = max(group.seconds or 0.0, time.time() - each["since"])
     return sorted(groups.values(), key=lambda group: (not group.ended, len(group.ranks)))[:MAX_IN_PROGRESS]
 
 
-def _describe(group: _Compiling) -> str:
+def _describe(group: _CompilingRanks) -> str:
     who = sentence(name_ranks(group.ranks))
     what = f"{group.function or 'a function'} (phase {group.phase})"
     if group.seconds is None:
