@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from distobs.model.source_list import OPTIONAL_SOURCES
+
 PREFIX = "DISTOBS_"
 KNOB_PREFIX = "DISTOBS_KNOB_"
 DUMPER_PREFIX = "DISTOBS_DUMPER_"
 DEFAULT_PORT = 26000
-SOURCES = ("steps", "collectives", "gc", "numerics", "compile", "cuda", "exits", "handlers", "knobs", "overhead")
 # Kubernetes gives each Pod such variables for every Service of its namespace, and a Service may be named distobs-*.
 _SERVICE_LINK = re.compile(
     r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=.*|\w+_PORT=(tcp|udp|sctp)://.*"
@@ -116,7 +117,7 @@ def agent_url(text: str, secure: bool = False, default_port: int = DEFAULT_PORT)
 
 def _sources(text: str) -> frozenset[str]:
     names = frozenset(re.split(r"[,\s]+", text.lower())) - {""}
-    if not names <= {*SOURCES, "all"}:
+    if not names <= {*OPTIONAL_SOURCES, "all"}:
         raise ValueError(text)
     return names
 
@@ -190,7 +191,7 @@ class Settings:
     registry: bool = _setting(False, *SWITCH, "Also export what the script keeps in `prometheus_client`'s registry.")
     knobs: str | None = _setting(None, _folder, "a file", "A TOML file with the values of knobs.")
     disable: frozenset[str] = _setting(
-        frozenset(), _sources, f"all, or any of {', '.join(SOURCES)}",
+        frozenset(), _sources, f"all, or any of {', '.join(OPTIONAL_SOURCES)}",
         "Sources to leave out. With `all` the job runs as if distobs were not there.",
     )  # fmt: skip
 

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from distobs.model.catalogue import CATALOGUE, RANK_STATES
-from distobs.web.server import ROUTES
+from distobs.web import registry
 from support.dashboards import BOARDS, FOLDER, PANELS
 from support.fleet import Fleet
 from support.jobs import Metrics, http, need, until
@@ -135,7 +135,9 @@ def test_links_lead_to_dashboards_and_pages_that_exist(board):
         if url.startswith("/d/"):
             assert url.removeprefix("/d/") in {each["uid"] for each in BOARDS.values()}
         else:
-            assert re.sub(r"\$\{.*\}", "{rank}", url.removeprefix("${pages:raw}")) in ROUTES
+            assert re.sub(r"\$\{.*\}", "{rank}", url.removeprefix("${pages:raw}")) in {
+                path for endpoint in registry.endpoints() for path in endpoint.paths
+            }
 
 
 def test_the_configuration_for_people_without_kubernetes_is_consistent():
@@ -176,7 +178,7 @@ def test_a_simulated_silent_node_is_shown_as_such_and_does_not_lower_the_samples
         fleet.silent.add("gpu-0007")
 
         def scrape():
-            fleet.job.roster.holder(56).link = SimpleNamespace(address="127.0.0.1", closed=True)
+            fleet.job.roster.holder(56).link = SimpleNamespace(address="127.0.0.1", is_remote=True, closed=True)
             metrics = job_series(fleet)
             return metrics.value("job_ranks", state="silent") == 8 and metrics
 

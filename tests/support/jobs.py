@@ -17,7 +17,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from distobs.host import runtime
+from distobs.host import procfs, runtime
 from support.ports import free_port
 from support.tiers import slow_to_start
 
@@ -93,7 +93,7 @@ class Metrics:
 
 def _without_doubles(pids):
     """For a moment, two others have an agent's command line: the process that forks it, and its child before exec."""
-    parents = {pid: int(fields[1]) for pid in pids if (fields := runtime.stat_fields(pid))}
+    parents = {pid: stat.parent for pid in pids if (stat := procfs.stat(pid))}
     real = set(parents)
     for pid, parent in parents.items():
         if parent in parents:
