@@ -16,8 +16,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distobs.aggregator.incidents import bundle
-from distobs.aggregator.incidents import saving as incidents
+from distobs.aggregator.incidents import bundle, saving
 from distobs.cli.main import main
 from support.jobs import torchrun
 
@@ -163,7 +162,7 @@ def test_doctor_says_when_there_is_nothing_to_read(tmp_path):
 
 def test_the_count_and_size_kept_are_bounded_and_other_files_are_left_alone(tmp_path, monkeypatch):
     def save(run, age):
-        path = incidents.save(bytes(100), tmp_path / run, keep=3)
+        path = saving.save(bytes(100), tmp_path / run, keep=3)
         os.utime(path, (age, age))
 
     (tmp_path / "old").mkdir()
@@ -174,9 +173,9 @@ def test_the_count_and_size_kept_are_bounded_and_other_files_are_left_alone(tmp_
         *(f"incident-00{n}.zip" for n in (3, 4, 5)),
         "notes.txt",
     ]
-    monkeypatch.setattr(incidents, "MAX_KEPT_BYTES", 250)
+    monkeypatch.setattr(saving, "MAX_KEPT_BYTES", 250)
     save("new", 10)
-    assert [str(path.relative_to(tmp_path)) for path in incidents.newest_first(tmp_path, depth=1)] == [
+    assert [str(path.relative_to(tmp_path)) for path in saving.newest_first(tmp_path, depth=1)] == [
         "new/incident-001.zip",
         "old/incident-005.zip",
     ]
@@ -185,6 +184,6 @@ def test_the_count_and_size_kept_are_bounded_and_other_files_are_left_alone(tmp_
 
 @given(st.sampled_from(["..", ".", "../x", "/etc", "-rf"]) | st.text(min_size=1, max_size=128))
 def test_any_run_id_stays_inside_the_folder(run_id):
-    folder = incidents.run_folder("/state", run_id)
+    folder = saving.run_folder("/state", run_id)
     assert folder.parent == Path("/state")
     assert folder.name[0] not in ".-"

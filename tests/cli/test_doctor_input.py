@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from distobs import config
 from distobs.aggregator.incidents import archives, bundle
-from distobs.cli import live_jobs as jobs
+from distobs.cli import live_jobs
 from distobs.cli.main import main
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import RankState, Snapshot
@@ -170,7 +170,7 @@ def resolver(monkeypatch):
         return resolve("127.0.0.1", *rest, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr(jobs, "local_jobs", list)
+    monkeypatch.setattr(live_jobs, "local_jobs", list)
     return asked
 
 
@@ -185,14 +185,14 @@ def test_every_command_takes_a_bare_host_name(resolver):
 
 @pytest.mark.parametrize(("target", "url"), [("node-0", "http://node-0:26000"), ("::1", "http://[::1]:26000")])
 def test_a_bare_host_has_the_usual_port(resolver, target, url):
-    assert jobs.find_job(target, config.load({})).url == url
+    assert live_jobs.find_job(target, config.load({})).url == url
 
 
 def test_localhost_is_the_job_on_this_machine_whatever_its_port(resolver, monkeypatch):
-    job = jobs.LiveJob("http://localhost:41234", "its-token", "run")
-    monkeypatch.setattr(jobs, "local_jobs", lambda: [job])
-    assert jobs.find_job("localhost", config.load({})) is job
-    assert jobs.find_job("localhost:81", config.load({})).url == "http://localhost:81"
+    job = live_jobs.LiveJob("http://localhost:41234", "its-token", "run")
+    monkeypatch.setattr(live_jobs, "local_jobs", lambda: [job])
+    assert live_jobs.find_job("localhost", config.load({})) is job
+    assert live_jobs.find_job("localhost:81", config.load({})).url == "http://localhost:81"
 
 
 @pytest.mark.parametrize(
