@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distobs.model.ranks import Runs, from_runs, to_runs
-from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus, OpRecord, OpStream
+from distobs.unwatched.flight_recorder.condensing import CondensedDump, Focus, OpRecord, OpStream
 
 
 @dataclass

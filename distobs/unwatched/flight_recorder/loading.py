@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 
 from distobs.model.text import plural
-from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus
+from distobs.unwatched.flight_recorder.condensing import CondensedDump, Focus
 from distobs.unwatched.flight_recorder.files import DumpSet, RecordingError
 from distobs.unwatched.flight_recorder.job import RecordedJob
 from distobs.unwatched.flight_recorder.readers import read_all

@@ -21,8 +21,8 @@ from pathlib import Path
 import msgspec
 
 from distobs.host import procfs
+from distobs.unwatched.flight_recorder.condensing import CondensedDump, Focus, condense
 from distobs.unwatched.flight_recorder.decoding import UnreadableDump, load
-from distobs.unwatched.flight_recorder.dump import CondensedDump, Focus, condense
 
 MAX_READERS = 8
 MAX_MEMORY_BYTES = 2 << 30

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from distobs.unwatched.flight_recorder.dump import CondensedDump, OpRecord
+from distobs.unwatched.flight_recorder.condensing import CondensedDump, OpRecord
 from distobs.unwatched.flight_recorder.job import RecordedJob, StreamLink
 
 LEAST_WAIT_SECONDS = 0.9
