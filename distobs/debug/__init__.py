@@ -88,9 +88,7 @@ def start_debug_server(
     _server.stops_session = not was_watched
     if attachment.folder is None:
         return
-    own = (
-        [handler for handler in handlers or () if not is_built_in(handler)] if attachment.identity["rank"] == 0 else []
-    )
+    own = [handler for handler in handlers or () if not is_built_in(handler)] if attachment.rank == 0 else []
     own_dumps = [handler.dump_filename() for handler in own]
     enabled = list(_DEFAULT_DUMPS if enabled_dumps is None else enabled_dumps)
     offered = DUMP_NAMES if handlers is None else [handler.dump_filename() for handler in handlers]

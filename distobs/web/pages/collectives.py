@@ -10,6 +10,11 @@ from distobs.diagnosis import diagnose, job_state
 from distobs.diagnosis.analysis.divergence import first_divergence
 from distobs.diagnosis.analysis.view import Issued, View
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
+from distobs.diagnosis.rule import Category
+from distobs.diagnosis.rules import kind_of
+from distobs.diagnosis.rules.running import non_finite
+from distobs.diagnosis.rules.stopped import collective_mismatch
+from distobs.diagnosis.rules.stopped.group_creation import GROUP_CREATION
 from distobs.diagnosis.triage.suspicion import suspicion
 from distobs.diagnosis.wording import step_of
 from distobs.model.findings import Finding
@@ -24,9 +29,6 @@ from distobs.web.views.lanes import Lane, find_lanes, line_up
 
 MAX_GROUPS = 8
 MAX_PAIRS = 12
-_STOPPAGES = (
-    "collective_mismatch", "deadlock", "rank_stuck", "rank_died", "rank_missing", "node_unreachable", "job_stalled",
-)  # fmt: skip
 
 
 async def collectives(request: PageRequest) -> PageResult:
@@ -98,11 +100,11 @@ def _mark(view: View, graph: WaitGraph, lanes: dict[tuple[int, str], Lane]) -> F
                 lane.diverges = diverges
 
     findings = diagnose(view.snapshot).findings
-    finding = next((each for each in findings if each.kind in _STOPPAGES), None)
+    finding = next((each for each in findings if kind_of(each).category is Category.STOPPED), None)
     # A NaN that made the ranks branch apart is reported in place of the mismatch.
-    cause = finding or next((each for each in findings if each.kind == "non_finite"), None)
+    cause = finding or next((each for each in findings if non_finite.KIND.matches(each)), None)
     divergence = first_divergence(view, graph) if cause else None
-    if cause and divergence and _is_about(cause, divergence.culprits, divergence.typical):
+    if cause and divergence and _is_about(cause, divergence.culprits, divergence.reference):
         finding = cause
         mark(divergence.ops.values(), diverges=True)
     if finding and finding not in view.snapshot.proven:
@@ -110,15 +112,15 @@ def _mark(view: View, graph: WaitGraph, lanes: dict[tuple[int, str], Lane]) -> F
     return finding
 
 
-def _is_about(finding: Finding, culprits: list[int], typical: Issued) -> bool:
+def _is_about(finding: Finding, culprits: list[int], reference: Issued) -> bool:
     """Whether the finding is about this divergence.
 
     Once the operations of a proven mismatch have left the record, a later difference is only its effect.
     """
-    if finding.kind == "non_finite":
+    if non_finite.KIND.matches(finding):
         return True
-    same = (finding.ranks, finding.step) == (culprits, step_of(typical))
-    return finding.kind == "collective_mismatch" and finding.cause != "group_creation" and same
+    same = (finding.ranks, finding.step) == (culprits, step_of(reference))
+    return collective_mismatch.KIND.matches(finding) and not GROUP_CREATION.matches(finding) and same
 
 
 def _all_clear(view: View, ranks: set[int], groups: int, pairs: int) -> str:

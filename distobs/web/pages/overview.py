@@ -5,6 +5,7 @@ from __future__ import annotations
 from aiohttp import web
 
 from distobs.aggregator.overview import live_overview
+from distobs.diagnosis.rules import kind_of
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint
@@ -43,6 +44,7 @@ async def home(request: web.Request) -> web.Response:
         charts=charts(overview, snapshot),
         incidents=list(reversed(context.watch.saved)),
         rank_view=rank_view,
+        kind_of=kind_of,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from distobs.aggregator.overview import overview
+from distobs.diagnosis.rules import kind_of
 from distobs.model.findings import Diagnosis
 from distobs.model.snapshot import Snapshot
 from distobs.model.stacks import group_stacks
@@ -17,7 +18,7 @@ MOST_STACKS = 24
 
 def incident_page(diagnosis: Diagnosis, snapshot: Snapshot | None, source: str) -> str:
     """`source` says where the evidence came from, such as a bundle's path."""
-    values: dict[str, object] = {"verdict": diagnosis, "source": source, "snapshot": snapshot}
+    values: dict[str, object] = {"verdict": diagnosis, "source": source, "snapshot": snapshot, "kind_of": kind_of}
     detailed: list[int] = []
     if snapshot is not None:
         glance = overview(diagnosis, snapshot)

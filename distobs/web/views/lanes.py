@@ -157,7 +157,7 @@ def _cell(view: View, graph: WaitGraph, rank: int, channel: str, seq: int, same:
         return LaneCell(state)
     issued = view.stream(rank, channel)[seq]
     call = issued.call
-    root = f", root {call.peer}" if call.peer is not None and call.op not in ("send", "recv") else ""
+    root = f", root {call.peer}" if call.peer is not None and not call.is_transfer else ""
     frames = same(own_frames(call.frames)[:MAX_SITE_FRAMES])
     return LaneCell(state, name_op(issued), say_tensor(issued.op) + root, step_of(issued), frames)
 
