@@ -22,7 +22,6 @@ from distobs.web.endpoint import NAVIGATION
 TLS_READ_SECONDS = 10.0
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin", "Cache-Control": "no-store"}
 _QUIET = logging.NullHandler()
-ROUTES = {p: (e.level, e.handler) for e in registry.endpoints() if "GET" in e.methods for p in e.paths}  # SHIM
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
