@@ -16,8 +16,8 @@ from distobs.export.otlp import Exporter
 from distobs.export.otlp_settings import OtlpSettings
 from distobs.export.points import otlp_name
 from distobs.export.prometheus import Samples, join
-from distobs.model.catalogue import CATALOGUE
 from distobs.model.spans import Span, parse_traceparent
+from support.docs.reference import ALL_METRICS
 from support.jobs import Metrics, need, until
 from support.ports import free_port
 from support.servers import otlp
@@ -78,7 +78,7 @@ def test_a_ratio_agrees_with_the_sdks_sampler():
 
 
 def test_no_two_metrics_share_a_name_over_otlp():
-    names = [otlp_name(metric.name.removesuffix("_total"))[0] for metric in CATALOGUE.values()]
+    names = [otlp_name(metric.name.removesuffix("_total"))[0] for metric in ALL_METRICS]
     assert len(set(names)) == len(names)
 
 

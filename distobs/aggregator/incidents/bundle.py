@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import msgspec
 
+from distobs.diagnosis.rules import all_kinds
 from distobs.model.findings import Diagnosis
 from distobs.model.snapshot import LostNode, Snapshot
 from distobs.protocol.validation import UnsoundError, check_snapshot
@@ -71,6 +72,8 @@ def read(path: Path, shown: Path | None = None) -> Bundle:
         snapshot = _document(members, "snapshot.json", Snapshot, MAX_SNAPSHOT_BYTES, shown)
     try:
         check_snapshot(snapshot)
+        if any(finding.kind not in all_kinds() for finding in snapshot.proven):
+            raise UnsoundError("a finding is of no known kind")
     except UnsoundError as error:
         raise BundleError(f"{shown} is damaged: its snapshot contradicts itself ({error})") from None
     return Bundle(manifest, snapshot, [shown])

@@ -11,6 +11,8 @@ from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
 from distobs.aggregator.watch.episodes import Episode
 from distobs.diagnosis import job_state
+from distobs.diagnosis.rule import Category
+from distobs.diagnosis.rules import kind_of
 from distobs.export.finding_logs import log_entry
 from distobs.export.otlp import exporter
 from distobs.export.otlp_settings import BOUNDED
@@ -27,7 +29,6 @@ STEPS_PER_FETCH = 100
 LARGE_JOB_STEPS_PER_ROUND = 8
 FETCH_SECONDS = 5.0
 MAX_LAG = 10  # a rank that is further behind keeps a count of its own, as an evaluator does
-_TRAINS_ON = ("non_finite", "replica_divergence")
 _ENDINGS = {"finished": None, "cancelled": "The job was cancelled."}
 
 
@@ -73,7 +74,8 @@ class Tracer:
             step = min(finding.step or min(named, default=furthest), furthest + 1)
             for near in range(max(1, step - AROUND_A_FINDING), step + AROUND_A_FINDING + 1):
                 self._wanted[near] = "finding"
-            if finding.severity == CRITICAL and finding.costs_everything and finding.kind not in _TRAINS_ON:
+            trains_on = kind_of(finding).category is Category.WRONG_RESULTS
+            if finding.severity == CRITICAL and finding.costs_everything and not trains_on:
                 self._halt = finding.summary
             if step:
                 entry.trace_id = self._ids.trace(step)

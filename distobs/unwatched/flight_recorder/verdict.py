@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from distobs.diagnosis import diagnose
+from distobs.diagnosis.rules.stopped import collective_mismatch, deadlock, job_stalled
 from distobs.diagnosis.wording import subject
 from distobs.model.findings import CRITICAL, WARNING, Diagnosis, Finding
 from distobs.model.ranks import name_ranks
@@ -57,7 +58,7 @@ def examine_set(files: DumpSet) -> DumpVerdict:
 
 def _is_shown(job: RecordedJob, finding: Finding) -> bool:
     """Whether the dumps bear the finding out. `job_stalled` needs every member, and its count, to be known."""
-    return finding.kind != "job_stalled" or all(
+    return not job_stalled.KIND.matches(finding) or all(
         link.group not in job.inferred
         and (link.exact or link.pair)
         and all(job.issued(link, rank) is not None for rank in link.ranks)
@@ -70,9 +71,10 @@ def _qualify(job: RecordedJob, timing: DumpTiming, finding: Finding) -> None:
     timed_out = [rank for rank in (*finding.ranks, *finding.waiting_ranks) if rank in timing.timeouts]
     finding.seconds = max((timing.timeouts[rank] for rank in timed_out), default=0.0)
     culprits = set(finding.ranks)
-    rests_on_timing = finding.kind != "collective_mismatch" and (
-        finding.kind != "deadlock" or any(not link.exact for rank, link, _ in job.unfinished() if rank in culprits)
-    )
+    if deadlock.KIND.matches(finding):
+        rests_on_timing = any(not link.exact for rank, link, _ in job.unfinished() if rank in culprits)
+    else:
+        rests_on_timing = not collective_mismatch.KIND.matches(finding)
     if timed_out:
         finding.severity = CRITICAL
         length = f" of {duration(finding.seconds)}" if finding.seconds else ""
