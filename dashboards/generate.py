@@ -18,7 +18,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="exit with 1 if the files differ from what is generated")
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="where the files are")
-    arguments, wanted = parser.parse_args(), rendered()
+    arguments = parser.parse_args()
+    wanted = rendered()
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
     if not arguments.check:
@@ -29,7 +30,7 @@ def main() -> int:
     drifted = sorted(name for name in wanted | found if wanted.get(name) != found.get(name))
     for name in drifted:
         print(f"{name} is out of date: run `make dashboards`" if name in wanted else f"{name} is not generated")
-    return bool(drifted)
+    return 1 if drifted else 0
 
 
 if __name__ == "__main__":

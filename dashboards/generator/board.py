@@ -50,7 +50,8 @@ def _variables(of: Selection) -> list[dashboard.QueryVariable]:
 
 def _annotation(of: Selection, severity: str) -> dashboard.AnnotationQuery:
     """One region for a finding, however many ranks it names. The rank is given where there is only one."""
-    finding, labels = of("finding", f'severity="{severity}"').now, "run_id, kind, cause, severity"
+    finding = of("finding", f'severity="{severity}"').now
+    labels = "run_id, kind, cause, severity"
     several = f"count by ({labels}) ({finding}) > 1"
     annotation = (
         dashboard.AnnotationQuery()

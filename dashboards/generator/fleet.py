@@ -14,7 +14,8 @@ MOST_TIME_LINES = 30
 
 
 def build() -> Dashboard:
-    pace, samples = of_runs("job_step_duration_seconds", 'stat="median"'), of_runs("job_samples_total")
+    pace = of_runs("job_step_duration_seconds", 'stat="median"')
+    samples = of_runs("job_samples_total")
     lost = of_runs("lost_seconds_total")
 
     def counted(name: str, matcher: str) -> str:

@@ -11,7 +11,8 @@ _NO_EXPORT = "Nothing is exported"
 
 
 def build() -> Dashboard:
-    overhead, connected = of_ranks("probe_overhead_ratio"), of_run("aggregator_connected").now
+    overhead = of_ranks("probe_overhead_ratio")
+    connected = of_run("aggregator_connected").now
     figures = [
         figure(
             "Overhead",
@@ -53,7 +54,8 @@ def build() -> Dashboard:
         ),
     ]
     latency = quantile(0.95, of_run("fetch_duration_seconds", part="bucket"), "endpoint")
-    sizes, dumps = (of_run("dump_size_bytes", part=part).now for part in ("sum", "count"))
+    sizes = of_run("dump_size_bytes", part="sum").now
+    dumps = of_run("dump_size_bytes", part="count").now
     fetches = [
         graph(
             "Fetch latency",

@@ -9,12 +9,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from distobs.model.catalogue import CATALOGUE, STATUSES
+from distobs.dumper import metrics as dumper_metrics
+from distobs.model.catalogue import CATALOGUE, PREFIX, STATUSES
+from distobs.probe.sources.loading import source_metrics
 
 TOP = 10
-LIVE_STATES, ENDED_STATES = ("starting", "running"), ("finished", "cancelled", "failed")
+LIVE_STATES = ("starting", "running")
+ENDED_STATES = ("finished", "cancelled", "failed")
 STATES = (*LIVE_STATES, *ENDED_STATES, "no report")
 _SCOPE_LABELS = {"rank": ("rank",), "node": ("agent",), "job": ()}
+_DECLARED = (*CATALOGUE.values(), *source_metrics(), *(each.declared for each in dumper_metrics.ALL))
+_METRICS = {metric.name: metric for metric in _DECLARED}
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,11 @@ class Selection:
 
     def __call__(self, name: str, *matchers: str, part: str = "") -> Series:
         """`part` is a histogram's `bucket`, `count` or `sum`."""
-        metric = CATALOGUE[name]
+        metric = _METRICS[PREFIX + name]
         labels = ["run_id", *_SCOPE_LABELS[metric.scope], *metric.labels, *(["le"] if part == "bucket" else [])]
         chosen = ['job=~"$job"', self.runs, self.ranks if "rank" in labels else "", *matchers]
-        return Series(f"{metric.name}{part and '_'}{part}{{{', '.join(filter(None, chosen))}}}", ", ".join(labels))
+        full_name = f"{metric.name}_{part}" if part else metric.name
+        return Series(f"{full_name}{{{', '.join(filter(None, chosen))}}}", ", ".join(labels))
 
 
 of_runs = Selection('run_id=~"$runs"')
