@@ -10,12 +10,12 @@ from distobs.model.snapshot import Ending, Error
 from support.histories import STUCK_LINE, Instruction, programs, snapshot, time_out
 
 examples = settings(max_examples=80)
-# With two ranks there is no majority, and only their habits tell which one strayed.
+# With two ranks there is no majority, and only their routines tell which one strayed.
 with_ties = programs() | programs(grids=[(1, 2), (2, 1), (2, 2)])
 
 
 def fault_site(data, program, collective=False):
-    """A rank and one of its instructions, late enough for habits and early enough to matter."""
+    """A rank and one of its instructions, late enough for a routine and early enough to matter."""
     rank = data.draw(st.sampled_from(sorted(program.code)))
     code = program.code[rank]
     places = [i for i, each in enumerate(code) if 3 <= each.step <= 4 and not (collective and each.peer is not None)]

@@ -43,7 +43,7 @@ class Issued:
 
     @property
     def position(self) -> tuple[int, int]:
-        """For comparing how far ranks had got."""
+        """Step and batch, to compare how far ranks had got. A plain tuple, since it is made for every operation."""
         return (self.op.step, self.op.batch)
 
 

@@ -106,11 +106,11 @@ class WaitGraph:
         issued = min(unmatched, key=lambda issued: issued.call.is_transfer, default=history[-1])
         if not unmatched and not certain and not self._awaits_a_lost_node(issued):
             return None
-        return OperationWait(
-            issued, self.absent(issued), certain and len({each.call.channel for each in unmatched}) <= 1
-        )
+        is_unambiguous = len({each.call.channel for each in unmatched}) <= 1
+        return OperationWait(issued, self.absent(issued), certain and is_unambiguous)
 
     def _blocked_in_torch(self, rank: int, last: Issued) -> bool:
+        """It waits, in a way that shows only in its phase and stack, for the last operation or an earlier one."""
         state = self._view.ranks[rank]
         stack = self._view.stack(rank)
         if state.phase == "wait":
@@ -126,7 +126,7 @@ class WaitGraph:
         return in_ddp and not computing and last.op.step == state.steps and last.op.batch == state.batch
 
     def _awaits_a_lost_node(self, issued: Issued) -> bool:
-        """A lost node's counts are unknown, so only a line that waits in so many words shows it."""
+        """It waits for a rank of a lost node. That rank's counts are unknown, so the line itself must say `wait`."""
         return "wait(" in self._view.current_line(issued.rank) and bool(self.absent(issued) & self._view.lost_ranks)
 
     def _seems_to_wait(self, rank: int) -> bool:
@@ -307,7 +307,7 @@ class WaitGraph:
         return any(not blockers.isdisjoint(ranks) and blockers.isdisjoint(at_work) for blockers in overdue)
 
     def cycles(self) -> list[list[int]]:
-        """Sets of ranks that can never go on, because each waits, in the end, for each other one."""
+        """Sets of ranks that can never go on, as each waits in the end for each other one (strong components)."""
         edges = {rank: wait.blockers for rank, wait in self.waits.items() if wait.certain}
         components = [sorted(part) for part in _strong_components(edges) if len(part) > 1]
         held_by_roots = set(self.waiting_for(self.roots())) if components else set()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from distobs.diagnosis.analysis.idle_servers import may_train
 from distobs.diagnosis.analysis.view import View, sides
@@ -159,9 +158,9 @@ def _is_lasting(view: View, delays: list[float], step_seconds: list[float]) -> b
 
 def _slow_ranks(view: View, states: list[RankState]) -> Finding | None:
     """A slow rank is one that waits less than its peers, since they wait for it."""
-    waits = {state.rank: _per_step(state, attrgetter("wait")) for state in states}
+    waits = {state.rank: _per_step(state, lambda w: w.wait) for state in states}
     usual_waits = _across_ranks(statistics.median_high, waits.values())
-    step_seconds = _across_ranks(statistics.median, (_per_step(state, attrgetter("seconds")) for state in states))
+    step_seconds = _across_ranks(statistics.median, (_per_step(state, lambda w: w.seconds) for state in states))
     delays = {rank: [usual - own for usual, own in zip(usual_waits, waits[rank], strict=True)] for rank in waits}
     slow = [state for state in states if _is_lasting(view, delays[state.rank], step_seconds)]
     if not slow:
@@ -202,11 +201,11 @@ def _without(states: list[RankState], some: list[RankState]) -> list[RankState]:
 
 def _moving_pauses(view: View, states: list[RankState]) -> Finding | None:
     """Each rank pauses as long as the others on average, but in turn, so all wait for every pause."""
-    pauses = {state.rank: _per_step(state, attrgetter("gc")) for state in states}
+    pauses = {state.rank: _per_step(state, lambda w: w.gc) for state in states}
     if not any(map(any, pauses.values())):
         return None
-    waits = _across_ranks(statistics.median, (_per_step(state, attrgetter("wait")) for state in states))
-    step_seconds = _per_step(states[0], attrgetter("seconds"))
+    waits = _across_ranks(statistics.median, (_per_step(state, lambda w: w.wait) for state in states))
+    step_seconds = _per_step(states[0], lambda w: w.seconds)
     delays = []
     for wait, of_each_rank in zip(waits, zip(*pauses.values(), strict=True), strict=True):
         elsewhere = sum(of_each_rank) - statistics.median(of_each_rank)

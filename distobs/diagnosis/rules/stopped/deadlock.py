@@ -17,6 +17,7 @@ SEND_RECV = Cause(
     KIND, "send_recv", "Let one side receive first, or post both directions with batch_isend_irecv before waiting."
 )
 GROUP_ORDER = Cause(KIND, "group_order", "Issue the operations of different groups in the same order on every rank.")
+UNKNOWN = Cause(KIND, None, "Look at what each of these lines waits for.")  # where only stacks are known
 MAX_SHOWN_PATH = 8
 CycleOps = dict[int, Issued]  # the ranks of one cycle, in order, and the operation that each waits in
 
