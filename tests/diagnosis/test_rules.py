@@ -157,3 +157,9 @@ def test_missing_data_is_unknown_and_a_silent_node_is_only_a_warning():
     assert diagnose(job({}, world_size=2)).status == "unknown"
     assert diagnose(job({}, world_size=2, lost=[LostNode("node-1", [1], 2)])).status == "unknown"
     assert diagnose(job({}, world_size=2, lost=[LostNode("node-1", [1], 9999)])).status == "warning"
+
+
+def test_a_victim_whose_ddp_then_complained_of_unreduced_gradients_died_of_the_timeout():
+    unreduced = "Expected to have finished reduction in the prior iteration"
+    error = Error("RuntimeError", unreduced, causes=("DistBackendError: Timed out waiting 100ms",))
+    assert verdict({"ending": Ending(code=1, error=error, age=2)}) == [("rank_died", "watchdog", [0])]
