@@ -71,9 +71,6 @@ class Process(SimpleNamespace):
     def is_alive(self):
         return True
 
-    def stat(self):
-        return ["S"]
-
     def state(self):
         return "S"
 

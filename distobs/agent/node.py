@@ -92,9 +92,6 @@ class Node(Census):
         answerer: Answerer[R] = _ANSWERERS[type(request)]
         return await answerer(self, request, ranks, timeout)
 
-    async def answer(self, method: str, numbers: list[int], arguments: object, timeout: float) -> Any:  # SHIM
-        return await self.reply_to(requests.read_request(method, arguments), numbers, timeout)
-
     @_answers(requests.Metrics)
     async def _metrics(self, request: requests.Metrics, ranks: list[Rank], timeout: float) -> list[Piece]:
         samples = self._own_samples() if request.node else Samples(self.run_id)

@@ -62,10 +62,6 @@ class Agent(Service):
         self._led_at = 0.0
         self._cancelled_at = 0.0
 
-    @property
-    def uplink(self) -> object:  # SHIM
-        return self.follower and self.follower.uplink
-
     async def start(self) -> None:
         self.node.scan()
         await self._connect_runs()

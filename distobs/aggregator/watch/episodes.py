@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from distobs.diagnosis.rules import kind_of
+from distobs.diagnosis.rules.running import environment_mismatch
+from distobs.diagnosis.rules.stopped import rank_stuck
 from distobs.model.findings import CRITICAL, Finding
 
-# A trend near its threshold would otherwise come and go in the log.
-HOLD_SECONDS = {"straggler": 10.0, "memory_growth": 30.0}
 MAX_REMEMBERED = 100  # of the episodes that have cleared, and of the symptoms that earlier ones had
 REPEATS_FOR_ROUTINE = 5
 # A routine warning is unusual again once it lasts this many times as long as usual, and this many seconds more.
@@ -80,9 +81,9 @@ class Episodes:
     def held(self, findings: list[Finding]) -> list[Finding]:
         """Trends that the rules found a moment ago, and that nothing has replaced."""
         now = time.monotonic()
-        if any(finding.kind != "environment_mismatch" for finding in findings):
+        if not all(environment_mismatch.KIND.matches(finding) for finding in findings):
             return []
-        return [each.finding for each in self.open if now - each.seen_at < HOLD_SECONDS.get(each.finding.kind, 0)]
+        return [each.finding for each in self.open if now - each.seen_at < kind_of(each.finding).hold_seconds]
 
     def clear(self, findings: list[Finding]) -> list[Episode]:
         """Ends the episodes that are not among the findings. Returns those that have really passed."""
@@ -165,6 +166,8 @@ def _has_moved(episode: Episode) -> bool:
     symptom = _symptom(episode.finding)
     if not episode.finding.costs_everything or symptom in episode.told or len(episode.told) >= MAX_SYMPTOMS_TOLD:
         return False
-    if symptom.cause == episode.told[-1].cause == "busy":  # a rank that works is at another line at every look
+    if (
+        symptom.cause == episode.told[-1].cause == rank_stuck.BUSY.name
+    ):  # a rank that works is at another line at every look
         return False
     return episode.seen_at - episode.changed_at >= STEADY_SECONDS

@@ -7,6 +7,7 @@ from collections import Counter
 
 from distobs.aggregator.job import Job
 from distobs.diagnosis.analysis.view import View
+from distobs.diagnosis.rules.running import straggler
 from distobs.diagnosis.triage.focus import find_focus, is_borne_out
 from distobs.diagnosis.triage.suspicion import Suspicion, suspicion
 from distobs.diagnosis.wording import own_frames
@@ -94,7 +95,7 @@ class Evidence:
 
     async def find_slow_lines(self, snapshot: Snapshot, findings: list[Finding]) -> bool:
         """Samples a new straggler beside a typical rank. True if that added anything to the snapshot."""
-        slow = {f.ranks[0]: f.waiting_ranks[:1] for f in findings if f.kind == "straggler"}
+        slow = {f.ranks[0]: f.waiting_ranks[:1] for f in findings if straggler.KIND.matches(f)}
         self._hot_spots = {rank: spots for rank, spots in self._hot_spots.items() if rank in slow}
         new = next((rank for rank in slow if rank not in self._hot_spots), None)
         if new is None:

@@ -22,6 +22,7 @@ from distobs.aggregator.watch.schedule import Schedule
 from distobs.aggregator.watch.webhook import Webhook
 from distobs.diagnosis import diagnose
 from distobs.diagnosis.analysis import endings
+from distobs.diagnosis.rules.stopped import collective_mismatch, node_unreachable
 from distobs.host import storage
 from distobs.host.log import log
 from distobs.model.findings import CRITICAL, WARNING, Diagnosis, Finding
@@ -116,7 +117,7 @@ class Watch:
 
     def _deserves_a_bundle(self, news: list[Episode], failed: bool) -> bool:
         findings = [episode.finding for episode in news]
-        orphaned = not self._job.role.sees_whole_job and any(each.kind == "node_unreachable" for each in findings)
+        orphaned = not self._job.role.sees_whole_job and any(map(node_unreachable.KIND.matches, findings))
         # A bundle from before the end has the stacks and flight recorders of living ranks, which a later one lacks.
         unsaved = failed and not any(episode.incident for episode in self._episodes.open)
         return orphaned or unsaved or any(finding.severity == CRITICAL for finding in findings)
@@ -180,7 +181,7 @@ class Watch:
             return None
         began_by = time.monotonic() - after
         overdue = (each.finding for each in self._episodes.open if each.critical_at and each.critical_at <= began_by)
-        finding = next((finding for finding in overdue if finding.kind != "node_unreachable"), None)
+        finding = next((finding for finding in overdue if not node_unreachable.KIND.matches(finding)), None)
         if finding is None or self._lock.locked():  # while it is locked, the evidence may not be saved yet
             return None
         if not any(member.digest.supervised for member in self._job.roster.members):
@@ -193,7 +194,7 @@ class Watch:
 
 def lasting(findings: list[Finding]) -> list[Finding]:
     """The mismatches that hang nothing. Each stays a fact after its operations have left the rings."""
-    return [f for f in findings if f.kind == "collective_mismatch" and f.severity == CRITICAL and not f.lost_share]
+    return [f for f in findings if collective_mismatch.KIND.matches(f) and f.severity == CRITICAL and not f.lost_share]
 
 
 def doctor_command(path: Path) -> str:
