@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from distobs.model.findings import CAUSES, CRITICAL, WARNING
+from distobs.model.findings import CRITICAL, WARNING
 from distobs.model.ranks import MAX_WORLD_SIZE, Runs
 from distobs.model.snapshot import RankDetail, RankState, Snapshot
 from distobs.protocol.layout import STEP_MODES
@@ -73,7 +73,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
         raise UnsoundError("it has ranks outside its world size")
     if any(rank != state.rank for rank, state in snapshot.ranks.items()) or snapshot.details.keys() - snapshot.ranks:
         raise UnsoundError("evidence is filed under the wrong rank")
-    if any(f.kind not in CAUSES or f.severity not in (WARNING, CRITICAL) for f in snapshot.proven):
+    if any(f.severity not in (WARNING, CRITICAL) for f in snapshot.proven):
         raise UnsoundError("a finding is of no known kind")
     for state in snapshot.ranks.values():
         check_state(state)

@@ -173,11 +173,11 @@ def test_under_serve_a_jobs_profile_is_not_served_as_the_next_jobs():
     async def work():
         service, port = await serving([])
         statuses = []
+        link = LocalLink(SimpleNamespace(reply_to=mock.AsyncMock(return_value={0: Answer(200, b"{}")})))
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as client:
             for paths in (["/profile", "/ranks/0/profile.json"], ["/ranks/0/profile.json"]):
                 service.begin_job("run", 0, STANDALONE)
-                service.job.roster.accept(Digest("a", "host", 1, "", 1, [RankState(0)]), LocalLink(None))
-                service.job.fan_out.handler = mock.AsyncMock(return_value={0: Answer(200, b"{}")})
+                service.job.roster.accept(Digest("a", "host", 1, "", 1, [RankState(0)]), link)
                 for path in paths:
                     async with client.get(path) as reply:
                         statuses.append(reply.status)
