@@ -25,21 +25,21 @@ class SameFrames(dict[Frame, int]):
 
     def __init__(self) -> None:
         self._first_of_code: dict[tuple[str, int, str, str], Frame] = {}
+        self._replacements: dict[Frame, Frame] = {}
         self._numbers: dict[tuple[str, int], int] = {}
 
     def __missing__(self, frame: Frame) -> int:
         # By path, so that a file is one file also where a node could not read its text.
         line = (self._first_like(frame).file, frame.line)
-        self[frame] = self._numbers.setdefault(line, len(self._numbers))
-        return self[frame]
+        return self.setdefault(frame, self._numbers.setdefault(line, len(self._numbers)))
 
     def _first_like(self, frame: Frame) -> Frame:
         code = (os.path.basename(frame.file), frame.line, frame.function, frame.text)
-        return self._first_of_code.setdefault(code, frame)
+        return self._replacements.setdefault(frame, self._first_of_code.setdefault(code, frame))
 
     def __call__(self, frames: Frames) -> Frames:
         """Replaces each frame by the first one seen that has its file's name, line, function and source text."""
-        return tuple(map(self._first_like, frames))
+        return tuple([self._replacements.get(frame) or self._first_like(frame) for frame in frames])
 
     def key(self, frames: Frames) -> StackKey:
         """Equal for stacks that stand at the same lines."""
@@ -48,13 +48,17 @@ class SameFrames(dict[Frame, int]):
 
 def join_groups(groups: Iterable[tuple[list[int], Stacks]]) -> list[StackGroup]:
     """Joins the groups whose threads all stand at the same lines. The smallest group comes first."""
-    same = SameFrames()
+    number_of = SameFrames().__getitem__
     joined: dict[object, StackGroup] = {}
     for ranks, stacks in groups:
-        key = (stacks.error, *sorted([(thread.role, same.key(thread.frames)) for thread in stacks.threads]))
-        if key not in joined:
-            joined[key] = StackGroup([], stacks)
-        joined[key].ranks.extend(ranks)
+        # This runs for every rank of a large job, so `SameFrames.key` is written out.
+        keys = sorted([(thread.role, *map(number_of, thread.frames)) for thread in stacks.threads])
+        key = (stacks.error, *keys)
+        group = joined.get(key)
+        if group is None:
+            joined[key] = StackGroup(list(ranks), stacks)
+        else:
+            group.ranks.extend(ranks)
     for group in joined.values():
         group.ranks.sort()
     return sorted(joined.values(), key=lambda group: (len(group.ranks), group.ranks))

@@ -27,9 +27,8 @@ def find(job: RankComparison) -> Finding | None:
     stopped = [rank for rank, each in job.ranks.items() if each.stopped_for >= STOPPED_SECONDS]
     if stopped:
         # This is proof, so the ranks that wait for it need not have waited long.
-        return (
-            None if is_suspended(job) else _stuck(RankComparison(job.observation, STOPPED_SECONDS), stopped, "stopped")
-        )
+        sooner = RankComparison(job.observation, STOPPED_SECONDS)
+        return None if is_suspended(job) else _stuck(sooner, stopped, "stopped")
     if not job.waiting:
         return _all_idle(job)
     if cycle := transfer_cycle(job):
