@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from distobs.agent.rank.rank import Rank
@@ -28,7 +27,7 @@ async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
         return rank.last_stacks()
     progress = rank.cells[layout.PROGRESS_AT]
     deadline = time.monotonic() + timeout
-    children = asyncio.gather(*(_child(pid, rank, spy, timeout) for pid in rank.process.python_children(32)))  # SHIM
+    children = asyncio.gather(*(_child(pid, rank, spy, timeout) for pid in rank.process.python_children()))
     stacks = Stacks(source="py-spy", cpu=rank.cpu_share, in_io=rank.process.thread_in_io(rank.thread))
     try:
         threads = await spy.threads(rank.process.pid, timeout * 0.7)
@@ -86,7 +85,6 @@ async def _child(pid: int, rank: Rank, spy: Spy, timeout: float) -> list[Thread]
 
 
 def _threads(threads: list[SpyThread], rank: Rank, describe: Describe = source_text.frame) -> list[Thread]:
-    threads = msgspec.convert(threads, list[SpyThread])  # SHIM
     chosen = filter(_is_the_jobs, chosen_threads(threads, lambda thread: _trains(thread, rank)))
     return [_without_probe(each, "training" if _trains(each, rank) else "other", rank, describe) for each in chosen]
 

@@ -81,9 +81,6 @@ class Process:
         stat = runtime.stat_of(self.key)
         return stat.state if stat else ""
 
-    def stat(self) -> list[str]:  # SHIM
-        return list(self.state())
-
     def is_untouched(self) -> bool:
         """Alive, and not about to be ended by a signal."""
         stat = runtime.stat_of(self.key)
@@ -128,11 +125,11 @@ class Process:
                 break
         return found[1 : MAX_CHILDREN + 1]
 
-    def python_children(self, most: int = MAX_PYTHON_CHILDREN) -> list[int]:
+    def python_children(self) -> list[int]:
         """Descendants that run the same interpreter. DataLoader workers come before the compiler's many."""
         own = procfs.link(self.pid, "exe")
         children = [pid for pid in self.children() if procfs.link(pid, "exe") == own]
-        return sorted(children, key=procfs.is_loader_worker, reverse=True)[:most]
+        return sorted(children, key=procfs.is_loader_worker, reverse=True)[:MAX_PYTHON_CHILDREN]
 
     def figures(self) -> dict[str, float]:
         stat = runtime.stat_of(self.key)

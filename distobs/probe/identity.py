@@ -13,13 +13,6 @@ from distobs.host import launchers, procfs
 from distobs.host.launchers import ELASTIC_RUN, LIGHTNING, NODE_RANK, TORCH, Environ, RankPosition
 from distobs.host.runtime import PARENT_VARIABLE, process_key
 
-Position = RankPosition  # SHIM
-is_launcher = launchers.is_launcher  # SHIM
-local_rank = launchers.local_rank  # SHIM
-is_one_node = launchers.is_one_node  # SHIM
-scheduler_job = launchers.job_name  # SHIM
-store_address = launchers.store_address  # SHIM
-
 
 class Parent(NamedTuple):
     """The nearest ancestor that registered as a rank."""

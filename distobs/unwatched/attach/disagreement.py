@@ -5,10 +5,17 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import NamedTuple
 
+from distobs.diagnosis.analysis.source_lines import is_outside_loop
 from distobs.diagnosis.analysis.view import odd_ones
-from distobs.diagnosis.rules.stopped.collective_mismatch import ADVICE as MISMATCH_ADVICE
-from distobs.diagnosis.rules.stopped.deadlock import ADVICE as DEADLOCK_ADVICE
-from distobs.diagnosis.rules.stopped.mismatch_causes import is_outside_loop
+from distobs.diagnosis.rule import Cause
+from distobs.diagnosis.rules.stopped.collective_mismatch import (
+    EXTRA_COLLECTIVE,
+    LEFT_LOOP_EARLY,
+    UNEVEN_INPUTS,
+    UNKNOWN,
+)
+from distobs.diagnosis.rules.stopped.deadlock import SEND_RECV
+from distobs.diagnosis.rules.stopped.group_creation import GROUP_CREATION
 from distobs.diagnosis.wording import own_frames, subject, verb
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
@@ -19,7 +26,7 @@ from distobs.unwatched.attach.rank_comparison import RankComparison
 
 
 class _Explanation(NamedTuple):
-    cause: str | None
+    cause: Cause
     remark: str = ""  # what the stacks leave open
 
 
@@ -74,7 +81,7 @@ def transfer_cycle(job: RankComparison) -> Finding | None:
     summary = f"{subject(cycle, 'waits for itself', 'wait for each other')}: {calls}."
     tags = {waits[rank].arguments.tag for rank in cycle} - {None}
     remark = f"Their tags differ: {', '.join(sorted(map(str, tags))[:8])}." if len(tags) > 1 else ""
-    return job.finding("deadlock", "send_recv", cycle, summary, DEADLOCK_ADVICE["send_recv"], remark, proven=True)
+    return job.finding(SEND_RECV, cycle, summary, remark, proven=True)
 
 
 def _stands_out(job: RankComparison, groups: list[list[int]]) -> list[int]:
@@ -109,10 +116,10 @@ def _may_be_innocent(odd: RankBehaviour, typical: RankBehaviour, alone: bool) ->
 def _explain(job: RankComparison, odd: RankBehaviour, typical: RankBehaviour) -> _Explanation:
     names = {each.wait.name for each in (odd, typical) if each.wait and each.wait.kind == "setup"}
     if names - {"init_process_group"}:
-        return _Explanation("group_creation")
+        return _Explanation(GROUP_CREATION)
     condition = guard(odd, typical)
     if condition and odd.wait:
-        return _Explanation("extra_collective", f"The call is under `{condition}`.")
+        return _Explanation(EXTRA_COLLECTIVE, f"The call is under `{condition}`.")
     for outer, inner in ((odd, typical), (typical, odd)):
         if is_outside_loop(outer.frames, inner.frames) and has_passed(outer, inner):
             loop = next((f"{frame.file}:{frame.loops[0]}" for frame in _unshared(inner, outer) if frame.loops), "")
@@ -122,12 +129,12 @@ def _explain(job: RankComparison, odd: RankBehaviour, typical: RankBehaviour) ->
                 "it may have had fewer batches, skipped a step, or broken out."
             )
             if jumps == []:
-                return _Explanation("uneven_inputs", remark)
-            return _Explanation("left_loop_early" if jumps == ["leave"] and outer is odd else None, remark)
+                return _Explanation(UNEVEN_INPUTS, remark)
+            return _Explanation(LEFT_LOOP_EARLY if jumps == ["leave"] and outer is odd else UNKNOWN, remark)
     if typical.wait is None:
         remark = "The others have passed this line, so an earlier call may have been paired with theirs."
-        return _Explanation("extra_collective", remark)
-    return _Explanation(None, "Stacks hold no history, so the first operation that differed may lie earlier.")
+        return _Explanation(EXTRA_COLLECTIVE, remark)
+    return _Explanation(UNKNOWN, "Stacks hold no history, so the first operation that differed may lie earlier.")
 
 
 def mismatch_of(job: RankComparison, groups: list[list[int]]) -> Finding | None:
@@ -148,4 +155,4 @@ def mismatch_of(job: RankComparison, groups: list[list[int]]) -> Finding | None:
     partial = f"This compares only {name_ranks(job.read)}; the rest of the job may side with either."
     remarks = [remark, partial] if job.unknown else [remark]
     proven = len(job.waiting) == job.observation.world_size and not job.on_device
-    return job.finding("collective_mismatch", cause, odd, summary, MISMATCH_ADVICE[cause], *remarks, proven=proven)
+    return job.finding(cause, odd, summary, *remarks, proven=proven)

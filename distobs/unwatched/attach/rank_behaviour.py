@@ -7,10 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from distobs.diagnosis.analysis.activity import BUSY_CPU_SHARE, activity
-from distobs.diagnosis.analysis.view import View
+from distobs.diagnosis.rules.stopped.rank_stuck import (
+    BUSY,
+    BUSY_CPU_SHARE,
+    GIL_HELD,
+    INPUT,
+    UNKNOWN,
+    Activity,
+    activity,
+)
 from distobs.model.origin import MACHINERY, origin
-from distobs.model.snapshot import Frames, RankDetail, RankState, Snapshot, Stacks, Thread
+from distobs.model.snapshot import Frames, Stacks, Thread
 from distobs.model.stacks import SameFrames, StackKey
 from distobs.unwatched.attach.evidence import Arguments, Reading, Watched
 
@@ -46,7 +53,7 @@ class RankBehaviour:
     advanced: bool  # it was seen at another line or step, or it ran a collective
     stopped_for: float
     wait: BlockingCall | None = None
-    cause: str | None = None  # of `rank_stuck`, were others to wait for it
+    cause: Activity = UNKNOWN  # of `rank_stuck`, were others to wait for it
     arguments: Arguments = Arguments()  # noqa: RUF009
     holders: tuple[Thread, ...] = ()  # threads that hold it up
     on_device: bool = False
@@ -149,17 +156,17 @@ def behaviour_of(rank: int, watched: Watched) -> RankBehaviour:
     keeper = _gil_keeper(recent)
     cpu = _share(recent, lambda reading: reading.cpu_seconds)
     busy = cpu >= BUSY_CPU_SHARE
-    cause = "gil_held" if keeper and not (busy and keeper.role == "training") else _cause(recent, cpu)
+    cause = GIL_HELD if keeper and not (busy and keeper.role == "training") else _cause(recent, cpu)
     wait = None if keeper else _visible_wait(last.frames)
     if wait and busy and not watched.on_device and wait.kind == "backward":
         wait = None  # gloo waits asleep, so it computes
     elif not wait and not keeper and since <= len(readings) // 2 and not _is_loading(last.frames):
         # Whatever needs a result from the GPU, or a place in its queue, spins without the GIL.
-        spins = watched.on_device and busy and cause == "busy"
+        spins = watched.on_device and busy and cause is BUSY
         wait = _DEVICE_WAIT if spins or _reads_device(last.frames) else None
     if _inner(last.frames) == last.frames:  # the script has ended, and waits for its threads
         holders = last.threads[1:]
-    elif cause == "input":
+    elif cause is INPUT:
         holders = watched.loaders
     else:
         holders = [keeper] if keeper and keeper.role != "training" else []
@@ -179,11 +186,7 @@ def behaviour_of(rank: int, watched: Watched) -> RankBehaviour:
     )
 
 
-def _cause(readings: list[Reading], cpu: float) -> str | None:
+def _cause(readings: list[Reading], cpu: float) -> Activity:
     """What it did most often, by the rule that jobs under distobs are judged by."""
-    causes = []
-    for reading in readings:
-        state = RankState(0, phase="input" if _is_loading(reading.frames) else "other", idle=1.0)
-        detail = RankDetail(stacks=Stacks(reading.threads, cpu=cpu, in_io=reading.in_io))
-        causes.append(activity(View(Snapshot("", 1, ranks={0: state}, details={0: detail})), 0))
+    causes = [activity(Stacks(r.threads, cpu=cpu, in_io=r.in_io), loading=_is_loading(r.frames)) for r in readings]
     return max(reversed(causes), key=causes.count)

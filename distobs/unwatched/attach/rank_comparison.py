@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from distobs.diagnosis.analysis.view import sides
+from distobs.diagnosis.rule import Cause
 from distobs.diagnosis.wording import Site, at, own_frames, table, where
-from distobs.model.findings import CRITICAL, WARNING, Finding
+from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.stacks import SameFrames
 from distobs.model.text import duration
@@ -39,7 +40,7 @@ class RankComparison:
         wait = self.ranks[rank].wait
         arguments = self.ranks[rank].arguments
         if wait is None:
-            return "stopped" if self.ranks[rank].stopped_for else self.ranks[rank].cause or "unknown"
+            return "stopped" if self.ranks[rank].stopped_for else self.ranks[rank].cause.name or "unknown"
         if wait.kind == "transfer" and arguments.peer is not None:
             return f"{wait.name} {'to' if wait.name == 'send' else 'from'} rank {arguments.peer}"
         return f"{wait.name}({arguments.members})" if arguments.members else wait.name
@@ -48,15 +49,9 @@ class RankComparison:
         return at(self.ranks[rank].frames)
 
     def finding(
-        self,
-        kind: str,
-        cause: str | None,
-        ranks: list[int],
-        summary: str,
-        advice: str,
-        *remarks: str,
-        proven: bool = False,
+        self, cause: Cause, ranks: list[int], summary: str, *remarks: str, proven: bool = False, advice: str = ""
     ) -> Finding:
+        """`advice` replaces the cause's own, where that speaks of a job under distobs."""
         groups = sides(self.ranks, lambda rank: (self._places[rank], self.call(rank)))
         groups.sort(key=lambda group: (group[0] not in ranks, len(group)))
         sites: list[Site] = []
@@ -66,19 +61,18 @@ class RankComparison:
             sites += [*((each.rank, thread.frames) for thread in holders), (each.rank, each.frames)]
             held_by |= {f"Rank {each.rank}'s {thread.name} is at {at(thread.frames)}.": None for thread in holders}
         still = [self.ranks[rank].still_for for rank in self.waiting or self.read]
-        return Finding(
-            kind=kind,
-            cause=cause,
-            severity=CRITICAL if proven else WARNING,
+        finding = cause.finding(
+            critical=proven,
             ranks=sorted(ranks),
             waiting_ranks=[rank for rank in self.waiting if rank not in ranks],
             summary=summary,
             evidence=[*table(map(self._row, groups)), *held_by, *filter(None, remarks)],
-            advice=advice,
             where=where(*sites[:4]),
             lost_share=1.0,
             seconds=round(max([*still, *(each.stopped_for for each in self.ranks.values())]), 1),
         )
+        finding.advice = advice or finding.advice
+        return finding
 
     def _row(self, group: list[int]) -> list[str]:
         still = min(self.ranks[rank].still_for for rank in group)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from distobs.diagnosis.analysis.activity import ADVICE, DOING
 from distobs.diagnosis.analysis.view import odd_ones
+from distobs.diagnosis.rule import Cause
+from distobs.diagnosis.rules.stopped import collective_mismatch, deadlock, job_stalled, rank_missing
+from distobs.diagnosis.rules.stopped.rank_stuck import BLOCKED, BUSY, GIL_HELD, INPUT, IO, STOPPED, UNKNOWN, Activity
 from distobs.diagnosis.wording import own_frames, subject, verb
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
@@ -12,9 +14,9 @@ from distobs.unwatched.attach.rank_comparison import RankComparison
 
 STOPPED_SECONDS = 1.0  # a profiler stops a process for less
 STALL_PATIENCE = 2.0  # where no rank differs, a long step looks the same, so that takes this many times as long
-_ADVICE = ADVICE | {
-    "gil_held": "Look at the native code that this line calls; `py-spy dump --native --pid PID` shows its stack.",
-    None: "Look at each of these lines, and at what it waits for.",
+_ADVICE = {
+    GIL_HELD: "Look at the native code that this line calls; `py-spy dump --native --pid PID` shows its stack.",
+    UNKNOWN: "Look at each of these lines, and at what it waits for.",
 }
 _HUNG_GPU = "A rank whose GPU hangs looks like those that wait for it: check nvidia-smi and dmesg."
 _LOOK_DEEPER = (
@@ -28,7 +30,7 @@ def find(job: RankComparison) -> Finding | None:
     if stopped:
         # This is proof, so the ranks that wait for it need not have waited long.
         sooner = RankComparison(job.observation, STOPPED_SECONDS)
-        return None if is_suspended(job) else _stuck(sooner, stopped, "stopped")
+        return None if is_suspended(job) else _stuck(sooner, stopped, STOPPED)
     if not job.waiting:
         return _all_idle(job)
     if cycle := transfer_cycle(job):
@@ -61,26 +63,28 @@ def _some_wait(job: RankComparison, free: list[int]) -> Finding:
         if found:
             return found
     causes = {job.ranks[rank].cause for rank in free}
-    return _stuck(job, free, causes.pop() if len(causes) == 1 else None)
+    return _stuck(job, free, causes.pop() if len(causes) == 1 else UNKNOWN)
 
 
-def _stuck(job: RankComparison, ranks: list[int], cause: str | None) -> Finding:
+def _stuck(job: RankComparison, ranks: list[int], cause: Activity) -> Finding:
     waiting = [rank for rank in job.waiting if rank not in ranks]
     held = f"; {verb(waiting, 'waits', 'wait')} in {job.call(waiting[0])}" if waiting else ""
     at_one_line = len(job.sides(ranks)) == 1 and own_frames(job.ranks[ranks[0]].frames)
     line = f" at {job.line(ranks[0])}" if at_one_line else ""
-    summary = f"{subject(ranks, 'is', 'are')} {DOING[cause] if cause else 'doing something else'}{line}{held}."
-    advice = _ADVICE[cause].replace("PID", str(job.ranks[ranks[0]].pid))
+    doing = "doing something else" if cause is UNKNOWN else cause.doing
+    summary = f"{subject(ranks, 'is', 'are')} {doing}{line}{held}."
+    advice = _ADVICE.get(cause, cause.advice).replace("PID", str(job.ranks[ranks[0]].pid))
     unseen = f"They may be waiting for {name_ranks(job.unknown)} too." if job.unknown and waiting else ""
-    return job.finding("rank_stuck", cause, ranks, summary, advice, unseen, proven=cause == "stopped")
+    return job.finding(cause, ranks, summary, unseen, proven=cause is STOPPED, advice=advice)
 
 
 def _all_wait(job: RankComparison) -> Finding | None:
     groups = job.sides(job.waiting)
     if gone := job.observation.gone:
-        summary = f"{subject(gone, 'has', 'have')} no process; {verb(job.waiting, 'waits', 'wait')}"
+        waits = f"{verb(job.waiting, 'waits', 'wait')} in {job.call(groups[0][0])}"
+        summary = f"{subject(gone, 'has', 'have')} no process; {waits}."
         advice = "Look in the launcher's log for how it ended, or why it never started."
-        return job.finding("rank_missing", None, gone, f"{summary} in {job.call(groups[0][0])}.", advice)
+        return job.finding(rank_missing.NEVER_REPORTED, gone, summary, advice=advice)
     found = mismatch_of(job, groups) if len(groups) > 1 else None
     return _undecided(job) if not found and _has_long_been_still(job) else found
 
@@ -105,23 +109,23 @@ def _undecided(job: RankComparison) -> Finding:
         summary += f"; the cause may be on {name_ranks(job.unknown)}, which cannot be seen from here."
     else:
         summary += "; the stacks single out no rank."
-    if len(groups) == 1 or job.on_device or job.unknown:
-        kind = "job_stalled"
-    else:
+    cause: Cause = job_stalled.UNKNOWN
+    if len(groups) > 1 and not job.on_device and not job.unknown:
         transfers = any(each.wait and each.wait.kind == "transfer" for each in job.ranks.values())
-        kind = "deadlock" if transfers else "collective_mismatch"
+        cause = deadlock.UNKNOWN if transfers else collective_mismatch.UNKNOWN
     suspects = list(range(job.observation.world_size))
-    return job.finding(kind, None, suspects, summary, _LOOK_DEEPER, remark, _HUNG_GPU if job.on_device else "")
+    return job.finding(cause, suspects, summary, remark, _HUNG_GPU if job.on_device else "", advice=_LOOK_DEEPER)
 
 
 def _all_idle(job: RankComparison) -> Finding | None:
     """Nobody waits for another rank, and nobody works."""
     ranks = [job.ranks[rank] for rank in job.read]
-    if not ranks or not _has_long_been_still(job) or any(each.uses_cpu or each.cause == "busy" for each in ranks):
+    if not ranks or not _has_long_been_still(job) or any(each.uses_cpu or each.cause is BUSY for each in ranks):
         return None
     causes = {each.cause for each in ranks}
-    cause = causes.pop() if len(causes) == 1 and causes <= {"input", "io", "blocked"} else None
+    shared = causes.pop() if len(causes) == 1 and causes <= {INPUT, IO, BLOCKED} else UNKNOWN
     line = f" at {job.line(ranks[0].rank)}" if len(job.sides(job.read)) == 1 else ""
-    summary = f"{subject(job.read, 'is', 'are all')} {DOING[cause]}{line}."
-    suspects = [*job.read, *job.unknown]
-    return job.finding("job_stalled", cause, suspects, summary, _ADVICE[cause], "A very long step looks the same.")
+    summary = f"{subject(job.read, 'is', 'are all')} {shared.doing}{line}."
+    cause = job_stalled.SHARED.get(shared, job_stalled.UNKNOWN)
+    advice = _ADVICE.get(shared, shared.advice)
+    return job.finding(cause, [*job.read, *job.unknown], summary, "A very long step looks the same.", advice=advice)
