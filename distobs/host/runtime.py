@@ -100,10 +100,6 @@ def _is_of_living_rank(path: Path) -> bool:
     return is_alive(path.stem.rpartition("-")[0])
 
 
-def stat_fields(pid: int) -> list[str]:  # SHIM
-    return procfs.read(pid, "stat").rpartition(")")[2].split()
-
-
 def process_key(pid: int) -> str:
     """Names a process beyond the reuse of its id; empty if there is no such process."""
     found = procfs.stat(pid)
