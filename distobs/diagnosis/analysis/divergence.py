@@ -32,10 +32,6 @@ class Divergence:
     hangs: bool = True
     outlived: bool = False  # the ranks have gone on for several steps since
 
-    @property
-    def typical(self) -> Issued:  # SHIM
-        return self.reference
-
 
 class _Strayed(IntEnum):
     """How clearly a rank has left its own routine. Where there is no majority, this decides who is to blame."""
