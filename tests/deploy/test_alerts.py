@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from distobs.model.catalogue import CATALOGUE
 from distobs.model.findings import CAUSES
 from distobs.protocol.wire import JOB_STATES
+from support.docs.reference import ALL_METRICS
 from support.jobs import need
 
 ROOT = Path(__file__).parents[2]
@@ -198,7 +198,7 @@ def test_every_alert_is_tested_on_both_sides_of_its_wait():
 
 def test_the_rules_use_only_names_that_exist():
     text = json.dumps([[rule["expr"], rule.get("annotations", {}).get("description")] for rule in RULES])
-    known = {metric.name for metric in CATALOGUE.values()} | {rule.get("record") for rule in RULES}
+    known = {metric.name for metric in ALL_METRICS} | {rule.get("record") for rule in RULES}
     assert set(re.findall(r"[\w:]*distobs_[\w:]+", text.replace("\\n", " "))) <= known
     expressions = " ".join(rule["expr"] for rule in RULES)
     causes = {cause for each in CAUSES.values() for cause in each}

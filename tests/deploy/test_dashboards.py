@@ -14,9 +14,10 @@ import jsonschema
 import pytest
 import yaml
 
-from distobs.model.catalogue import CATALOGUE, RANK_STATES
+from distobs.model.catalogue import RANK_STATES
 from distobs.web import registry
 from support.dashboards import BOARDS, FOLDER, PANELS
+from support.docs.reference import ALL_METRICS
 from support.fleet import Fleet
 from support.jobs import Metrics, http, need, until
 
@@ -107,7 +108,7 @@ def test_variables_are_declared_and_there_is_one_data_source(board):
 def test_queries_use_the_catalogues_metrics_and_labels_and_no_recording_rule(board):
     labels = {
         metric.name + part: {"job", "run_id", *metric.labels, *(["rank"] if metric.scope == "rank" else [])}
-        for metric in CATALOGUE.values()
+        for metric in ALL_METRICS
         for part in (("_bucket", "_count", "_sum") if metric.buckets else ("",))
     }
     for expression in (*values_of("expr", board), *values_of("query", board)):
@@ -118,7 +119,7 @@ def test_queries_use_the_catalogues_metrics_and_labels_and_no_recording_rule(boa
 
 
 def test_the_fleet_and_the_job_read_no_series_of_every_rank():
-    per_rank = "|".join(metric.name for metric in CATALOGUE.values() if metric.scope != "job")
+    per_rank = "|".join(metric.name for metric in ALL_METRICS if metric.scope != "job")
     for name, panel in PANELS.items():
         for expression in values_of("expr", panel) if name.startswith(("fleet/", "job/")) else ():
             assert all('rank="0"' in found for found in re.findall(rf"(?:{per_rank})\w*\{{.*?\}}", expression)), name
