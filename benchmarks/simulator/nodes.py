@@ -74,7 +74,7 @@ class Process(SimpleNamespace):
     def state(self):
         return "S"
 
-    def python_children(self, most=None):
+    def python_children(self):
         return []
 
     def children(self):
