@@ -273,4 +273,3 @@ def swallowed_error(view: View, rank: int, peer: int) -> Error | None:
 
 
 RULE = Rule(KIND, _find)
-ADVICE = {cause.name: cause.advice for cause in KIND.causes}  # SHIM

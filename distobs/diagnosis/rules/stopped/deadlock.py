@@ -132,4 +132,3 @@ def _shortest_way_back(graph: WaitGraph, cycle: set[int], start: int) -> list[in
 
 
 RULE = Rule(KIND, _find)
-ADVICE = {cause.name: cause.advice for cause in KIND.causes}  # SHIM

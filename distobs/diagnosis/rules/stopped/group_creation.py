@@ -5,7 +5,7 @@ from __future__ import annotations
 from distobs.diagnosis.analysis.view import View, odd_ones, sides
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Cause, Facts, Rule
-from distobs.diagnosis.rules.stopped.collective_mismatch import ADVICE, KIND
+from distobs.diagnosis.rules.stopped.collective_mismatch import KIND
 from distobs.diagnosis.wording import Site, at, op_rows, subject, table, where
 from distobs.model.findings import Finding
 from distobs.model.ranks import format_ranks, from_runs, name_ranks
@@ -89,4 +89,3 @@ def _finding(
 
 # Before other mismatches: ranks that mean different groups by one name will differ in their operations too.
 RULE = Rule(KIND, _find, order=15)
-ADVICE[GROUP_CREATION.name] = GROUP_CREATION.advice  # SHIM
