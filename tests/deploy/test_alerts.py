@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from distobs.model.findings import CAUSES
+from distobs.diagnosis.rules import all_kinds
 from distobs.protocol.wire import JOB_STATES
 from support.docs.reference import ALL_METRICS
 from support.jobs import need
 
+CAUSES = {name: {cause.name for cause in kind.causes if cause.name} for name, kind in all_kinds().items()}
 ROOT = Path(__file__).parents[2]
 FILES = [ROOT / "dashboards" / "rules" / name for name in ("recording.yaml", "alerts.yaml")]
 GROUPS = [group for path in FILES for group in yaml.safe_load(path.read_text())["groups"]]
