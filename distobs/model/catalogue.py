@@ -1,4 +1,7 @@
-"""Every metric, declared once. The exporter and the reference page derive from this list."""
+"""The metrics that an agent or the aggregator works out, each declared once.
+
+One that a rank records itself is a `RankMetric`, declared with the code that records it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ from dataclasses import dataclass
 PREFIX = "distobs_"
 STEP_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 FETCH_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
-WRITE_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0)
 SIZE_BUCKETS = (1e3, 1e4, 1e5, 1e6, 1e7, 1e8)
 MAX_LISTED_RANKS = 32  # in a series of the job that has the label `rank`
 STATUSES = ("healthy", "unknown", "warning", "critical")
@@ -53,23 +55,6 @@ _add("rank", "collective_wait_seconds_total", "Time that the host was seen to wa
 _add("rank", "compiles_total", "Frames compiled by torch.compile, recompilations included.")
 _add("rank", "recompiles_total", "Compilations of a frame that had been compiled before.")
 _add("rank", "compile_seconds_total", "Time spent in torch.compile.")
-# SHIM: from here to torchscript_calls_total, cuda_*, knob_*, dumper_* and probe_*
-_add("rank", "compile_phase_seconds_total", "Time spent in torch.compile by phase; no moment counts twice.", "phase")
-_add("rank", "recompile_seconds_total", "Time spent on compiling frames that had been compiled before.")
-_add("rank", "recompile_limit_hits_total", "Times that torch refused to compile a frame again.")
-_add("rank", "compile_graph_breaks_total", "Graph breaks met while compiling.", "reason")
-_add("rank", "compile_failures_total", "Compilations that ended in an exception, caught by torch or not.", "type")
-_add("rank", "compile_cache_total", "Hits, misses and bypasses of the compiler's caches.", "cache", "result")
-_add("rank", "compile_triton_builds_total", "Triton kernels built in the rank's own process.", "outcome")
-_add(
-    "rank", "compile_insights_total", "Advice from the compiler, such as on shapes that should be dynamic.", "category"
-)
-_add("rank", "torch_signposts_total", "Signpost events of torch.", "category", "event")
-_add("rank", "torch_trace_records_total", "Records given to torch's structured trace log (`TORCH_TRACE`).", "record")
-_add("rank", "torch_exports_total", "Calls of torch.export's `export` and `draft_export`.", "api", "outcome")
-_add("rank", "torch_export_seconds_total", "Time spent in those calls.", "api")
-_add("rank", "torch_export_events_total", "Other events of torch.export, such as calls of its private API.", "event")
-_add("rank", "torchscript_calls_total", "Calls of torch.jit's `script`, `trace`, `save` and `load`.", "api")
 _add("rank", "cpu_seconds_total", "CPU time of the rank's process.")
 _add("rank", "resident_memory_bytes", "Resident memory of the rank's process.")
 _add("rank", "children_resident_memory_bytes", "Resident memory of its descendants; shared pages count in each.")
@@ -82,28 +67,11 @@ _add("rank", "torch_wait_seconds_total", "Time measured by one of torch's wait c
 _add("rank", "torch_waits_active", "Calls in progress in one of torch's wait counters.", "counter")
 _add("rank", "device_timed_steps_total", "Steps timed on the GPU.")
 _add("rank", "device_phase_seconds_total", "GPU time of the timed steps by phase.", "phase")
-_add("rank", "cuda_allocated_bytes", "Memory in tensors, by torch's CUDA allocator.")
-_add("rank", "cuda_reserved_bytes", "Memory that torch's CUDA allocator holds.")
-_add("rank", "cuda_peak_allocated_bytes", "The most memory in tensors so far.")
-_add("rank", "cuda_allocation_retries_total", "Allocations that had to empty the cache first.")
-_add("rank", "cuda_out_of_memory_total", "Allocations that failed.")
 _add("rank", "gpu_utilization_ratio", "Share of time in which a kernel ran, by NVML.")
 _add("rank", "gpu_memory_used_bytes", "GPU memory in use, by NVML.")
 _add("rank", "gpu_temperature_celsius", "GPU temperature, by NVML.")
 _add("rank", "gpu_power_watts", "GPU power draw, by NVML.")
 _add("rank", "user_updates_dropped_total", "Updates of the script's own metrics that were over a limit or not valid.")
-_add("rank", "knob_changes_total", "Changes of knobs at run time: applied at their step, or missed.", "outcome")
-_add("rank", "dumper_forward_passes_total", "Passes that the script counted while the tensor dumper was enabled.")
-_add("rank", "dumper_dumps_total", "Records that the tensor dumper wrote, as files or as statistics.", "kind")
-_add("rank", "dumper_written_bytes_total", "Bytes that the tensor dumper wrote, its index included.")
-_add("rank", "dumper_file_size_bytes", "Sizes of the tensor dumper's files.", buckets=SIZE_BUCKETS)
-_add("rank", "dumper_write_duration_seconds", "Time to write one record, with its statistics.", buckets=WRITE_BUCKETS)
-_add("rank", "dumper_queue_depth", "Records that wait to be written.")
-_add("rank", "dumper_wait_seconds_total", "Time that the script waited for room in the tensor dumper's queue.")
-_add("rank", "dumper_errors_total", "Failures of the tensor dumper, none of which reach the script.", "reason")
-_add("rank", "dumper_dropped_total", "Records not written because a full disk, the quota or an error stopped the run.")
-_add("rank", "probe_overhead_ratio", "Share of the time that the probe's hooks took in the last 30 s; an estimate.")
-_add("rank", "probe_light", "1 if the probe records less because it cost too much.")
 _add("rank", "source_up", "0 if a source of the probe is turned off or has failed.", "source")
 
 _add("node", "otlp_exported_total", "Spans, data points and log records that the collector accepted.", "signal")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from distobs.probe.sources.compile import dynamo_messages
 from distobs.probe.sources.compile import report as compile_report
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest
-from distobs.probe.sources.compile.report import Compilation, Place, ReportBuilder
+from distobs.probe.sources.compile.report import Compilation, FunctionPlace, ReportBuilder
 from distobs.protocol import layout, slots
 from distobs.web.pages.compile import summarise
 
@@ -31,7 +31,7 @@ def report_of(monkeypatch):
 
 def compiled(name="f", guard=None, folder="/a"):
     kind, failed = ("recompile", {"condition": guard, "where": None}) if guard else ("first", None)
-    return Compilation("0/0", kind, Place(f"{folder}/model.py", 3, name), 0, 1.0, {"dynamo": 1.0}, guard=failed)
+    return Compilation("0/0", kind, FunctionPlace(f"{folder}/model.py", 3, name), 0, 1.0, {"dynamo": 1.0}, guard=failed)
 
 
 def test_thousands_of_ranks_make_a_few_groups(report_of):

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any  # SHIM
 
 from distobs import config
 from distobs.host import runtime
@@ -24,7 +23,7 @@ class Attachment:
         self.node = ""
         self.folder: Path | None = None  # set while the process is a rank
         self.file_stem = ""
-        self.identity: slots.RankIdentity | Any = None  # SHIM: None for Any
+        self.identity: slots.RankIdentity | None = None
         self.failures: dict[str, str] = {}  # why each failed source is off
         self.periodic_tasks: list[Callable[[], None]] = []  # run on the heartbeat thread
         self.on_attach: list[Callable[[], None]] = []  # a new file begins with empty slots

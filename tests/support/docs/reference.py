@@ -11,7 +11,6 @@ from distobs.probe.sources.loading import import_source, source_metrics
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
 ALL_METRICS = [*CATALOGUE.values(), *source_metrics(), *(metric.declared for metric in dumper_metrics.ALL)]
-ALL_METRICS = list({metric.name: metric for metric in ALL_METRICS}.values())  # SHIM
 
 
 def settings():

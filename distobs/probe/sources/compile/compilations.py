@@ -14,7 +14,7 @@ from distobs.probe import spans
 from distobs.probe.sources.compile import dynamo_messages as texts
 from distobs.probe.sources.compile import series
 from distobs.probe.sources.compile.phases import STAGES, Phase, nest, record_spans
-from distobs.probe.sources.compile.report import Compilation, Place, ReportBuilder
+from distobs.probe.sources.compile.report import Compilation, FunctionPlace, ReportBuilder
 from distobs.probe.sources.compile.usage import instant
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol.compile_report import GraphBreak
@@ -51,7 +51,7 @@ def hit_the_limit(metrics: Any) -> bool:
     return "recompilelimit" in failure or "cachesizelimit" in failure
 
 
-def recompile_reason(metrics: Any, place: Place | None) -> str:
+def recompile_reason(metrics: Any, place: FunctionPlace | None) -> str:
     """The guard that failed. torch 2.6 leaves it out of the record, and lists it under the function's code."""
     if hasattr(metrics, "recompile_reason"):
         return str(metrics.recompile_reason or "")
@@ -62,8 +62,8 @@ def recompile_reason(metrics: Any, place: Place | None) -> str:
     return ""
 
 
-def _place(file: object, line: int | None, name: str) -> Place:
-    return Place(str(file)[-400:], line or 0, name[:200])
+def _place(file: object, line: int | None, name: str) -> FunctionPlace:
+    return FunctionPlace(str(file)[-400:], line or 0, name[:200])
 
 
 class _Compiling(threading.local):
@@ -85,7 +85,7 @@ class CompileFollower:
         self.report = ReportBuilder()
         self._thread = _Compiling()
         self._lookups_seen = _cache_lookups()
-        self._places: dict[str, Place] = {}  # by frame number: only a first forward compilation names its code
+        self._places: dict[str, FunctionPlace] = {}  # by frame number: only a first forward compilation names its code
 
     @property
     def hooks(self) -> tuple[Callable[..., None], ...]:
@@ -105,7 +105,7 @@ class CompileFollower:
             self._thread.breaks_before = len(_dynamo("graph_break_reasons", ()))
             self._thread.unsupported_before = _unsupported()
 
-    def place(self, compile_id: object, fact: Callable[[str], Any]) -> Place | None:
+    def place(self, compile_id: object, fact: Callable[[str], Any]) -> FunctionPlace | None:
         frame = str(compile_id).rpartition("/")[0]
         if fact("co_name"):
             self._places.pop(frame, None)

@@ -31,7 +31,7 @@ _BYTES_FOR_FUNCTIONS = slots.COMPILE_REPORT.size - 8192
 Item = TypeVar("Item")
 
 
-class Place(NamedTuple):
+class FunctionPlace(NamedTuple):
     file: str
     line: int
     name: str
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 class Compilation:
     id: str
     kind: str  # first, recompile, backward, runtime, or limit when torch refused to compile again
-    place: Place | None
+    place: FunctionPlace | None
     step: int
     seconds: float
     stages: dict[str, float]
@@ -84,12 +84,12 @@ class ReportBuilder:
         self.unreported = 0
         self._totals = _no_costs()
         self._stages: dict[str, float] = {}
-        self._functions: dict[Place, CompiledFunction] = {}
-        self._sizes: dict[Place, int] = {}
+        self._functions: dict[FunctionPlace, CompiledFunction] = {}
+        self._sizes: dict[FunctionPlace, int] = {}
         self._overflowed = False
         self._shown: list[CompiledFunction] = []
 
-    def function_at(self, place: Place) -> Place:
+    def function_at(self, place: FunctionPlace) -> FunctionPlace:
         """The code after a graph break belongs to the function that it carries on."""
         file, line, name = place
         resumed = resumed_function(name)
@@ -99,7 +99,7 @@ class ReportBuilder:
             known = [
                 each for each in self._functions if (each.file, each.name) == (file, resumed) and each.line <= line
             ]
-        return max(known, default=Place(file, line, resumed))
+        return max(known, default=FunctionPlace(file, line, resumed))
 
     def add(self, done: Compilation) -> None:
         with self.lock:
@@ -115,7 +115,7 @@ class ReportBuilder:
                     self._overflowed = True
             self.publish()
 
-    def _add_to(self, place: Place, done: Compilation) -> None:
+    def _add_to(self, place: FunctionPlace, done: Compilation) -> None:
         if place not in self._functions:
             self._functions[place] = {
                 "file": place.file, "line": place.line, "name": place.name, "gave_up": False, "caches": {},
@@ -146,7 +146,7 @@ class ReportBuilder:
     def _choose(self) -> None:
         """As many functions as the slot holds, the troubled and the costly first."""
 
-        def weight(place: Place) -> tuple[bool, float, float]:
+        def weight(place: FunctionPlace) -> tuple[bool, float, float]:
             function = self._functions[place]
             return bool(function["gave_up"] or function["failed"]), function["lost_seconds"], function["seconds"]
 

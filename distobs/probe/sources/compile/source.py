@@ -17,7 +17,7 @@ from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.compile import series, usage
 from distobs.probe.sources.compile.compilations import CompileFollower, hit_the_limit, recompile_reason
-from distobs.probe.sources.compile.report import Place
+from distobs.probe.sources.compile.report import FunctionPlace
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout, slots
 
@@ -36,7 +36,7 @@ class Compiles(Source):
 
     def __init__(self) -> None:
         super().__init__()
-        self._functions: dict[Place, slots.RawRecompiles] = {}
+        self._functions: dict[FunctionPlace, slots.RawRecompiles] = {}
         self._follower = CompileFollower()
         self._undo: dict[str, Callable[[], None]] = {}
 
@@ -101,7 +101,7 @@ class Compiles(Source):
                 cells[layout.RECOMPILES] += 1
                 self._note_recompile(place, metrics, seconds, now, gave_up=False)
 
-    def _note_recompile(self, place: Place, metrics: Any, seconds: float, now: float, gave_up: bool) -> None:
+    def _note_recompile(self, place: FunctionPlace, metrics: Any, seconds: float, now: float, gave_up: bool) -> None:
         if place not in self._functions and len(self._functions) >= MAX_FUNCTIONS:
             return
         earlier = self._functions.get(place)

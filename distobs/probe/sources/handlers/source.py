@@ -66,7 +66,7 @@ class Handlers(Source):
         own = {
             "distobs_stacks": _stacks,
             "distobs_profile": self._profiler.take,
-            "distobs_control": lambda request: HandlerReply(*control.receive(request.body)),
+            "distobs_control": lambda request: control.receive(request.body),
             "distobs_fr_trace_json": self._flight_recorder,
         }
         self._server = HandlerServer(f"{stem}{layout.OWN_HANDLERS_SUFFIX}", own)

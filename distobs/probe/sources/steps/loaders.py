@@ -43,7 +43,7 @@ def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
 
 
 class Loaders:
-    """Owns which data sets are trained on. Only the training thread uses it.
+    """Owns which data sets are trained on. Only the training thread uses it, on the hot path.
 
     Batches count as training batches once a backward pass has followed a batch of their data set.
     """
