@@ -12,26 +12,6 @@ WARNING = "warning"
 CRITICAL = "critical"
 MAX_WHERE = 8
 
-# SHIM
-CAUSES: dict[str, tuple[str, ...]] = {
-    "rank_died": ("exception", "signal", "out_of_memory", "exited", "watchdog"),
-    "collective_mismatch": (
-        "uneven_inputs", "left_loop_early", "skipped_step", "extra_collective", "skipped_collective", "shape", "dtype",
-        "unused_parameters", "group_creation",
-    ),
-    "deadlock": ("send_recv", "group_order"),
-    "node_unreachable": (),
-    "rank_stuck": ("stopped", "gil_held", "busy", "input", "io", "blocked", "compile", "device"),
-    "rank_missing": (),
-    "job_stalled": ("transport", "input", "io", "blocked"),
-    "non_finite": (),
-    "replica_divergence": ("initial_weights", "gradients_not_synced", "hyperparameters"),
-    "recompile_storm": (),
-    "straggler": ("compute", "input", "gc", "compile"),
-    "memory_growth": (),
-    "environment_mismatch": (),
-}  # fmt: skip
-
 
 class Place(Struct, frozen=True):
     rank: int
