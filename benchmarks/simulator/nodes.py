@@ -64,7 +64,7 @@ class File:
         return self.progress.events()
 
 
-class Process(SimpleNamespace):
+class RankProcess(SimpleNamespace):
     def __init__(self, pid):
         super().__init__(pid=pid, folder="/", started_at=time.monotonic(), environ={}, command=["python", SCRIPT])
 
@@ -90,7 +90,7 @@ class Process(SimpleNamespace):
         return {"cpu_seconds_total": time.monotonic(), "threads": 40, "open_fds": 120}
 
 
-class Worker:
+class HandlerClient:
     def __init__(self, socket):
         pass
 
@@ -106,7 +106,7 @@ class SimulatedNode(Node):
     def __init__(self, grid, number, progress, settings):
         super().__init__(Path(f"/nonexistent/node-{number}"), lambda: None, print)
         self.host = self._collectors._host = f"gpu-{number:05}"
-        self.epoch, self.run_id, self.stage, self._spy = "simulated", "simulated", progress.stage, self
+        self.generation, self.run_id, self.stage, self._spy = "simulated", "simulated", progress.stage, self
         self.silent, self.uplink, self._digest, self._answers = False, None, None, {}
         for rank in range(number * PER_NODE, (number + 1) * PER_NODE):
             rank_module.RankFile = lambda path, rank=rank: File(grid, rank, progress)
@@ -237,8 +237,8 @@ class Nodes:
 
 
 async def main(world_size, place, processes, began):
-    rank_module.Process, rank_module.Worker = Process, Worker
-    process_limits.make_room()
+    rank_module.RankProcess, rank_module.HandlerClient = RankProcess, HandlerClient
+    process_limits.raise_descriptor_limit()
     gc.disable()
     nodes = Nodes(world_size, range(place, world_size // PER_NODE, processes), began)
     gc.freeze()

@@ -39,7 +39,7 @@ def queries_device(name: str, query: str) -> bool:
     return name.startswith("dump_nccl_trace") or names_another_backend(name, query)
 
 
-class Worker:
+class HandlerClient:
     """The client of one rank's handlers. It owns the requests that are under way. Used on the event loop."""
 
     def __init__(self, rank_file: Path) -> None:

@@ -15,7 +15,7 @@ from distobs.agent.metrics.collectors import Collectors
 from distobs.agent.rank import history, state
 from distobs.agent.rank.history_limits import detail_among
 from distobs.agent.rank.rank import Rank
-from distobs.agent.rank_tracker import Census
+from distobs.agent.rank_tracker import RankTracker
 from distobs.agent.telemetry import Telemetry
 from distobs.agent.traces import timeline
 from distobs.export import request_spans
@@ -42,7 +42,7 @@ def _answers(kind: type[requests.NodeRequest[R]]) -> Callable[[Answerer[R]], Ans
     return lambda answerer: _ANSWERERS.setdefault(kind, answerer)
 
 
-class Node(Census):
+class Node(RankTracker):
     """This node's ranks, with the collectors and the telemetry that read them. Used on the agent's event loop."""
 
     def __init__(self, folder: Path, on_change: Callable[[], None], warn: Callable[[str], None]) -> None:
@@ -57,14 +57,14 @@ class Node(Census):
         self._profiling = asyncio.Lock()
 
     def _state(self, rank: Rank) -> RankState:
-        return state.state(rank, self.host, self.name, self.room)
+        return state.state(rank, self.host, self.name, self.free_memory)
 
     def digest(self, run_id: str | None, with_evidence: bool = False) -> Digest:
         states = [self._state(rank) for rank in self.ranks.values()]
         job = self.fact("job_key") or ""
         run_id = run_id or self.fact("job")
         digest = Digest(
-            self.name, self.host, self.port, self.epoch, self.world_size, states, job, run_id, self.cancelled
+            self.name, self.host, self.port, self.generation, self.world_size, states, job, run_id, self.cancelled
         )
         digest.slow_steps = self.telemetry.slow_steps(self.ranks.values())
         if with_evidence:

@@ -36,15 +36,15 @@ class _Claim(NamedTuple):
         return _Claim(rank.identity["confirmed"], not rank.gone, started if rank.gone else -started)
 
 
-class Census:
+class RankTracker:
     """Owns a `Rank` for each file in the node's folder, and chooses those that count as the job's ranks."""
 
     def __init__(self, folder: Path, on_change: Callable[[], None], warn: Callable[[str], None]) -> None:
         self.folder = folder
-        self.epoch = ""  # changes when the node's ranks are restarted
+        self.generation = ""  # changes when the node's ranks are restarted
         self.cancelled = False
         self.ranks: dict[int, Rank] = {}
-        self.room: FreeMemory | None = None
+        self.free_memory: FreeMemory | None = None
         self._known: dict[str, Rank | None] = {}
         self._on_change = on_change
         self._warn = warn
@@ -112,9 +112,9 @@ class Census:
         if ended and (all(_is_before(rank, new) for rank in old) or any(_restarts(new, rank) for rank in old)):
             for rank in old:
                 self._forget(rank)
-            self.epoch = ""
+            self.generation = ""
             self.cancelled = False
-        self.epoch = self.epoch or new.path.stem
+        self.generation = self.generation or new.path.stem
         self._known[new.path.name] = new
         log.info("rank %s is process %s", new.number, new.process.pid)
         if new.has_left():
@@ -161,7 +161,7 @@ class Census:
     def observe(self) -> None:
         now = time.monotonic()
         self._kills.append(self._limits.kills())
-        self.room = self._limits.room()
+        self.free_memory = self._limits.free()
         for rank in self.ranks.values():
             rank.observe(now)
 

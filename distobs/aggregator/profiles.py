@@ -16,7 +16,7 @@ class Profiles:
         self.is_sampling = False
         self._expiry: asyncio.TimerHandle | None = None
 
-    def make_room(self) -> None:
+    def clear_traces(self) -> None:
         """Drops the last profile's traces, and its timer, which would take the new ones before their time."""
         self.traces.clear()
         if self._expiry is not None:

@@ -8,7 +8,7 @@ from collections import deque
 
 import msgspec
 
-from distobs.model.overview import Point
+from distobs.model.overview import ProgressPoint
 from distobs.model.snapshot import Snapshot
 
 KEPT_POINTS = 120
@@ -22,14 +22,14 @@ class Progress:
     """Owns the recent points, and where each rank stood at the last one. Used on the event loop."""
 
     def __init__(self) -> None:
-        self._points: deque[tuple[float, Point]] = deque(maxlen=KEPT_POINTS)
+        self._points: deque[tuple[float, ProgressPoint]] = deque(maxlen=KEPT_POINTS)
         self._batches: deque[tuple[float, int]] = deque(maxlen=_BATCH_POINTS)  # steps and samples
         # Each rank's steps, when the last one ended, and samples. Plain tuples, for speed: a large job has many.
         self._counts: dict[int, tuple[int, float, int]] = {}
         self._attempt = 0
         self._due_at = 0.0
 
-    def recent(self) -> list[Point]:
+    def recent(self) -> list[ProgressPoint]:
         now = time.monotonic()
         return [msgspec.structs.replace(point, age=round(now - at, 2)) for at, point in self._points]
 
@@ -58,4 +58,4 @@ class Progress:
         losses = [float(state.loss) for state in states if state.loss is not None]
         loss = f"{sum(losses) / len(losses):.6g}" if losses else None
         rate = per_step / seconds if per_step > 0 else None
-        self._points.append((now, Point(0.0, max(new[0] for _, new in moved), seconds, rate, loss)))
+        self._points.append((now, ProgressPoint(0.0, max(new[0] for _, new in moved), seconds, rate, loss)))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from distobs.diagnosis.analysis.view import Issued, View, sides
+from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.model.channel_names import is_default_group
 from distobs.model.findings import MAX_WHERE, Place
 from distobs.model.origin import MACHINERY, origin
@@ -84,7 +84,9 @@ def op_rows(view: View, ops: Iterable[Issued], tensors: bool = False) -> list[tu
 
     rows = []
     place = cache(at)
-    for ranks in sorted(sides(by_rank, lambda rank: (what(by_rank[rank]), place(by_rank[rank].call.frames))), key=len):
+    for ranks in sorted(
+        group_by(by_rank, lambda rank: (what(by_rank[rank]), place(by_rank[rank].call.frames))), key=len
+    ):
         issued = by_rank[ranks[0]]
         seconds = view.seconds_in(issued)
         waiting = f", waiting {duration(seconds)}" if seconds >= 1 else ""

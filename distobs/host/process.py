@@ -48,7 +48,7 @@ def memory_of(pid: int) -> MemoryUse | None:
     return MemoryUse(resident, resident - int(pages[2]) * _PAGE)
 
 
-class Process:
+class RankProcess:
     """One process, also after its id has been reused. It owns a pidfd until `close`. Used on the event loop."""
 
     def __init__(self, key: str) -> None:
@@ -153,7 +153,7 @@ class MemoryLimits:
                 own = Path(cgroups, controllers, path.lstrip("/"))
                 self._folders += [folder for folder in (own, *own.parents) if folder.is_relative_to(cgroups)]
 
-    def room(self) -> FreeMemory | None:
+    def free(self) -> FreeMemory | None:
         """Bytes left below the tightest limit."""
         available = _counters(f"{self._proc}/meminfo").get("MemAvailable:")
         free = [] if available is None else [FreeMemory(1024.0 * available, "machine")]

@@ -35,7 +35,7 @@ class NodeStates(Struct):
     states: str  # a key of STATE_NAMES for each rank, in the order of `ranks`
 
 
-class Point(Struct):
+class ProgressPoint(Struct):
     """The steps that ended since the point before."""
 
     age: float
@@ -60,5 +60,5 @@ class Overview(Struct, kw_only=True):
     uptime: float | None = None
     steps: tuple[int, int] | None = None  # the fewest and the most that a rank has completed
     step_age: float | None = None  # since any rank last completed one
-    recent: list[Point] = []  # oldest first
+    recent: list[ProgressPoint] = []  # oldest first
     phase_shares: dict[str, float] = {}  # of recent steps, in the order of a step; they add up to 1

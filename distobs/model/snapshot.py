@@ -7,7 +7,7 @@ Those that a large job has for every rank are in no cycle, and are hidden from t
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from distobs.model.findings import Finding
 from distobs.model.ranks import Runs
@@ -77,7 +77,7 @@ class Channel(Struct, omit_defaults=True, gc=False):
     group: str
     kind: str  # collective, send, recv or create
     issued: int = 0
-    fold: int = 0  # a running checksum of what must agree across ranks
+    checksum: int = field(default=0, name="fold")  # a running checksum of what must agree across ranks
     peer: int | None = None
     tag: int = 0
 
@@ -148,7 +148,7 @@ class Window(Struct, array_like=True, gc=False):
 
 class Memory(Struct, omit_defaults=True, gc=False):
     samples: list[tuple[float, float]]  # (age, bytes), oldest first, taken while the rank was stepping
-    room: float | None = None  # bytes left below the limit
+    free_bytes: float | None = field(default=None, name="room")  # left below the limit
     limit: str = ""  # cgroup, machine or device
 
     @property

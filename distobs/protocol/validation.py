@@ -26,7 +26,7 @@ def check_state(state: RankState) -> None:
         spent = (window.seconds, window.wait, window.input, window.gc, window.compile)
         _check_figures((*spent, window.forward, window.backward, window.optimizer, window.steps))
     for memory in state.memory:
-        _check_figures((memory.room, *(figure for sample in memory.samples for figure in sample)))
+        _check_figures((memory.free_bytes, *(figure for sample in memory.samples for figure in sample)))
     for each in state.recompiles:
         _check_figures((each.count, each.seconds, each.age, each.first_step, each.last_step))
     _check_figures((state.rss, *state.phase_seconds.values()))

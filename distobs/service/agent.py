@@ -53,7 +53,7 @@ class Agent(Service):
         if saved := self._state_file.saved:
             self.control_token = saved["control_token"]
             self.read_token = saved["read_token"]
-            self.node.epoch = saved["epoch"]
+            self.node.generation = saved["epoch"]
             self._port = saved["port"]
             self._announced = saved["announced"]
             self._given = saved["given"]
@@ -114,7 +114,7 @@ class Agent(Service):
 
     def _attempt_since(self, attempt: int, generation: str) -> int:
         """That attempt, or the next if the ranks are no longer of that generation."""
-        return attempt if generation == self.node.epoch else attempt + 1
+        return attempt if generation == self.node.generation else attempt + 1
 
     async def report(self) -> None:
         """Sends a digest once a second, and at once if ranks have come or gone."""
@@ -151,7 +151,7 @@ class Agent(Service):
         if uplink.welcome:
             self.job.roster.renumber(uplink.welcome.attempt)
         if uplink.url:
-            self._given = GivenRun(self.job.run_id, self.job.roster.attempt, self.node.epoch)
+            self._given = GivenRun(self.job.run_id, self.job.roster.attempt, self.node.generation)
         self.aggregator_url = uplink.url
         await asyncio.wait([tasks.spawn(uplink.send(digest))], timeout=0.2)
         self.node.connected = uplink.url is not None

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Iterable
 
 from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import Link
-from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.cluster.roster import NodeRefusedError
 from distobs.aggregator.job import Job
 from distobs.aggregator.metrics import federation
 from distobs.aggregator.watch.loop import Watch
@@ -69,7 +69,7 @@ class Service:
     def admit(self, digest: Digest, link: Link) -> Welcome:
         job = self.job
         if not job.role.sees_whole_job:
-            raise RefusedError("this agent is not the aggregator")
+            raise NodeRefusedError("this agent is not the aggregator")
         job.roster.accept(digest, link)
         if any(state.ending for state in digest.ranks):
             self.has_news.set()

@@ -17,7 +17,7 @@ from distobs.host.log import log
 from distobs.protocol import layout, slots
 from distobs.protocol.slots import FrontendRequest
 from distobs.service import periodic_dumps
-from distobs.web.context import Context, Frontend
+from distobs.web.context import Frontend, ServerContext
 from distobs.web.server import Server
 
 _HOST_START_SECONDS = 30  # a spawned process imports the script again
@@ -26,7 +26,7 @@ _HOST_START_SECONDS = 30  # a spawned process imports the script again
 class FrontendKeeper:
     """Owns the further ports and the task that dumps periodically. It runs on the agent's event loop."""
 
-    def __init__(self, context: Context, node: Node, server: Server, warn: Callable[[str], None]) -> None:
+    def __init__(self, context: ServerContext, node: Node, server: Server, warn: Callable[[str], None]) -> None:
         self._context = context
         self._node = node
         self._server = server

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from distobs.export import request_spans
 from distobs.host import storage
 from distobs.host.runtime import OWN_DUMP_ROUTE, write_atomically
-from distobs.web.context import Context
+from distobs.web.context import ServerContext
 from distobs.web.registry import PAGES
 from distobs.web.routes.script_pages import ask_host
 
@@ -29,7 +29,7 @@ BUILT_IN = {
 }
 
 
-async def dump(context: Context, folder: Path, name: str, own: bool) -> None:
+async def dump(context: ServerContext, folder: Path, name: str, own: bool) -> None:
     with request_spans.root("periodic dump", context.job.resource) as span:
         span.attributes["distobs.dump.kind"] = name
         text = await _text(context, name, own)
@@ -46,7 +46,7 @@ async def dump(context: Context, folder: Path, name: str, own: bool) -> None:
         context.job.count_dump(name, len(content))
 
 
-async def _text(context: Context, name: str, own: bool) -> str | None:
+async def _text(context: ServerContext, name: str, own: bool) -> str | None:
     frontend = context.frontend
     if not own:
         return "\n".join([await PAGES[page].as_text(context.job, frontend.fetch_timeout) for page in BUILT_IN[name]])

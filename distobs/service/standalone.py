@@ -10,7 +10,7 @@ import time
 
 from distobs.aggregator import roles
 from distobs.aggregator.cluster.links import Link
-from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.cluster.roster import NodeRefusedError
 from distobs.aggregator.job import AttemptEnd
 from distobs.aggregator.watch.summary import summary
 from distobs.config import Settings
@@ -40,7 +40,7 @@ class Standalone(Service):
         key = digest.job, digest.run_id
         running = any(member.is_running for member in self.job.roster.members)
         if key != self.job.key and running:
-            raise RefusedError(f"it is watching another job, {self.job.run_id}")
+            raise NodeRefusedError(f"it is watching another job, {self.job.run_id}")
         # The same command, run again after a clean end, is a new run rather than a restart.
         if key != self.job.key or (not running and self.job.verdict.state in ("finished", "cancelled")):
             # If this process replaces another, the agents still know what that one called the run.

@@ -87,7 +87,7 @@ class StateFile:
             "run_folder": str(saving.run_folder(settings.state_dir, job.run_id)),
             "world_size": job.roster.world_size,
             "attempt": job.roster.attempt,
-            "epoch": node.epoch,
+            "epoch": node.generation,
             "given": given,
             "port": node.port,
             "url": own_url(settings, node.port),

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from distobs.web.context import CONTEXT, Context
+from distobs.web.context import CONTEXT, ServerContext
 
 _DENIED = """distobs: this page needs a token.
 
@@ -84,7 +84,7 @@ def _matches(offered: str | None, token: str) -> bool:
     return bool(offered and token) and hmac.compare_digest((offered or "").encode(errors="replace"), token.encode())
 
 
-def _is_any_token(offered: str | None, context: Context) -> bool:
+def _is_any_token(offered: str | None, context: ServerContext) -> bool:
     return _matches(offered, context.control_token) or _matches(offered, context.read_token)
 
 

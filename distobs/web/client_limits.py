@@ -68,7 +68,7 @@ class Clients:
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        process_limits.make_room()
+        process_limits.raise_descriptor_limit()
         self._most = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._sweep()
 

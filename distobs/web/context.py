@@ -29,7 +29,7 @@ class Frontend:
     worker_ports: dict[int, int] = field(default_factory=dict)  # port: rank
 
 
-class Context(Protocol):
+class ServerContext(Protocol):
     """The part of `service.base.Service` that routes may use. `job` and `watch` change when a new job begins."""
 
     settings: Settings
@@ -48,4 +48,4 @@ class Context(Protocol):
     def say(self, lines: list[str], ranks: list[int]) -> None: ...
 
 
-CONTEXT: web.AppKey[Context] = web.AppKey("context")
+CONTEXT: web.AppKey[ServerContext] = web.AppKey("context")

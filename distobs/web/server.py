@@ -16,7 +16,7 @@ from distobs.config import SettingError
 from distobs.host import storage, tls
 from distobs.web import middlewares, registry
 from distobs.web.client_limits import CLIENTS, ClientConnection, Clients
-from distobs.web.context import CONTEXT, Context
+from distobs.web.context import CONTEXT, ServerContext
 from distobs.web.endpoint import NAVIGATION
 
 TLS_READ_SECONDS = 10.0
@@ -28,7 +28,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     response.headers.update(_HEADERS)
 
 
-def _application(context: Context, clients: Clients) -> web.Application:
+def _application(context: ServerContext, clients: Clients) -> web.Application:
     chain = [clients.pause_deadline, middlewares.admit, middlewares.report_faults, middlewares.trace]
     app = web.Application(middlewares=chain, client_max_size=middlewares.MAX_BODY_BYTES)
     app.on_response_prepare.append(_add_headers)
@@ -47,7 +47,7 @@ def _application(context: Context, clients: Clients) -> web.Application:
 class Server:
     """Serves the registry's routes. It owns the listening sockets and their clients, on the event loop."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ServerContext) -> None:
         # A stranger's malformed request is no reason to write to the job's stderr.
         logging.getLogger("aiohttp").addHandler(_QUIET)
         self._clients = Clients()

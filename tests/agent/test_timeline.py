@@ -85,7 +85,7 @@ def test_a_large_simulated_jobs_trace_has_a_bounded_set_of_ranks_with_the_slowes
     for node in range(128):
         states = [RankState(rank) for rank in range(8 * node, 8 * node + 8)]
         job.roster.accept(Digest(str(node), "host", 1, "", 1024, states), SimulatedNode(None))
-    chosen = asyncio.run(step_traces.telling_ranks(job, job.all_ranks, 5, 60))
+    chosen = asyncio.run(step_traces.informative_ranks(job, job.all_ranks, 5, 60))
     assert len(set(chosen)) == MAX_TRACE_RANKS and {0, 777} <= set(chosen)
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from distobs.aggregator.cluster.links import RemoteLink
-from distobs.aggregator.cluster.roster import RefusedError, Roster
+from distobs.aggregator.cluster.roster import NodeRefusedError, Roster
 from distobs.model.snapshot import Ending, RankState
 from distobs.protocol.wire import Digest
 
@@ -37,7 +37,7 @@ def test_a_restart_that_adds_a_node_and_swaps_ranks_is_one_attempt_in_any_order(
 def test_a_second_node_cannot_take_a_living_rank():
     roster = Roster()
     roster.accept(digest("a", "one", 0, 2), LINK)
-    with pytest.raises(RefusedError, match="another node has rank 0"):
+    with pytest.raises(NodeRefusedError, match="another node has rank 0"):
         roster.accept(digest("b", "two", 0, 2), LINK)
 
 

@@ -157,7 +157,7 @@ def lose(result, rank):
 )
 def test_a_silent_mismatch_hides_no_later_fault(run, happen, kind, cause, still_in_the_rings, rank):
     running = snapshot(skipping(), rounds=20, idle=0.0)
-    running.ranks[1].channels["0"].fold = 1
+    running.ranks[1].channels["0"].checksum = 1
     (silent,) = run.show(running)
     assert (silent.cause, silent.ranks, silent.lost_share) == ("skipped_collective", [1], 0)
 
@@ -188,7 +188,7 @@ def test_the_hang_that_a_silent_mismatch_leads_to_is_told_and_blames_no_victim(r
     program = reducing(steps=20)
     program.code[1].insert(4, Instruction("all_reduce", "0", 500, 2))
     running = snapshot(program, rounds=20, idle=0.0)
-    running.ranks[1].channels["0"].fold = 1
+    running.ranks[1].channels["0"].checksum = 1
     run.show(running)
     at_the_end = snapshot(program)
     forget_the_skip(at_the_end)

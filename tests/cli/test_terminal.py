@@ -21,7 +21,7 @@ from distobs.cli.live_jobs import local_jobs
 from distobs.cli.main import main
 from distobs.host import runtime
 from distobs.model.findings import Diagnosis
-from distobs.model.overview import NodeStates, Overview, Point
+from distobs.model.overview import NodeStates, Overview, ProgressPoint
 from support.jobs import NO_STRAGGLERS, Job, torchrun
 from support.recorders import Recorder, write
 
@@ -183,7 +183,7 @@ def test_one_bad_node_among_simulated_thousands_fits_a_small_screen():
         )
         for n in range(512)
     ]
-    recent = [Point(99 - n, n, 0.5, None, "nan" if n > 97 else str(1e308 * (-1) ** n)) for n in range(100)]
+    recent = [ProgressPoint(99 - n, n, 0.5, None, "nan" if n > 97 else str(1e308 * (-1) ** n)) for n in range(100)]
     diagnosis = Diagnosis(run_id="simulated", world_size=4096, status="unknown")
     overview = Overview(diagnosis=diagnosis, nodes=nodes, steps=(99, 100), recent=recent)
     lines = [line.plain for line in top_screen.lines(overview, "http://node-0:26000", height=23)]

@@ -10,7 +10,7 @@ import msgspec
 
 from distobs import config
 from distobs.aggregator.cluster.links import RemoteLink
-from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.cluster.roster import NodeRefusedError
 from distobs.aggregator.incidents import bundle
 from distobs.aggregator.job import Job
 from distobs.aggregator.metrics import federation
@@ -92,7 +92,7 @@ def messages(data, folder):
                 job.roster.accept(message, link)
             elif isinstance(message, Delta):
                 job.roster.accept_delta(node, message, link)
-        except (msgspec.DecodeError, RefusedError):
+        except (msgspec.DecodeError, NodeRefusedError):
             continue
     snapshot = job.snapshot()
     job.progress.note(snapshot, 0.0)

@@ -13,8 +13,8 @@ from aiohttp.test_utils import make_mocked_request
 from distobs import config
 from distobs.agent.node import Node
 from distobs.aggregator.cluster.links import RemoteLink
-from distobs.aggregator.cluster.roster import RefusedError
-from distobs.aggregator.control.coordinator import RefusedError as ControlRefusedError
+from distobs.aggregator.cluster.roster import NodeRefusedError
+from distobs.aggregator.control.coordinator import NodeRefusedError as ControlRefusedError
 from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
 from distobs.aggregator.watch.evidence import Evidence
@@ -70,7 +70,7 @@ async def _sample(job):
 
 async def _choose_traced(job):
     with mock.patch.object(step_traces, "MAX_TRACE_RANKS", 1):
-        await step_traces.telling_ranks(job, job.all_ranks, 2, 5)
+        await step_traces.informative_ranks(job, job.all_ranks, 2, 5)
 
 
 async def _change(job):
@@ -115,7 +115,7 @@ def job_of(case):
     job = Job(config.load({}), "fuzz", 0)
     for digest, results, positions in zip(case.digests, case.results, [*case.positions, None, None], strict=False):
         link = _link(lambda request, results=results: asyncio.sleep(0, results.get(topic(request))))
-        with contextlib.suppress(RefusedError):
+        with contextlib.suppress(NodeRefusedError):
             job.roster.accept(digest, link)
             if positions is not None:
                 job.roster.accept_delta(digest.node, Delta(0.0, positions), link)

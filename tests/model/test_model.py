@@ -119,7 +119,7 @@ def test_memory_room_is_that_of_the_tightest_cgroup(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     limits = MemoryLimits(str(tmp_path / "proc"), str(tmp_path / "cgroup"))
-    assert (limits.room(), limits.kills()) == ((3500, "cgroup"), 2)
+    assert (limits.free(), limits.kills()) == ((3500, "cgroup"), 2)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from fuzz import evidence, rank_files, texts
 
 from distobs.agent.rank.rank import Rank
 from distobs.aggregator.cluster.links import RemoteLink
-from distobs.aggregator.cluster.roster import RefusedError, Roster
+from distobs.aggregator.cluster.roster import NodeRefusedError, Roster
 from distobs.aggregator.incidents import bundle
 from distobs.config import SettingError
 from distobs.dumper.filters import Filter
@@ -165,7 +165,7 @@ def test_a_bundle_that_the_rules_cannot_take_is_refused_with_the_reason(tmp_path
 @pytest.mark.parametrize(("fields", "detail", "reason"), UNSOUND)
 def test_an_agent_that_sends_such_a_digest_is_refused_with_the_reason(fields, detail, reason):
     roster, digest = Roster(), Digest("a", "a", 0, "epoch", 1, [RankState(0, **fields)], details={0: detail})
-    with pytest.raises(RefusedError, match=reason):
+    with pytest.raises(NodeRefusedError, match=reason):
         roster.accept(digest, RemoteLink(None, "127.0.0.1"))
     assert not roster.members
 

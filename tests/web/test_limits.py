@@ -249,7 +249,7 @@ def test_bundles_and_links_have_limits_of_their_own(serve, connect):
 def test_the_server_takes_the_descriptors_that_a_large_jobs_links_need(serve):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
-    process_limits.make_room.cache_clear()
+    process_limits.raise_descriptor_limit.cache_clear()
     try:
         serve()
         wanted = clients.MAX_AT_ONCE["links"] + clients.MAX_CONNECTIONS

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from distobs.agent.handler_client import NATIVE_HANDLERS, Worker, queries_device
+from distobs.agent.handler_client import NATIVE_HANDLERS, HandlerClient, queries_device
 from distobs.agent.rank.ending import add_status, read_crash
 from distobs.agent.rank.file import RankFile
 from distobs.agent.rank.trends import Growth, Pace
 from distobs.export.prometheus import Exemplars
 from distobs.host import source_text
-from distobs.host.process import Process, memory_of
+from distobs.host.process import RankProcess, memory_of
 from distobs.model import secrets
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.model.origin import USER, origin
@@ -43,7 +43,7 @@ class Rank:
         self.path = path
         self.file = RankFile(path)
         self.cells = self.file.cells
-        self.process = Process(self.identity["process"])
+        self.process = RankProcess(self.identity["process"])
         # A rank that is already dead shows no environment, but the agent has inherited one of its node's.
         self.secrets = secrets.secret_values(os.environ | self.process.environ)
         self.secrets += secrets.secret_arguments(self.process.command)
@@ -53,7 +53,7 @@ class Rank:
         self.rss: int | None = None
         self.children_rss = 0
         self.incomplete: tuple[float, dict[str, int]] | None = None  # PROGRESS_AT when NCCL was asked, and its counts
-        self._worker = Worker(path)
+        self._worker = HandlerClient(path)
         self.growth = Growth()
         self.device_growth = Growth()
         self.stopped_at: float | None = None

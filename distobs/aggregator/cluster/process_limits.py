@@ -16,7 +16,7 @@ MOST_DESCRIPTORS = 65536
 
 
 @cache
-def make_room() -> None:
+def raise_descriptor_limit() -> None:
     with tolerating("the descriptor limit cannot be raised", OSError, ValueError):
         allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = MOST_DESCRIPTORS if most == resource.RLIM_INFINITY else min(most, MOST_DESCRIPTORS)

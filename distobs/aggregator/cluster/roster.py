@@ -20,7 +20,7 @@ from distobs.protocol.wire import PROTOCOL, Delta, Digest
 FRESH_SECONDS = 3.0
 
 
-class RefusedError(Exception):
+class NodeRefusedError(Exception):
     pass
 
 
@@ -147,7 +147,7 @@ class Roster:
             holders = {rank: self.holder(rank) for rank in ranks}
             rivals = {rank: member for rank, member in holders.items() if member and member is not known}
             if taken := [rank for rank, member in rivals.items() if member.is_running]:
-                raise RefusedError(f"another node has {name_ranks(taken)}; do two jobs share one aggregator?")
+                raise NodeRefusedError(f"another node has {name_ranks(taken)}; do two jobs share one aggregator?")
             if rivals or (known is not None and known.attempt == self.attempt and known.digest.ranks):
                 self._next_attempt(digest)
             attempt = self.attempt
@@ -210,12 +210,12 @@ class Roster:
 
 def _check(digest: Digest, link: Link) -> None:
     if digest.protocol != PROTOCOL:
-        raise RefusedError("its distobs speaks another protocol than the aggregator's")
+        raise NodeRefusedError("its distobs speaks another protocol than the aggregator's")
     size = digest.world_size
     if not 0 <= size <= MAX_WORLD_SIZE or any(not 0 <= state.rank < size for state in digest.ranks):
-        raise RefusedError("it reports ranks outside its world size")
+        raise NodeRefusedError("it reports ranks outside its world size")
     try:
         if link.is_remote:  # this process made the others
             validation.check_digest(digest)
     except validation.UnsoundError as error:
-        raise RefusedError(f"its report is not valid: {error}") from None
+        raise NodeRefusedError(f"its report is not valid: {error}") from None

@@ -42,7 +42,7 @@ class KnobListing(NamedTuple):
     left_out: int  # the most knobs for which one rank's slot had no space
 
 
-async def survey(job: Job, ranks: list[int], timeout: float) -> KnobListing:
+async def read_knobs(job: Job, ranks: list[int], timeout: float) -> KnobListing:
     reading = await read_slots(job.fan_out, slots.KNOBS, ranks, timeout)
     tables = {rank: table for rank, table in reading.documents.items() if table}
     groups: dict[str, dict[KnobRow, list[int]]] = {}
@@ -78,7 +78,7 @@ async def change(job: Job, coordinator: Coordinator, name: str, text: str | None
             f"{name} is one of torch's own knobs, which are fixed at start, as its compiler's caches would not "
             f"notice a change. Set {model.variable(name)}, or put it in the knobs' file, and start the job again."
         )
-    knobs, failures, left_out = await survey(job, job.all_ranks, ANSWER_SECONDS)
+    knobs, failures, left_out = await read_knobs(job, job.all_ranks, ANSWER_SECONDS)
     known = [knob["name"] for knob in knobs]
     if name not in known and not (force or failures or left_out):
         nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))

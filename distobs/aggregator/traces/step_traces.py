@@ -24,7 +24,7 @@ def step_ids(job: Job, states: Collection[RankState]) -> StepIds:
     return StepIds(job.run_id, job.roster.attempt, mode)
 
 
-async def telling_ranks(job: Job, ranks: list[int], step: int, timeout: float) -> list[int]:
+async def informative_ranks(job: Job, ranks: list[int], step: int, timeout: float) -> list[int]:
     """A bounded set: culprits, the ranks that were busiest in that step, and an even spread of the rest."""
     if len(ranks) <= MAX_TRACE_RANKS:
         return ranks

@@ -146,7 +146,7 @@ class Tracer:
             size = 1
         made = 0
         for at in range(0, len(steps), size):
-            chosen = await step_traces.telling_ranks(job, ranks, steps[at], timeout)
+            chosen = await step_traces.informative_ranks(job, ranks, steps[at], timeout)
             if job.roster.attempt != ids.attempt:
                 break
             asked = steps[at : at + size]

@@ -8,7 +8,7 @@ from collections import Counter
 from distobs.aggregator.job import Job
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.rules.running import straggler
-from distobs.diagnosis.triage.focus import find_focus, is_borne_out
+from distobs.diagnosis.triage.focus import find_focus, is_confirmed
 from distobs.diagnosis.triage.suspicion import Suspicion, suspicion
 from distobs.diagnosis.wording import own_frames
 from distobs.model.findings import Finding
@@ -87,7 +87,7 @@ class Evidence:
             return None
         snapshot = await self._job.detailed_snapshot(FETCH_SECONDS, ranks=focus.ranks)
         snapshot.singled_out = focus.singled_out
-        return snapshot if is_borne_out(snapshot) else None
+        return snapshot if is_confirmed(snapshot) else None
 
     def _add_hot_spots(self, snapshot: Snapshot) -> None:
         for rank in self._hot_spots.keys() & snapshot.ranks.keys():

@@ -9,7 +9,7 @@ from enum import IntEnum
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.alignment import Shift, find_shift
 from distobs.diagnosis.analysis.source_lines import guard_of
-from distobs.diagnosis.analysis.view import Issued, Stream, View, is_routine, sides
+from distobs.diagnosis.analysis.view import Issued, Stream, View, group_by, is_routine
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS, WaitGraph
 from distobs.model.channel_names import channel_name
 
@@ -94,7 +94,7 @@ def _conflict(view: View, graph: WaitGraph, name: str, streams: dict[int, Stream
     """The first operation that the ranks have issued with different arguments, or the shift that led to it."""
     for seq in sorted(set().union(*streams.values())):
         ops = _ops_at(streams, seq)
-        parts = sides(ops, lambda rank: _contract(ops[rank]))  # noqa: B023
+        parts = group_by(ops, lambda rank: _contract(ops[rank]))  # noqa: B023
         if len(parts) == 1:
             continue
         # Ranks that are still on their way may change which side is the larger.
@@ -126,7 +126,7 @@ def _shifted(view: View, graph: WaitGraph, streams: dict[int, Stream]) -> Diverg
     newest = min((max(stream) for stream in streams.values() if stream), default=0)
     oldest = max((min(stream) for stream in streams.values() if stream), default=0)
     # Ranks with the same record need only one comparison between them.
-    alike = sides(
+    alike = group_by(
         streams,
         lambda rank: tuple((op.site, op.position) for seq, op in streams[rank].items() if oldest <= seq <= newest),
     )
@@ -154,7 +154,7 @@ def _shift_between(
     if not lasting and not in_vain:
         return None
     ops = _ops_at(streams, shift.seq)
-    parts = sides(ops, lambda rank: _follows(streams[rank], streams[first], streams[second]))
+    parts = group_by(ops, lambda rank: _follows(streams[rank], streams[first], streams[second]))
     divergence = _take_sides(ops, parts, streams, shift)
     divergence.proven = lasting or ended or _is_final(graph, ahead.rank, behind.rank)
     divergence.hangs = hangs

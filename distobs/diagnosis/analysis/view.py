@@ -199,7 +199,7 @@ class View:
         return "sleep(" in self.current_line(rank)
 
 
-def sides(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+def group_by(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
     """The ranks grouped by a key, the largest group first."""
     groups: dict[Hashable, list[int]] = {}
     for rank in sorted(ranks):
@@ -207,7 +207,7 @@ def sides(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def odd_ones(groups: list[list[int]]) -> list[int]:
+def minority(groups: list[list[int]]) -> list[int]:
     """The ranks outside the largest group; everyone, if no group is the largest."""
     smaller = groups if len(groups) > 1 and len(groups[0]) == len(groups[1]) else groups[1:]
     return sorted(rank for group in smaller for rank in group)

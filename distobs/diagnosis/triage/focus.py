@@ -75,7 +75,7 @@ def _holdups(view: View) -> dict[_Holdup, list[int]]:
     return {_Holdup(*key): ranks for key, ranks in waiters.items()}
 
 
-def is_borne_out(focused: Snapshot) -> bool:
+def is_confirmed(focused: Snapshot) -> bool:
     """The details show that the suspects wait for nobody, and that the ranks agree on what they have issued."""
     view = View(focused)
     graph = WaitGraph(view)

@@ -68,7 +68,7 @@ def _uneven(view: View) -> Hashable:
         state = view.ranks[rank]
         for name, channel in state.channels.items():
             if channel.kind == "collective":
-                said.add((None, (name, (channel.issued, channel.fold))))
+                said.add((None, (name, (channel.issued, channel.checksum))))
         said.update([(mark.step, count) for mark in state.marks for count in mark.counts.items()])
     checksums: dict[tuple[str, int], int] = {}
     counts: dict[tuple[str, int], int] = {}

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from distobs.diagnosis.analysis.source_lines import is_outside_loop
-from distobs.diagnosis.analysis.view import odd_ones
+from distobs.diagnosis.analysis.view import minority
 from distobs.diagnosis.rule import Cause
 from distobs.diagnosis.rules.stopped.collective_mismatch import (
     EXTRA_COLLECTIVE,
@@ -87,7 +87,7 @@ def transfer_cycle(job: RankComparison) -> Finding | None:
 def _stands_out(job: RankComparison, groups: list[list[int]]) -> list[int]:
     """The ranks that differ, if that makes them the culprits."""
     firsts = [job.ranks[group[0]] for group in groups]
-    odd = odd_ones(groups)
+    odd = minority(groups)
     if [len(group) for group in groups] == [1, 1]:  # of two ranks, the one that took a branch of its own
         guarded = [own.rank for own, other in (firsts, firsts[::-1]) if guard(own, other)]
         odd = guarded if len(guarded) == 1 else odd

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from distobs.diagnosis.analysis.view import sides
+from distobs.diagnosis.analysis.view import group_by
 from distobs.diagnosis.rule import Cause
 from distobs.diagnosis.wording import Site, at, own_frames, table, where
 from distobs.model.findings import Finding
@@ -34,7 +34,7 @@ class RankComparison:
 
     def sides(self, ranks: Iterable[int]) -> list[list[int]]:
         """Grouped by place, the largest group first."""
-        return sides(ranks, lambda rank: self._places[rank])
+        return group_by(ranks, lambda rank: self._places[rank])
 
     def call(self, rank: int) -> str:
         wait = self.ranks[rank].wait
@@ -52,7 +52,7 @@ class RankComparison:
         self, cause: Cause, ranks: list[int], summary: str, *remarks: str, proven: bool = False, advice: str = ""
     ) -> Finding:
         """`advice` replaces the cause's own, where that speaks of a job under distobs."""
-        groups = sides(self.ranks, lambda rank: (self._places[rank], self.call(rank)))
+        groups = group_by(self.ranks, lambda rank: (self._places[rank], self.call(rank)))
         groups.sort(key=lambda group: (group[0] not in ranks, len(group)))
         sites: list[Site] = []
         held_by: dict[str, None] = {}

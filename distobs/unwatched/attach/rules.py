@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from distobs.diagnosis.analysis.view import odd_ones
+from distobs.diagnosis.analysis.view import minority
 from distobs.diagnosis.rule import Cause
 from distobs.diagnosis.rules.stopped import collective_mismatch, deadlock, job_stalled, rank_missing
 from distobs.diagnosis.rules.stopped.rank_stuck import BLOCKED, BUSY, GIL_HELD, INPUT, IO, STOPPED, UNKNOWN, Activity
@@ -102,7 +102,7 @@ def _undecided(job: RankComparison) -> Finding:
         remark = "One line can hide different steps, shapes or groups, or a fault in the network."
     else:
         summary = f"The ranks have stopped in {len(groups)} different places"
-        odd = odd_ones(groups)
+        odd = minority(groups)
         differs = f"{subject(odd, 'differs', 'differ')}, but may only be waiting for the rest. "
         remark = (differs if len(odd) < len(job.read) else "") + "Stacks do not show who waits for whom."
     if job.unknown:

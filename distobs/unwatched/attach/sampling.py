@@ -8,7 +8,7 @@ import time
 from msgspec.structs import replace
 
 from distobs.host import procfs, runtime, source_text
-from distobs.host.process import Process
+from distobs.host.process import RankProcess
 from distobs.host.py_spy import Spy, SpyError, SpyThread
 from distobs.host.thread_choice import chosen_threads, loader_workers, shown
 from distobs.model.origin import MACHINERY, origin
@@ -70,7 +70,7 @@ class Sampler:
     """Reads one rank again and again, and owns its readings. Used on the examination's event loop."""
 
     def __init__(self, key: str) -> None:
-        self.process = Process(key)
+        self.process = RankProcess(key)
         self.process.close()  # nobody here asks how it ended
         self.watched = Watched(self.process.pid)
         self.refused = False

@@ -32,7 +32,7 @@ async def _build(request: PageRequest) -> PageResult:
     proposed = request.job.coordinator.changes_of(control.KNOB)
     # Ranks are not read at one instant, so around a change's step they differ without disagreeing.
     changing = {each.payload["name"] for each in proposed if each.change.state == "committed" and not each.change.ranks}
-    listing = await knobs.survey(request.job, request.ranks, request.timeout)
+    listing = await knobs.read_knobs(request.job, request.ranks, request.timeout)
     for knob in listing.knobs:
         if knob["name"] in changing:
             knob["differs"] = False

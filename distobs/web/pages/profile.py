@@ -30,7 +30,7 @@ async def profile(request: PageRequest) -> PageResult:
         gathered = await job.fan_out.ask(CallHandler("torch_profile", f"duration={seconds}"), request.ranks, timeout)
     finally:
         job.profiles.is_profiling = False
-    job.profiles.make_room()
+    job.profiles.clear_traces()
     traces = job.profiles.traces
     failures = dict(gathered.failures)
     for rank, answer in sorted(gathered.result.items()):

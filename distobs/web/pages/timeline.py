@@ -39,7 +39,7 @@ async def timeline(request: web.Request) -> web.Response:
     # The rank that is furthest behind says which steps matter; the others' next step shows where they wait for it.
     last = min((states[each].steps for each in ranks if each in states and states[each].steps), default=0)
     ids = step_traces.step_ids(job, states.values())
-    shown = await step_traces.telling_ranks(job, ranks, last, timeout)
+    shown = await step_traces.informative_ranks(job, ranks, last, timeout)
     steps = range(max(1, last - count + 1), last + 3)
     found, failures = await step_traces.fetch_spans(job, ids, shown, steps, timeout, unended="", export=False)
     _keep_last(found, count)

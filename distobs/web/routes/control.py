@@ -9,7 +9,7 @@ from aiohttp import web
 
 from distobs.aggregator.control.coordinator import RefusedError
 from distobs.web.access import Level
-from distobs.web.context import CONTEXT, Context, Handler
+from distobs.web.context import CONTEXT, Handler, ServerContext
 from distobs.web.endpoint import Endpoint
 from distobs.web.pages.page import Page
 
@@ -42,7 +42,7 @@ def decode(body: bytes, kind: type[Body], example: str) -> Body:
         raise RefusedError(f"send JSON like {example}: {error}") from None
 
 
-def _check_is_aggregator(context: Context) -> None:
+def _check_is_aggregator(context: ServerContext) -> None:
     """An agent could reach its own ranks alone, and they would then differ from the others."""
     if not context.job.role.takes_changes:
         where = f"at {context.aggregator_url}" if context.aggregator_url else "which this agent is not connected to"

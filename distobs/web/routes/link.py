@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from distobs.aggregator.cluster.links import RemoteLink
-from distobs.aggregator.cluster.roster import RefusedError
+from distobs.aggregator.cluster.roster import NodeRefusedError
 from distobs.host.log import log
 from distobs.protocol.wire import LINK_ROUTE, MAX_MESSAGE_BYTES, Delta, Digest, Refusal, Upward
 from distobs.web.access import Level
@@ -43,7 +43,7 @@ async def link(request: web.Request) -> web.WebSocketResponse:
             else:
                 node.deliver(message)
             del frame, message  # else each link holds its last reply until the next message
-    except (RefusedError, msgspec.DecodeError) as error:
+    except (NodeRefusedError, msgspec.DecodeError) as error:
         log.info("the node at %s is refused", node.address, exc_info=error)
         await node.send(Refusal(str(error)))
     except asyncio.TimeoutError:

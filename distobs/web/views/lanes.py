@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 
-from distobs.diagnosis.analysis.view import Issued, View, sides
+from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS, WaitGraph
 from distobs.diagnosis.wording import name_op, own_frames, step_of
 from distobs.model.channel_names import any_source_channel, channel_name
@@ -115,7 +115,7 @@ def line_up(view: View, graph: WaitGraph, lane: Lane, ranks: list[int], culprits
     rows = list(range(max(1, first), last + 1))
     same = SameFrames()
     cells = {rank: tuple(_cell(view, graph, rank, lane.channels[rank], seq, same) for seq in rows) for rank in ranks}
-    parts = sides(ranks, lambda rank: (cells[rank], rank in culprits, _condition(view, rank)))
+    parts = group_by(ranks, lambda rank: (cells[rank], rank in culprits, _condition(view, rank)))
     if lane.kind == "pair":
         parts.sort(key=lambda part: ranks.index(part[0]))
     else:

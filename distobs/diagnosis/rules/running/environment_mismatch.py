@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from distobs.diagnosis.analysis.view import odd_ones, sides
+from distobs.diagnosis.analysis.view import group_by, minority
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.wording import subject, table
 from distobs.model.findings import Finding
@@ -26,12 +26,12 @@ def _find(facts: Facts) -> list[Finding]:
             rank: {name: setup[name] for name in ("python", "torch", "nccl") if name in setup}
             for rank, setup in setups.items()
         }
-    parts = sides(setups, lambda rank: tuple(sorted(setups[rank].items())))
+    parts = group_by(setups, lambda rank: tuple(sorted(setups[rank].items())))
     if len(parts) < 2:
         return []
     examples = [setups[part[0]] for part in parts]
     names = sorted(name for name in set().union(*examples) if len({setup.get(name) for setup in examples}) > 1)
-    culprits = odd_ones(parts)
+    culprits = minority(parts)
     rows = (
         (name_ranks(part), ", ".join(f"{name} {setups[part[0]].get(name, 'unset')}" for name in names[:4]))
         for part in parts[::-1]

@@ -41,9 +41,9 @@ def _find(facts: Facts) -> list[Finding]:
     per_step = f", {size(rate * state.step_seconds)} per step" if state.step_seconds else ""
     held = size(memory.latest_bytes)
     evidence = [f"Rank {state.rank} holds {held}, and has grown steadily for {duration(seconds)}{per_step}."]
-    if memory.room is not None:
+    if memory.free_bytes is not None:
         node_rate = sum(each.rate for rank, each in growing.items() if view.ranks[rank].node == state.node)
-        left = memory.room / (rate if on_device else node_rate)
+        left = memory.free_bytes / (rate if on_device else node_rate)
         evidence.append(f"At this rate the {memory.limit}'s limit is reached in {duration(left)}.")
     ranks = sorted(growing)
     what = "GPU memory" if on_device else "memory"
@@ -68,7 +68,7 @@ def _growth(memory: Memory, least_seconds: float) -> _Growth | None:
         # Warm-up comes in jumps, or flattens out. A leak rises in all parts but one, and no slower at the end.
         rises_throughout = rate > 0 and sorted(rates)[1] >= rate / 3
         keeps_rising = rates[-1] >= rate / 3 and sum(rates[-2:]) >= 0.6 * sum(rates[1:3])
-        threatens = memory.room is None or memory.room <= rate * seconds * HORIZON
+        threatens = memory.free_bytes is None or memory.free_bytes <= rate * seconds * HORIZON
         is_recent = newest_age <= seconds / 2
         if rises_throughout and keeps_rising and threatens and is_recent and rate * seconds >= LEAST_GROWTH_BYTES:
             return _Growth(memory, rate, seconds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from distobs.diagnosis.analysis.view import View, odd_ones, sides
+from distobs.diagnosis.analysis.view import View, group_by, minority
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.running import non_finite
 from distobs.diagnosis.rules.stopped import collective_mismatch
@@ -74,13 +74,13 @@ def _find(facts: Facts) -> list[Finding]:
 def _replica_sets(view: View, models: dict[int, Model]) -> Parts:
     """DDP's groups; without DDP, ranks that all-reduce their gradients and end up with the same ones."""
     sets = []
-    for ranks in sides(models, lambda rank: (models[rank].replica_group, models[rank].signature)):
+    for ranks in group_by(models, lambda rank: (models[rank].replica_group, models[rank].signature)):
         if len(ranks) < 2 or any(models[rank].drifts_by_design for rank in ranks):
             continue
         group = models[ranks[0]].replica_group
         if group is not None:
             first_members = {rank: tuple(view.members(rank, group)[:2]) for rank in ranks}
-            sets += sides(ranks, first_members.__getitem__)
+            sets += group_by(ranks, first_members.__getitem__)
         elif all(models[rank].reduces_gradients for rank in ranks):
             for marks in _common_marks(view, ranks)[:1]:
                 sets += [part for part in _by_gradients(marks) if _has_gradients(marks[part[0]])]
@@ -112,7 +112,7 @@ def _by_gradients(marks: Marks) -> Parts:
 
 
 def _by_settings(marks: Marks) -> Parts:
-    return sides(marks, lambda rank: tuple(marks[rank].hyperparameters.items()))
+    return group_by(marks, lambda rank: tuple(marks[rank].hyperparameters.items()))
 
 
 def _split(fingerprints: dict[int, tuple[float, float]]) -> Parts:
@@ -127,7 +127,7 @@ def _split(fingerprints: dict[int, tuple[float, float]]) -> Parts:
         seen.append(own)
         return len(seen) - 1
 
-    return sides(fingerprints, number_of)
+    return group_by(fingerprints, number_of)
 
 
 def _compare(view: View, models: dict[int, Model], ranks: list[int]) -> Finding | None:
@@ -149,7 +149,7 @@ def _compare(view: View, models: dict[int, Model], ranks: list[int]) -> Finding 
     may_average = models[ranks[0]].reduces_weights or last_step * (view.pace or 0) < FIRST_AVERAGE_SECONDS
     if drift.cause in (LOCAL_STEPS, GRADIENTS_NOT_SYNCED) and may_average:
         return None
-    culprits = odd_ones(drift.parts)
+    culprits = minority(drift.parts)
     sets = apart[-1].by_weights
     listed = "; ".join(map(name_ranks, sets[:4]))
     return drift.cause.finding(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from distobs.diagnosis.analysis.idle_servers import may_train
-from distobs.diagnosis.analysis.view import View, sides
+from distobs.diagnosis.analysis.view import View, group_by
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.running import recompile_storm
 from distobs.diagnosis.wording import subject, table, where
@@ -92,7 +92,7 @@ def _peers(view: View) -> list[list[int]]:
         alike = len({(_signature(state), _traffic(state, transfers[state.rank])) for state in known}) == 1
         ring = alike and not any(_takes_turns(view, state) for state in known)
         stage |= {rank: None if ring else place for place, rank in enumerate(sorted(chain))}
-    roles = sides(states, lambda rank: (stage[rank], _signature(states[rank]), states[rank].step_mode))
+    roles = group_by(states, lambda rank: (stage[rank], _signature(states[rank]), states[rank].step_mode))
     return [ranks for ranks in roles if len(ranks) > 1]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from distobs.diagnosis.analysis.divergence import Divergence
-from distobs.diagnosis.analysis.view import Issued, View, odd_ones, sides
+from distobs.diagnosis.analysis.view import Issued, View, group_by, minority
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped.collective_mismatch import SKIPPED_COLLECTIVE, cause_in_loop, mismatch
@@ -50,8 +50,8 @@ def _deadlock(view: View, graph: WaitGraph, ops: CycleOps) -> Finding:
         summary = f"{subject(culprits)} wait for each other in send and recv"
     else:
         cause = GROUP_ORDER
-        parts = sides(ops, lambda rank: (ops[rank].call.channel, ops[rank].op.seq))
-        culprits = odd_ones(parts) if len(parts) == 2 else list(ops)
+        parts = group_by(ops, lambda rank: (ops[rank].call.channel, ops[rank].op.seq))
+        culprits = minority(parts) if len(parts) == 2 else list(ops)
         if len(culprits) < len(ops):
             uses = subject(culprits, "uses", "use")
             summary = f"{uses} two groups in another order than its peers, so they deadlock"
@@ -108,7 +108,7 @@ def _has_skipped(view: View, rank: int, awaited: Issued) -> bool:
 
 def _some_left_the_loop(view: View, graph: WaitGraph, ops: CycleOps) -> Finding | None:
     """The mismatch of ranks that have, for instance, run out of data and gone on to a barrier of another group."""
-    parts = sorted(sides(ops, lambda rank: ops[rank].site), key=lambda part: (len(part), ops[part[0]].position))
+    parts = sorted(group_by(ops, lambda rank: ops[rank].site), key=lambda part: (len(part), ops[part[0]].position))
     if len(parts) != 2 or any(issued.call.is_transfer for issued in ops.values()):
         return None
     for culprits, others in (parts, parts[::-1]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from distobs.diagnosis.analysis.view import View, odd_ones, sides
+from distobs.diagnosis.analysis.view import View, group_by, minority
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Cause, Facts, Rule
 from distobs.diagnosis.rules.stopped.collective_mismatch import KIND
@@ -29,7 +29,7 @@ def _find(facts: Facts) -> list[Finding]:
         for name, group in detail.creations.items():
             by_name.setdefault(name, {})[rank] = group
     for name, said in by_name.items():
-        parts = sides(said, lambda rank: tuple(said[rank].members))  # noqa: B023
+        parts = group_by(said, lambda rank: tuple(said[rank].members))  # noqa: B023
         # Groups are named by counting the calls, so an earlier slip shows in a later group.
         if len(parts) > 1 and (name in stuck_on or creating) and (deadlocked or _has_waited_in_vain(view, graph)):
             return [_different_members(view, graph, said, parts)]
@@ -45,7 +45,7 @@ def _different_members(view: View, graph: WaitGraph, said: dict[int, Group], par
     def listed(part: list[int]) -> str:
         return format_ranks(from_runs(said[part[0]].members), most=8)
 
-    culprits = odd_ones(parts)
+    culprits = minority(parts)
     if len(culprits) < len(said):
         what = f"gave new_group the ranks {listed(parts[-1])}, where {name_ranks(parts[0])} gave {listed(parts[0])}"
     else:

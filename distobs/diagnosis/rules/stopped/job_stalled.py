@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distobs.diagnosis.analysis import endings
-from distobs.diagnosis.analysis.view import View, sides
+from distobs.diagnosis.analysis.view import View, group_by
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped import rank_stuck
@@ -79,7 +79,7 @@ def _stalled_by_themselves(view: View, everyone: list[int], idle: float) -> list
     if may_go_on and not is_overdue:
         return []
     common = distinct.pop() if len(distinct) == 1 else rank_stuck.UNKNOWN
-    parts = sides(everyone, lambda rank: at(view.stack(rank)))
+    parts = group_by(everyone, lambda rank: at(view.stack(rank)))
     rows = [(name_ranks(part), activities[part[0]].name or "unknown", at(view.stack(part[0]))) for part in parts]
     what = f"{'every rank' if len(everyone) > 1 else 'its rank'} is {common.doing}"
     sites = [site for part in parts[:3] for site in relevant_stacks(view, part[0], activities[part[0]])]

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from distobs.diagnosis.analysis.idle_servers import Idleness, idle_servers
-from distobs.diagnosis.analysis.view import Issued, View, sides
+from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.wording import (
@@ -169,7 +169,7 @@ def _find(facts: Facts) -> list[Finding]:
     culprits = stopped or {rank for rank in suspects if view.ranks[rank].idle >= 1} or suspects
     causes = {rank: DEVICE if rank in devices and not stopped else activity_of(view, rank) for rank in culprits}
     findings = []
-    for ranks in sides(culprits, causes.__getitem__):
+    for ranks in group_by(culprits, causes.__getitem__):
         may_be_idle = all(servers.get(rank) == Idleness.POSSIBLE for rank in ranks)
         if finding := _stuck(view, graph, ranks, causes[ranks[0]], may_be_idle):
             findings.append(finding)
@@ -196,7 +196,7 @@ def _stuck(view: View, graph: WaitGraph, ranks: list[int], cause: Activity, may_
     if cause is DEVICE:
         sites = [(state.rank, issued.call.frames) for issued in graph.oldest_unfinished(state.rank)[:1]] + sites
     rows = []
-    for part in sides(ranks, lambda rank: at(view.stack(rank))):
+    for part in group_by(ranks, lambda rank: at(view.stack(rank))):
         place = f"{at(view.stack(part[0]))}, for {duration(view.ranks[part[0]].idle)}"
         rows.append((name_ranks(part), cause.name or "unknown", place))
     evidence = table(rows + op_rows(view, graph.awaited_by(waiting)))

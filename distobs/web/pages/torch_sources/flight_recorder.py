@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 
-from distobs.diagnosis.analysis.view import sides
+from distobs.diagnosis.analysis.view import group_by
 from distobs.model.channel_names import torch_name_of
 from distobs.model.flight_recorder import ListedEntry, list_entries, omits_finished
 from distobs.model.ranks import format_ranks, from_runs
@@ -100,7 +100,7 @@ def _rows(entries: Entries, members: list[int]) -> list[RecorderRow]:
     for age, seq in enumerate(sorted(entries, reverse=True)):
         issued = entries[seq]
         signatures = {rank: entry.signature for rank, entry in issued.items()}
-        parts = sides(issued, signatures.get)
+        parts = group_by(issued, signatures.get)
         calls = [RecorderCall(part, issued[part[0]].name, issued[part[0]].input) for part in parts]
         pending = sorted(rank for rank, entry in issued.items() if not entry.retired)
         missing = [rank for rank in members if latest.get(rank, 0) < seq]
