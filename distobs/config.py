@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from distobs.model.source_list import OPTIONAL_SOURCES
+from distobs.source_list import OPTIONAL_SOURCES
 
 PREFIX = "DISTOBS_"
 KNOB_PREFIX = "DISTOBS_KNOB_"

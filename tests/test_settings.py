@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import distobs
 from distobs import config
 from distobs.cli.main import main
-from distobs.model.source_list import OPTIONAL_SOURCES
+from distobs.source_list import OPTIONAL_SOURCES
 from support.docs import reference
 
 

@@ -8,8 +8,8 @@ from distobs.agent import stacks
 from distobs.agent.handler_client import names_another_backend
 from distobs.agent.rank.rank import Rank
 from distobs.host.py_spy import Spy, SpyError
-from distobs.model import secrets
-from distobs.model.stacks import as_traceback
+from distobs.model.frames.stacks import as_traceback
+from distobs.model.masking import secrets
 from distobs.protocol.wire import Answer
 
 

@@ -22,10 +22,10 @@ from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
 from distobs.host import source_text
-from distobs.model import secrets
+from distobs.model.frames.stacks import StackGroup, group_stacks
+from distobs.model.masking import secrets
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
-from distobs.model.stacks import StackGroup, group_stacks
 from distobs.protocol import control, requests
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.requests import BusyRank, RankEnvironment

@@ -13,7 +13,7 @@ from distobs.agent.stacks import training_frames
 from distobs.host import source_text
 from distobs.host.log import log
 from distobs.host.py_spy import RecordedStack, Spy, SpyError, parse_threads
-from distobs.model.origin import USER, origin
+from distobs.model.frames.origin import USER, origin
 from distobs.model.snapshot import Frame, Frames
 from distobs.protocol.wire import Answer, Profile
 

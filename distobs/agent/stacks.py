@@ -15,7 +15,7 @@ from distobs.host import source_text
 from distobs.host.log import log, tolerating
 from distobs.host.py_spy import Spy, SpyError, SpyThread, parse_threads
 from distobs.host.thread_choice import Describe, chosen_threads, loader_workers, shown
-from distobs.model.origin import is_probe
+from distobs.model.frames.origin import is_probe
 from distobs.model.snapshot import Frames, Stacks, Thread
 from distobs.protocol import layout
 

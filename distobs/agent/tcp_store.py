@@ -7,7 +7,7 @@ import contextlib
 import struct
 from collections.abc import AsyncIterator
 
-from distobs.model import secrets
+from distobs.model.masking import secrets
 
 MAX_KEYS = 10_000
 MAX_SHOWN_VALUE = 1000

@@ -10,12 +10,12 @@ from rich.text import Text
 
 from distobs.cli import terminal
 from distobs.cli.errors import CannotTell
-from distobs.cli.targets import Subject
+from distobs.cli.subjects import Subject
 from distobs.cli.terminal import one_line, wrapped
-from distobs.model.origin import MACHINERY, USER, origin
+from distobs.model.frames.origin import MACHINERY, USER, origin
+from distobs.model.frames.stacks import SameFrames, group_stacks
 from distobs.model.ranks import format_ranks, name_ranks, parse_ranks
 from distobs.model.snapshot import Frame, Thread
-from distobs.model.stacks import SameFrames, group_stacks
 from distobs.model.text import plural, sentence
 
 MAX_GROUPS = 32

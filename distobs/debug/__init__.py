@@ -26,10 +26,10 @@ from distobs.debug._frontend import (
     format_json,
 )
 from distobs.host import runtime
+from distobs.probe.attachment import attachment
 from distobs.probe.log import warn
 from distobs.probe.session import session
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.protocol import slots
 
 __all__ = [

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 from urllib.parse import quote, urlsplit
 
 from distobs.host import runtime, tls
-from distobs.probe.sources.attachment import attachment
+from distobs.probe.attachment import attachment
 
 if TYPE_CHECKING:
     from distobs.service.state_file import AgentState

@@ -9,7 +9,7 @@ from functools import cache
 from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.model.channel_names import is_default_group
 from distobs.model.findings import MAX_WHERE, Place
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frames
 from distobs.model.text import aligned, duration, sentence

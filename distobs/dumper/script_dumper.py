@@ -17,11 +17,11 @@ from distobs.dumper.core import Dumper
 from distobs.dumper.live.status import dumper_slot
 from distobs.dumper.settings import Setup
 from distobs.host.runtime import RUN_SOCKET_VARIABLE
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.log import warn
 from distobs.probe.session import session
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout
 from distobs.protocol.slots import DumperStatus

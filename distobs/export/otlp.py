@@ -13,7 +13,7 @@ from distobs.export.otlp_settings import Destination, OtlpSettings
 from distobs.export.outbox import Outbox, Receipt, Send
 from distobs.export.points import Point
 from distobs.export.prometheus import Samples
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 from distobs.model.spans import Attributes, Span
 
 _loading = threading.Lock()

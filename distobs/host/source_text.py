@@ -22,8 +22,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from distobs.host.log import tolerating
-from distobs.model.origin import MACHINERY, origin
-from distobs.model.secrets import mask_text
+from distobs.model.frames.origin import MACHINERY, origin
+from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Frame, Frames
 
 MAX_SOURCE_BYTES = 1 << 20

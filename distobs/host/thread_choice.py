@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from distobs.host import source_text
 from distobs.host.py_spy import SpyFrame, SpyThread
-from distobs.model.origin import USER, origin
-from distobs.model.secrets import mask_text
+from distobs.model.frames.origin import USER, origin
+from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Frame, Thread
 
 MAX_THREADS = 128

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple, TypedDict
 from msgspec import msgpack
 
 from distobs.model.channel_names import channel_name, torch_name_of
-from distobs.model.op_origin import issuer
-from distobs.model.origin import MACHINERY, USER, origin
+from distobs.model.frames.op_origin import issuer
+from distobs.model.frames.origin import MACHINERY, USER, origin
 from distobs.model.snapshot import Frame, Frames
 
 MAX_FRAMES = 12

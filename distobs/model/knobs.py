@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distobs.config import KNOB_PREFIX, SettingError
-from distobs.model.secrets import mask_value
+from distobs.model.masking.secrets import mask_value
 
 Value = bool | int | float | str
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}

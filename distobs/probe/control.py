@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 from distobs.probe.shm.live_slot import LiveSlot
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.handlers.handler_server import HandlerReply
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout, slots

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from distobs import config
 from distobs.model import knobs as model
 from distobs.model.knobs import KINDS, MAX_KNOBS, KnobFile, Value
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.shm.live_slot import LiveSlot
 from distobs.probe.shm.metrics import RankMetric
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.protocol import slots
 from distobs.protocol.control import KnobChange
 from distobs.protocol.slots import KnobRow

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
+from distobs.probe.attachment import attachment
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.user_metrics import MAX_SERIES
 from distobs.protocol import slots
 

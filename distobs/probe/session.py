@@ -15,16 +15,16 @@ from typing import Any
 from distobs import config
 from distobs.host import launchers, runtime
 from distobs.host.launchers import RankPosition
-from distobs.model.source_list import SOURCES, ListedSource
 from distobs.probe import identity, launcher_exit
 from distobs.probe.agent_process import AgentProcess
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.log import warn
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import loading
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
+from distobs.source_list import SOURCES, ListedSource
 
 HEARTBEAT_SECONDS = 0.5
 _LONE = RankPosition(0, 1)

@@ -8,9 +8,9 @@ from sys import modules
 from threading import get_ident
 from time import monotonic
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import records
 from distobs.protocol.layout import HEAD, PROGRESS_AT, RING_AT, RING_EVENTS, SPAN_BEGIN_EVENT, SPAN_EVENT

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 from distobs.model.catalogue import STEP_BUCKETS
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts, passive
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.metrics import Labels, SeriesWriter
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.protocol.layout import SERIES_DROPPED
 
 MAX_SERIES = 1000  # per rank; each bucket of a histogram is one

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import msgspec
 
+from distobs.model.frames.stacks import StackGroup
 from distobs.model.snapshot import Frames, RankDetail, RankState
 from distobs.model.spans import RankSpans
-from distobs.model.stacks import StackGroup
 from distobs.protocol import validation
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.validation import UnsoundError

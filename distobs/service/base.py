@@ -18,7 +18,7 @@ from distobs.aggregator.watch.loop import Watch
 from distobs.config import Settings
 from distobs.export.otlp import exporter
 from distobs.host import tasks
-from distobs.model.secrets import remember
+from distobs.model.masking.secrets import remember
 from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service import log_file
 from distobs.service.console import Console

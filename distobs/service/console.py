@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from distobs.host import tasks
 from distobs.host.log import log, tolerating
 from distobs.host.runtime import is_own_peer, process_key
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 from distobs.model.text import printable
 from distobs.protocol.wire import RunMessage, RunNews
 

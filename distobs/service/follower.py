@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from distobs.agent.node import Node
 from distobs.diagnosis import job_state
-from distobs.model import secrets
 from distobs.model.findings import Diagnosis
+from distobs.model.masking import secrets
 from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service.base import Service
 from distobs.service.uplink import Uplink

@@ -9,7 +9,7 @@ from typing import Any
 
 from distobs.host import tasks
 from distobs.host.log import hint, log
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 
 Work = Callable[[], Awaitable[None]]
 

@@ -20,7 +20,7 @@ from datetime import datetime, timezone
 from distobs import __version__
 from distobs.config import Settings
 from distobs.host.log import log
-from distobs.model import secrets
+from distobs.model.masking import secrets
 from distobs.model.text import printable
 
 MAX_FILE_BYTES = 10 << 20  # then it becomes FILE.1

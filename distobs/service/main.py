@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from distobs import config
 from distobs.host.log import hint, log
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 from distobs.service import log_file
 
 _LOG_SECONDS = 1.0

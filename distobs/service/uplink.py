@@ -17,8 +17,8 @@ from distobs.config import SettingError, Settings
 from distobs.export import request_spans
 from distobs.host import storage, tasks, tls
 from distobs.host.log import log, tolerating
+from distobs.model.masking.secrets import mask_text
 from distobs.model.scale import policy_for
-from distobs.model.secrets import mask_text
 from distobs.model.snapshot import LostNode
 from distobs.protocol.deltas import DeltaEncoder
 from distobs.protocol.requests import read_request

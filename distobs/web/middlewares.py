@@ -7,7 +7,7 @@ from aiohttp import web
 from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.host.log import hint, log
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 from distobs.web import access
 from distobs.web.client_limits import CLIENTS
 from distobs.web.context import CONTEXT, Handler

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from distobs.model import text
 from distobs.model.channel_names import is_default_group
-from distobs.model.origin import USER, origin
+from distobs.model.frames.origin import USER, origin
 from distobs.model.ranks import format_ranks, name_ranks
 
 # The navigation comes from the pages' declarations, so the server sends it to that process with each request.

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from distobs.agent.rank.file import RankFile
 from distobs.export.prometheus import Samples, join
 from distobs.host.process import MemoryLimits
-from distobs.model import secrets
-from distobs.model.origin import FRAMEWORK, LIBRARY, MACHINERY, USER, origin
+from distobs.model.frames.origin import FRAMEWORK, LIBRARY, MACHINERY, USER, origin
+from distobs.model.masking import secrets
 from distobs.model.ranks import format_ranks, from_runs, parse_ranks, to_runs
 from distobs.probe.shm.recorder import Recorder
 from distobs.protocol import layout, records, slots

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from distobs.model import secrets
+from distobs.model.masking import secrets
 from support.leaks import FORMS, ORDINARY
 
 SECRET = "Zq7xK2mV9pLw4Rt8"
@@ -57,7 +57,7 @@ def test_no_repeated_text_makes_masking_run_away():
     """In quadratic time, each of these would take minutes of CPU, which the kernel does not grant."""
     program = """
 import resource
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 units = ["a", "key", "key=", "token=a(", "key='", "token ", "://a:", "://a:@", "a:", "eyJ-", "sk-", "\\\\", "curl ", " ", "key: |\\n "]
 for unit in [*units, "-----BEGIN PRIVATE KEY-----", "password=None,"]:

@@ -1,7 +1,7 @@
 import msgspec
 
+from distobs.model.frames.stacks import SameFrames, group_stacks, join_groups
 from distobs.model.snapshot import Frame, Stacks, Thread
-from distobs.model.stacks import SameFrames, group_stacks, join_groups
 
 
 def at(file, line=7, text="work()", role="training"):

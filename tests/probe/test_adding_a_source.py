@@ -52,7 +52,7 @@ def launch_with(launch, tmp_path):
         package = tmp_path / "copy" / "distobs"
         shutil.copytree(PACKAGE, package)
         (package / "probe" / "sources" / "greeter.py").write_text(source)
-        listing = package / "model" / "source_list.py"
+        listing = package / "source_list.py"
         line = '    ListedSource("greeter", "greeter"),\n'
         listing.write_text(listing.read_text().replace("\nSOURCES = (\n", f"\nSOURCES = (\n{line}"))
         # Under `distobs run` the agent would ignore PYTHONPATH, and so the copy.

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import distobs.probe
-from distobs.model.source_list import SOURCES
 from distobs.probe.hooks.torch_requirements import PROFILER_NEEDS
 from distobs.probe.sources.loading import import_source
+from distobs.source_list import SOURCES
 from support.jobs import Job
 
 NEEDS = {listed.name: import_source(listed).needs for listed in SOURCES}
@@ -21,7 +21,7 @@ import distobs
 from distobs.protocol import layout
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.session import session
-from distobs.probe.sources.attachment import attachment
+from distobs.probe.attachment import attachment
 
 def start_without(path):
     # torch itself needs most of them, so it gets each back, as if under another name.

@@ -13,8 +13,8 @@ from distobs.agent.rank.rank import Rank
 from distobs.export.prometheus import Samples
 from distobs.host.log import log
 from distobs.model.catalogue import PREFIX, STEP_BUCKETS
-from distobs.model.source_list import OPTIONAL_SOURCES
 from distobs.protocol import layout, records, slots
+from distobs.source_list import OPTIONAL_SOURCES
 
 MAX_WAIT_COUNTERS = 64
 _SLOW_SOURCE_SECONDS = 1.0

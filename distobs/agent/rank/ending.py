@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distobs.host.log import log
-from distobs.model.origin import is_probe
+from distobs.model.frames.origin import is_probe
 from distobs.model.snapshot import Ending
 from distobs.protocol.shapes import RawFrame
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from distobs.host.log import tolerating
-from distobs.model import secrets
+from distobs.model.masking import secrets
 from distobs.protocol import layout, records
 from distobs.protocol.conversion import convert
 from distobs.protocol.records import Fields, RecordKind, SpanRecord

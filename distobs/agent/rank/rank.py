@@ -19,9 +19,9 @@ from distobs.agent.rank.trends import Growth, Pace
 from distobs.export.prometheus import Exemplars
 from distobs.host import source_text
 from distobs.host.process import RankProcess, memory_of
-from distobs.model import secrets
 from distobs.model.catalogue import STEP_BUCKETS
-from distobs.model.origin import USER, origin
+from distobs.model.frames.origin import USER, origin
+from distobs.model.masking import secrets
 from distobs.model.snapshot import GIL_HELD_SECONDS, Ending, Error, Frames, Mark, Model, Stacks, Thread
 from distobs.protocol import layout, records, slots
 from distobs.protocol.shapes import RawError, RawFrame

@@ -8,7 +8,7 @@ import msgspec
 
 from distobs.agent.rank.rank import Rank
 from distobs.host.process import FreeMemory
-from distobs.model.secrets import mask_text
+from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Channel, Group, Memory, NonFinite, RankState, Recompiles
 from distobs.protocol import layout, records, slots
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from distobs.agent.rank.file import RankFile, RawEvent
-from distobs.model.origin import USER, origin
+from distobs.model.frames.origin import USER, origin
 from distobs.model.spans import Attributes
 from distobs.protocol import layout, records
 

@@ -18,9 +18,9 @@ from distobs.export import request_spans
 from distobs.export.prometheus import Exemplars
 from distobs.host.log import log
 from distobs.model.catalogue import FETCH_BUCKETS
+from distobs.model.masking.secrets import mask_text
 from distobs.model.ranks import name_ranks
 from distobs.model.scale import policy_for
-from distobs.model.secrets import mask_text
 from distobs.model.spans import Attributes
 from distobs.protocol.requests import CallHandler, NodeRequest
 from distobs.protocol.wire import Answer

@@ -11,7 +11,7 @@ from distobs.aggregator.control.coordinator import ANSWER_SECONDS, Change, Coord
 from distobs.aggregator.job import Job
 from distobs.host import tasks
 from distobs.model import knobs as model
-from distobs.model.secrets import mask_value
+from distobs.model.masking.secrets import mask_value
 from distobs.protocol import control, slots
 from distobs.protocol.slots import KnobRow
 from distobs.protocol.wire import Answer

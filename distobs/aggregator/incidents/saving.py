@@ -18,9 +18,9 @@ from distobs.aggregator.incidents import bundle
 from distobs.aggregator.job import Job
 from distobs.host.runtime import write_atomically
 from distobs.model.findings import Diagnosis
+from distobs.model.frames.stacks import as_traceback, group_stacks
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
-from distobs.model.stacks import as_traceback, group_stacks
 from distobs.protocol.requests import ReadEnvironment
 
 MAX_RANKS_ATTACHED = 64

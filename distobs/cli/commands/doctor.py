@@ -15,7 +15,7 @@ from distobs.model.text import printable, sentence
 
 if TYPE_CHECKING:
     from distobs.cli.live_jobs import LiveJob
-    from distobs.cli.targets import Subject
+    from distobs.cli.subjects import Subject
 
 
 @click.command()
@@ -40,7 +40,8 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
       distobs doctor --pid 4242
       distobs doctor ~/.cache/torch
     """
-    from distobs.cli import targets, terminal
+    from distobs.cli import subjects as targets
+    from distobs.cli import terminal
 
     settings = resolve(flags)
     subject = targets.find_subject(target, pid, settings)

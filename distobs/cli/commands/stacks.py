@@ -30,7 +30,8 @@ def stacks(
       distobs stacks --ranks 2 --all
       distobs stacks --pid 4242
     """
-    from distobs.cli import stack_listing, targets, terminal
+    from distobs.cli import stack_listing, terminal
+    from distobs.cli import subjects as targets
 
     subject = targets.find_subject(target, pid, resolve(flags))
     listing = stack_listing.fetch(subject, ranks)

@@ -9,7 +9,7 @@ from itertools import takewhile
 from distobs.diagnosis.analysis.view import Issued, View
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.wording import own_frames
-from distobs.model.origin import MACHINERY, library_path, origin
+from distobs.model.frames.origin import MACHINERY, library_path, origin
 from distobs.model.snapshot import Frames, RankState
 
 # Calls into the standard library that return when work arrives, as `FILE FUNCTION`.

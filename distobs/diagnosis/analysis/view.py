@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
 from distobs.model.ranks import from_runs, name_ranks
 from distobs.model.snapshot import (
     GIL_HELD_SECONDS,

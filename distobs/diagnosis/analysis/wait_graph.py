@@ -16,7 +16,7 @@ from typing import NamedTuple
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import Issued, View
 from distobs.model.channel_names import channel_name
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
 from distobs.model.ranks import from_runs
 from distobs.model.snapshot import Call, Channel, Group
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
+from distobs.probe.attachment import attachment
 from distobs.probe.shm.live_slot import LiveSlot
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.protocol import slots
 
 KEPT_CAPTURES = 10

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any, TypeVar
 
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
 from distobs.probe.hooks.keep_alive import keep_forever
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ import traceback
 from types import FrameType, FunctionType, WrapperDescriptorType
 from typing import Any
 
-from distobs.model.origin import LIBRARY, MACHINERY, origin
+from distobs.model.frames.origin import LIBRARY, MACHINERY, origin
 from distobs.probe.hooks import interrupts, passive
 from distobs.protocol.shapes import RawError, RawFrame
 

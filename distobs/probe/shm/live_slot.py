@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from distobs.probe.sources.attachment import attachment
+from distobs.probe.attachment import attachment
 
 
 class LiveSlot:

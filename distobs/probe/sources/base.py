@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Protocol
 
 from distobs.host.launchers import RankPosition
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts
 from distobs.probe.shm.metrics import RankMetric
-from distobs.probe.sources.attachment import attachment
 
 MAX_REASON = 200  # characters; those of all sources share one slot of the rank's file
 

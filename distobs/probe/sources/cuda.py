@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import model_reading
 from distobs.probe.hooks.keep_alive import keep_forever
 from distobs.probe.hooks.patching import opaque, wrap
@@ -16,7 +17,6 @@ from distobs.probe.hooks.readback import MAX_PENDING, readback
 from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm.metrics import RankMetric
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards

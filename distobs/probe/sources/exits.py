@@ -10,11 +10,11 @@ import time
 from types import FrameType
 from typing import Any
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import passive
 from distobs.probe.hooks.stand_ins import listen
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
 

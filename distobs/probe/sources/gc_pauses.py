@@ -11,8 +11,8 @@ from operator import itemgetter
 from time import monotonic
 from typing import Any
 
+from distobs.probe.attachment import attachment
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.protocol.layout import GC_COUNTS, GC_EVENT, GC_SECONDS, STEPS
 

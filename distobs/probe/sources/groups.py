@@ -17,12 +17,12 @@ import torch.distributed as dist
 from distobs.host import launchers
 from distobs.host.launchers import RankPosition
 from distobs.probe import identity
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts, passive
 from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import versions
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.steps.clock import clock

@@ -6,9 +6,9 @@ import importlib
 from collections.abc import Iterable
 
 from distobs.model.catalogue import Metric
-from distobs.model.source_list import SOURCES, ListedSource
 from distobs.probe.hooks import torch_requirements
 from distobs.probe.sources.base import Source
+from distobs.source_list import SOURCES, ListedSource
 
 
 def import_source(listed: ListedSource) -> Source:

@@ -16,13 +16,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts, model_reading, passive
 from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.hooks.readback import readable, readback
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import versions
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.steps.backward import backwards

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from time import monotonic, thread_time
 from typing import Any
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.shm.metrics import RankMetric
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.source import collectives
 from distobs.probe.sources.steps.backward import Backwards

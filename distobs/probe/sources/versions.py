@@ -8,8 +8,8 @@ import re
 
 import torch
 
-from distobs.model.secrets import mask_value
-from distobs.probe.sources.attachment import attachment
+from distobs.model.masking.secrets import mask_value
+from distobs.probe.attachment import attachment
 
 _SHARED = re.compile(r"(NCCL|TORCH_NCCL|TORCH_DISTRIBUTED|RCCL)_\w+|NVIDIA_TF32_OVERRIDE|CUDA_LAUNCH_BLOCKING")
 # These name a node's own hardware or files, or only change what is logged.

@@ -7,7 +7,7 @@ import zlib
 
 from distobs.host.py_spy import SpyFrame
 from distobs.host.thread_choice import LOADER_LOOP
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
 from distobs.unwatched.attach.evidence import Arguments
 
 Stack = list[SpyFrame]  # innermost first

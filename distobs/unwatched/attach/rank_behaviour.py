@@ -16,9 +16,9 @@ from distobs.diagnosis.rules.stopped.rank_stuck import (
     Activity,
     activity,
 )
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
+from distobs.model.frames.stacks import SameFrames, StackKey
 from distobs.model.snapshot import Frames, Stacks, Thread
-from distobs.model.stacks import SameFrames, StackKey
 from distobs.unwatched.attach.evidence import Arguments, Reading, Watched
 
 _DISTRIBUTED = re.compile(

@@ -8,8 +8,8 @@ from distobs.diagnosis.analysis.view import group_by
 from distobs.diagnosis.rule import Cause
 from distobs.diagnosis.wording import Site, at, own_frames, table, where
 from distobs.model.findings import Finding
+from distobs.model.frames.stacks import SameFrames
 from distobs.model.ranks import name_ranks
-from distobs.model.stacks import SameFrames
 from distobs.model.text import duration
 from distobs.unwatched.attach.evidence import Observation
 from distobs.unwatched.attach.rank_behaviour import behaviour_of, outer_lines

@@ -11,7 +11,7 @@ from distobs.host import procfs, runtime, source_text
 from distobs.host.process import RankProcess
 from distobs.host.py_spy import Spy, SpyError, SpyThread
 from distobs.host.thread_choice import chosen_threads, loader_workers, shown
-from distobs.model.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, origin
 from distobs.model.snapshot import Thread
 from distobs.unwatched.attach import local_variables
 from distobs.unwatched.attach.evidence import Reading, Watched

@@ -8,9 +8,9 @@ import math
 from aiohttp import web
 
 from distobs.diagnosis.wording import at, subject
+from distobs.model.frames.stacks import SameFrames
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frame
-from distobs.model.stacks import SameFrames
 from distobs.model.text import sentence
 from distobs.protocol.requests import Flame
 from distobs.protocol.wire import Profile

@@ -6,9 +6,9 @@ import re
 
 from distobs.diagnosis.wording import at, subject, verb
 from distobs.model.findings import Finding
-from distobs.model.origin import USER, origin
+from distobs.model.frames.origin import USER, origin
+from distobs.model.frames.stacks import SameFrames, StackGroup, as_traceback, join_groups
 from distobs.model.snapshot import Stacks
-from distobs.model.stacks import SameFrames, StackGroup, as_traceback, join_groups
 from distobs.model.text import sentence
 from distobs.protocol.requests import TakeStacks
 from distobs.web.access import Level

@@ -7,8 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from distobs.diagnosis.wording import own_frames
+from distobs.model.frames.stacks import SameFrames
 from distobs.model.snapshot import Frame, Frames
-from distobs.model.stacks import SameFrames
 from distobs.protocol.wire import Profile
 
 MAX_BOXES = 500

@@ -5,8 +5,8 @@ from __future__ import annotations
 from distobs.aggregator.overview import overview
 from distobs.diagnosis.rules import kind_of
 from distobs.model.findings import Diagnosis
+from distobs.model.frames.stacks import group_stacks
 from distobs.model.snapshot import Snapshot
-from distobs.model.stacks import group_stacks
 from distobs.web import rendering
 from distobs.web.views import rank_view
 from distobs.web.views.charts import charts

@@ -9,8 +9,8 @@ from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS, WaitGraph
 from distobs.diagnosis.wording import name_op, own_frames, step_of
 from distobs.model.channel_names import any_source_channel, channel_name
+from distobs.model.frames.stacks import SameFrames
 from distobs.model.snapshot import Frames
-from distobs.model.stacks import SameFrames
 from distobs.web.views.rank_view import say_tensor
 
 MAX_ROWS = 10

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from distobs.diagnosis.wording import own_frames
+from distobs.model.frames.stacks import StackKey
 from distobs.model.snapshot import Frame, Frames
-from distobs.model.stacks import StackKey
 
 MAX_STACKS = 24
 _ALWAYS_SHOWN = 2  # the oddest stack and the commonest

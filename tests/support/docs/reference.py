@@ -6,8 +6,8 @@ from pathlib import Path
 from distobs import config
 from distobs.dumper import metrics as dumper_metrics
 from distobs.model.catalogue import CATALOGUE
-from distobs.model.source_list import SOURCES
 from distobs.probe.sources.loading import import_source, source_metrics
+from distobs.source_list import SOURCES
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
 ALL_METRICS = [*CATALOGUE.values(), *source_metrics(), *(metric.declared for metric in dumper_metrics.ALL)]

@@ -23,7 +23,7 @@ from distobs.diagnosis.wording import (
     where,
 )
 from distobs.model.findings import Finding
-from distobs.model.origin import library_path
+from distobs.model.frames.origin import library_path
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frame, Stacks
 from distobs.model.text import duration, plural

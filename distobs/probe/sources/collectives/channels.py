@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from distobs.model.channel_names import channel_name, group_key
-from distobs.model.op_origin import issuer
+from distobs.model.frames.op_origin import issuer
 from distobs.model.ranks import to_runs
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts, model_reading, passive
 from distobs.probe.hooks.keep_alive import keep_forever
-from distobs.probe.hooks.kernels import Noted, make_kernel
 from distobs.probe.hooks.model_reading import PLAIN_TENSORS, dtype, in_function_mode, is_cpu, is_meta, shape, unseen
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.calls import LONGEST_KEY, KnownCalls
 from distobs.probe.sources.collectives.channels import channels
+from distobs.probe.sources.collectives.kernels import Noted, make_kernel
 from distobs.probe.sources.collectives.tensor_kinds import NO_TENSOR, TensorKinds, count_elements
 from distobs.probe.sources.collectives.waits import UNKNOWN, waits
 from distobs.probe.sources.steps.clock import clock

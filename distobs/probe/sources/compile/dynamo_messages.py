@@ -6,8 +6,8 @@ import linecache
 import re
 from typing import Any
 
-from distobs.model.origin import MACHINERY, origin
-from distobs.model.secrets import mask_text
+from distobs.model.frames.origin import MACHINERY, origin
+from distobs.model.masking.secrets import mask_text
 from distobs.protocol.compile_report import FailedGuard, GraphBreak, SourceLine
 
 MAX_TEXT = 300

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks.patching import wrap
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.handlers.handler_server import HandlerReply, HandlerRequest
 
 MAX_SECONDS = 60.0

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import torch
 
+from distobs.probe.attachment import attachment
 from distobs.probe.control import control
 from distobs.probe.hooks import torch_requirements
 from distobs.probe.hooks.hidden_threads import without_signals
 from distobs.probe.hooks.keep_alive import keep_forever
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.attachment import attachment
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.handlers.handler_server import HandlerReply, HandlerRequest, HandlerServer
 from distobs.probe.sources.handlers.profiler import Profiler, without_cpp_warnings

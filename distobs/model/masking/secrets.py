@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from distobs.model.secret_names import ORDINARY, SECRET, STEMS, is_header, is_password, secrecy, words_of
+from distobs.model.masking.secret_names import ORDINARY, SECRET, STEMS, is_header, is_password, secrecy, words_of
 
 MASK = "***"
 MAX_REMEMBERED = 1024

@@ -1,0 +1,1 @@
+"""What stack frames say: whose code they are, and which ranks stand at the same lines. Pure functions."""
