@@ -11,7 +11,7 @@ from functools import partial
 from distobs.export.finding_logs import LogEntry
 from distobs.export.otlp_settings import Destination, OtlpSettings
 from distobs.export.outbox import Outbox, Receipt, Send
-from distobs.export.points import Point
+from distobs.export.points import DataPoint
 from distobs.export.prometheus import Samples
 from distobs.model.masking.secrets import mask_text
 from distobs.model.spans import Attributes, Span
@@ -63,7 +63,7 @@ class Exporter:
         """Queues a trace's root even if the queue is full: its children are on their way, and may have filled it."""
         self._outboxes["traces"].put([(resource, span)], overdraw=True)
 
-    def points(self, resource: Attributes, points: Sequence[Point]) -> None:
+    def points(self, resource: Attributes, points: Sequence[DataPoint]) -> None:
         self._outboxes["metrics"].put([(resource, point) for point in points])
 
     def log(self, resource: Attributes, entry: LogEntry) -> None:

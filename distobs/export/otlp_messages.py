@@ -20,7 +20,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2 as trace
 
 from distobs import __version__
 from distobs.export.finding_logs import LogEntry
-from distobs.export.points import Point
+from distobs.export.points import DataPoint
 from distobs.model.spans import Attributes, Span
 
 _SCOPE = InstrumentationScope(name="distobs", version=__version__)
@@ -112,14 +112,14 @@ def _log(entry: LogEntry) -> logs.LogRecord:
     return record
 
 
-def _metrics(points: list[Point]) -> list[metrics.Metric]:
-    by_name: dict[str, list[Point]] = {}
+def _metrics(points: list[DataPoint]) -> list[metrics.Metric]:
+    by_name: dict[str, list[DataPoint]] = {}
     for point in points:
         by_name.setdefault(point.name, []).append(point)
     return list(map(_metric, by_name.values()))
 
 
-def _metric(points: list[Point]) -> metrics.Metric:
+def _metric(points: list[DataPoint]) -> metrics.Metric:
     first = points[0]
     metric = metrics.Metric(name=first.name, description=_text(first.help), unit=first.unit)
     if first.kind == "histogram":
@@ -134,7 +134,7 @@ def _metric(points: list[Point]) -> metrics.Metric:
     return metric
 
 
-def _number_point(point: Point) -> metrics.NumberDataPoint:
+def _number_point(point: DataPoint) -> metrics.NumberDataPoint:
     return metrics.NumberDataPoint(
         attributes=_pairs(point.labels),
         start_time_unix_nano=point.start,
@@ -143,7 +143,7 @@ def _number_point(point: Point) -> metrics.NumberDataPoint:
     )
 
 
-def _histogram_point(point: Point) -> metrics.HistogramDataPoint:
+def _histogram_point(point: DataPoint) -> metrics.HistogramDataPoint:
     exemplars = [
         metrics.Exemplar(
             time_unix_nano=int(exemplar.timestamp * 1e9),

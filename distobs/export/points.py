@@ -13,7 +13,7 @@ _UNITS = {"_seconds": "s", "_bytes": "By"}
 
 
 @dataclass
-class Point:
+class DataPoint:
     name: str
     unit: str
     help: str
@@ -40,20 +40,20 @@ def otlp_name(family: str) -> OtlpName:
     return OtlpName("distobs." + family.removeprefix(PREFIX).removesuffix(suffix), _UNITS.get(suffix, ""))
 
 
-def points(samples: Samples, start: int, now: int) -> Iterator[Point]:
+def points(samples: Samples, start: int, now: int) -> Iterator[DataPoint]:
     for family in samples.families:
         name, unit = otlp_name(family.name)
-        histograms: dict[object, Point] = {}
+        histograms: dict[object, DataPoint] = {}
         for sample in family.samples:
             labels = dict(sample.labels)
             part = sample.name.removeprefix(family.name)
             if family.type != "histogram":
                 kind = "counter" if family.type == "counter" else "gauge"
                 own_name = name + part.removesuffix("_total")  # a summary is several gauges
-                yield Point(own_name, unit, family.documentation, kind, labels, start, now, sample.value)
+                yield DataPoint(own_name, unit, family.documentation, kind, labels, start, now, sample.value)
                 continue
             bound = labels.pop("le", None)
-            empty = Point(name, unit, family.documentation, "histogram", labels, start, now)
+            empty = DataPoint(name, unit, family.documentation, "histogram", labels, start, now)
             point = histograms.setdefault(tuple(labels.items()), empty)
             if part == "_sum":
                 point.value = sample.value

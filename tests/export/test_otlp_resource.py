@@ -7,7 +7,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from distobs.export.finding_logs import LogEntry
 from distobs.export.otlp_messages import encode
 from distobs.export.otlp_settings import OtlpSettings
-from distobs.export.points import Point
+from distobs.export.points import DataPoint
 from distobs.model.spans import Span
 from support.servers.otlp import plain, spans_of
 
@@ -45,7 +45,7 @@ def test_a_log_record_names_its_event_and_its_span():
 
 
 def test_a_histogram_has_a_sum_only_if_it_was_given_one():
-    points = [Point("h", "s", "", "histogram", {}, 1, 2, total, [1.0], [2, 3]) for total in (None, 0.0)]
+    points = [DataPoint("h", "s", "", "histogram", {}, 1, 2, total, [1.0], [2, 3]) for total in (None, 0.0)]
     request = ExportMetricsServiceRequest.FromString(encode("metrics", {}, [({}, point) for point in points]))
     (metric,) = request.resource_metrics[0].scope_metrics[0].metrics
     assert [(point.HasField("sum"), point.count) for point in metric.histogram.data_points] == [(False, 5), (True, 5)]

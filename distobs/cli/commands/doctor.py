@@ -40,11 +40,11 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
       distobs doctor --pid 4242
       distobs doctor ~/.cache/torch
     """
-    from distobs.cli import subjects as targets
+    from distobs.cli import subjects
     from distobs.cli import terminal
 
     settings = resolve(flags)
-    subject = targets.find_subject(target, pid, settings)
+    subject = subjects.find_subject(target, pid, settings)
     if save and subject.job is None:
         raise CannotTell("--save is for a live job under distobs; --html keeps the evidence of any other")
     if subject.job is not None and (save or html):
@@ -52,7 +52,7 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
         if save:
             _save(content, subject.job, subject.diagnosis.run_id, settings, own_folder=flags["dir"] is not None)
         if html:
-            subject = targets.with_evidence(subject, content)
+            subject = subjects.with_evidence(subject, content)
     if as_json:
         terminal.show_json(subject.diagnosis, subject.notes)
     else:

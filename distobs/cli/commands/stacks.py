@@ -31,9 +31,9 @@ def stacks(
       distobs stacks --pid 4242
     """
     from distobs.cli import stack_listing, terminal
-    from distobs.cli import subjects as targets
+    from distobs.cli import subjects
 
-    subject = targets.find_subject(target, pid, resolve(flags))
+    subject = subjects.find_subject(target, pid, resolve(flags))
     listing = stack_listing.fetch(subject, ranks)
     if as_json:
         terminal.show_json(listing, subject.notes)
