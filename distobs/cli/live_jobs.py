@@ -21,7 +21,7 @@ from distobs.host import runtime, tls
 from distobs.model.text import plural
 
 if TYPE_CHECKING:
-    from distobs.service.state_file import AgentState
+    from distobs.service.output.state_file import AgentState
 
 TIMEOUT_SECONDS = 30
 ANNOUNCING_SECONDS = 60  # for the ranks to agree on a change

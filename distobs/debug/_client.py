@@ -15,7 +15,7 @@ from distobs.host import runtime, tls
 from distobs.probe.attachment import attachment
 
 if TYPE_CHECKING:
-    from distobs.service.state_file import AgentState
+    from distobs.service.output.state_file import AgentState
 
 node_folder: Path | None = None  # set in the handlers' process, where the probe is quiet
 

@@ -22,11 +22,11 @@ from distobs.protocol import layout
 from distobs.protocol.wire import Digest
 from distobs.service import discovery
 from distobs.service.base import TICK_SECONDS, Service
-from distobs.service.console import Console
 from distobs.service.follower import Follower
 from distobs.service.frontend import FrontendKeeper
+from distobs.service.output.console import Console
+from distobs.service.output.state_file import GivenRun, StateFile
 from distobs.service.run_names import new_run_id
-from distobs.service.state_file import GivenRun, StateFile
 
 SCAN_SECONDS = 0.25
 READING_SECONDS = 0.25  # that a digest waits for source files

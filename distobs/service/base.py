@@ -20,9 +20,9 @@ from distobs.export.otlp import exporter
 from distobs.host import tasks
 from distobs.model.masking.secrets import remember
 from distobs.protocol.wire import Digest, Notice, Welcome
-from distobs.service import log_file
-from distobs.service.console import Console
 from distobs.service.guard import Guard
+from distobs.service.output import log_file
+from distobs.service.output.console import Console
 from distobs.service.pauses import Pauses
 from distobs.web.context import Frontend
 from distobs.web.server import Server

@@ -17,8 +17,8 @@ from distobs.protocol.wire import Notice
 from distobs.service.agent import Agent
 from distobs.service.base import FLUSH_SECONDS
 from distobs.service.follower import Follower
+from distobs.service.output.state_file import tidy
 from distobs.service.run_names import new_run_id
-from distobs.service.state_file import tidy
 
 OTHER_NODES_SECONDS = 2.5
 STRAY_RANKS_SECONDS = 2.0

@@ -16,7 +16,7 @@ from distobs.host import runtime, tasks
 from distobs.host.log import log
 from distobs.protocol import layout, slots
 from distobs.protocol.slots import FrontendRequest
-from distobs.service import periodic_dumps
+from distobs.service.output import periodic_dumps
 from distobs.web.context import Frontend, ServerContext
 from distobs.web.server import Server
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 from distobs import config
 from distobs.host.log import hint, log
 from distobs.model.masking.secrets import mask_text
-from distobs.service import log_file
+from distobs.service.output import log_file
 
 _LOG_SECONDS = 1.0
 
@@ -60,7 +60,7 @@ def _shed_inheritance() -> None:
 async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile | None) -> None:
     from distobs.service import ending
     from distobs.service.agent import Agent
-    from distobs.service.state_file import tidy
+    from distobs.service.output.state_file import tidy
 
     agent = Agent(settings, folder)
     terminated = asyncio.Event()

@@ -17,9 +17,9 @@ from distobs.config import Settings
 from distobs.export.otlp import exporter
 from distobs.host.addresses import own_url
 from distobs.protocol.wire import Digest, Notice, Welcome
-from distobs.service import log_file
 from distobs.service.base import FLUSH_SECONDS, TICK_SECONDS, Service
-from distobs.service.console import Console
+from distobs.service.output import log_file
+from distobs.service.output.console import Console
 from distobs.service.run_names import new_run_id
 
 

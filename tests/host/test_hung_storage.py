@@ -11,7 +11,7 @@ import pytest
 from distobs.host import runtime, source_text, storage, tls
 from distobs.protocol import layout, records, slots
 from distobs.protocol.requests import Details
-from distobs.service.state_file import tidy
+from distobs.service.output.state_file import tidy
 from support.simulated_node import node as node
 
 SCRIPT = "for batch in loader:\n    if rank == 0:\n        dist.barrier()\n"
@@ -133,7 +133,7 @@ def test_certificates_and_temporary_folders_that_hang_do_not_hold_the_agent(node
     monkeypatch.setattr(tls, "client_context", hang.call)
     monkeypatch.setattr(runtime, "clear_annexes", hang.call)
     monkeypatch.setattr("distobs.service.uplink.CONNECT_SECONDS", 0.2)
-    monkeypatch.setattr("distobs.service.state_file.TIDY_SECONDS", 0.01)
+    monkeypatch.setattr("distobs.service.output.state_file.TIDY_SECONDS", 0.01)
 
     async def watch():
         node.rank(1)

@@ -20,7 +20,7 @@ from distobs.model.snapshot import RankState
 from distobs.probe.agent_process import AgentProcess
 from distobs.protocol.requests import Metrics
 from distobs.protocol.wire import Answer, Digest
-from distobs.service import log_file
+from distobs.service.output import log_file
 from distobs.service.standalone import Standalone
 from support.simulated_node import node as node
 

@@ -10,7 +10,7 @@ from distobs.diagnosis import diagnose
 from distobs.model.snapshot import Snapshot
 from distobs.protocol import layout, slots
 from distobs.protocol.wire import Welcome
-from distobs.service import periodic_dumps
+from distobs.service.output import periodic_dumps
 from distobs.service.uplink import LOST_SECONDS
 from support.simulated_node import node as node
 

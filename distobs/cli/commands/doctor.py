@@ -40,8 +40,7 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
       distobs doctor --pid 4242
       distobs doctor ~/.cache/torch
     """
-    from distobs.cli import subjects
-    from distobs.cli import terminal
+    from distobs.cli import subjects, terminal
 
     settings = resolve(flags)
     subject = subjects.find_subject(target, pid, settings)

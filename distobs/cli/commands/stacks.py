@@ -30,8 +30,7 @@ def stacks(
       distobs stacks --ranks 2 --all
       distobs stacks --pid 4242
     """
-    from distobs.cli import stack_listing, terminal
-    from distobs.cli import subjects
+    from distobs.cli import stack_listing, subjects, terminal
 
     subject = subjects.find_subject(target, pid, resolve(flags))
     listing = stack_listing.fetch(subject, ranks)
