@@ -1,4 +1,4 @@
-"""The agent's own log. It goes nowhere until `service.log_file` gives it a file."""
+"""The agent's own log. It goes nowhere until `service.output.log_file` gives it a file."""
 
 import contextlib
 import logging
