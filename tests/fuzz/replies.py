@@ -14,7 +14,7 @@ from distobs import config
 from distobs.agent.node import Node
 from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import NodeRefusedError
-from distobs.aggregator.control.coordinator import NodeRefusedError as ControlRefusedError
+from distobs.aggregator.control.coordinator import RefusedError
 from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
 from distobs.aggregator.watch.evidence import Evidence
@@ -75,7 +75,7 @@ async def _choose_traced(job):
 
 async def _change(job):
     earlier = set(tasks._running)
-    with contextlib.suppress(ControlRefusedError):
+    with contextlib.suppress(RefusedError):
         await job.coordinator.propose(control.KNOB, {"name": "scale", "text": "2"}, "a change", now=True)
     following = list(tasks._running - earlier)
     for task in following and (await asyncio.wait(following, timeout=0.01))[1]:
