@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from msgspec import Raw, Struct, field
 
@@ -95,7 +95,7 @@ class Request(Struct, tag=True):
 class Notice(Struct, tag=True):
     """Aggregator to agent: `say` these lines, `abort` the job, or it is `over`, and these lines sum it up."""
 
-    what: Literal["say", "abort", "over"]
+    what: str  # an agent prints the lines of one that only a later release knows
     lines: list[str] = []
     linger: bool = False
 

@@ -3,15 +3,16 @@
 import asyncio
 import time
 
+import msgspec
 import pytest
 
 from distobs.aggregator import roles
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import Snapshot
 from distobs.protocol import layout, slots
-from distobs.protocol.wire import Welcome
+from distobs.protocol.wire import Notice, Welcome
 from distobs.service.output import periodic_dumps
-from distobs.service.uplink import LOST_SECONDS
+from distobs.service.uplink import _DOWNWARD, LOST_SECONDS
 from support.simulated_node import node as node
 
 AGGREGATOR = Welcome("run", 3, "token", "node0", [0])
@@ -164,3 +165,14 @@ def test_the_aggregator_moves_with_rank_0_and_keeps_the_runs_name(node):
     leading, following = asyncio.run(restart_twice())
     assert leading == (roles.AGGREGATOR, False, "run", AGGREGATOR.attempt + 1)
     assert following[:3] == (roles.NODE, True, "run")
+
+
+def test_a_notice_that_only_a_later_release_knows_is_printed(node):
+    async def hear():
+        node.rank(1)
+        agent = await node.agent()
+        notice = _DOWNWARD.decode(msgspec.msgpack.encode(Notice("drain", ["the node is to be drained"])))
+        agent.follower.uplink._receive(notice, "http://node0")
+
+    asyncio.run(hear())
+    assert "the node is to be drained" in node.said
