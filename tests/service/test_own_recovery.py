@@ -8,11 +8,12 @@ import pytest
 
 from distobs.aggregator import roles
 from distobs.diagnosis import diagnose
+from distobs.host import runtime
 from distobs.model.snapshot import Snapshot
 from distobs.protocol import layout, slots
 from distobs.protocol.wire import Notice, Welcome
 from distobs.service.output import periodic_dumps
-from distobs.service.uplink import _DOWNWARD, LOST_SECONDS
+from distobs.service.uplink import _DOWNWARD, LOST_SECONDS, NEVER_FOUND_SECONDS
 from support.simulated_node import node as node
 
 AGGREGATOR = Welcome("run", 3, "token", "node0", [0])
@@ -176,3 +177,30 @@ def test_a_notice_that_only_a_later_release_knows_is_printed(node):
 
     asyncio.run(hear())
     assert "the node is to be drained" in node.said
+
+
+def test_the_end_of_an_earlier_aggregators_job_does_not_hide_that_the_next_is_out_of_reach(node):
+    async def restart_twice():
+        rank = node.rank(1)
+        agent = await node.agent()
+        await connect(agent)
+        agent.follower.uplink._receive(Notice("over"), "http://node0")
+        for number in (0, 1):
+            rank.end()
+            rank.cells[layout.HEARTBEAT] -= 60
+            rank = node.rank(number)
+            agent.node.scan(patient=False)
+            await agent.report()
+        agent.follower.uplink.connected_at -= NEVER_FOUND_SECONDS
+        await agent.look()
+
+    asyncio.run(restart_twice())
+    assert any("cannot reach the aggregator" in line for line in node.said)
+
+
+@pytest.mark.parametrize("content", ["{}", "[]", '{"epoch": '])
+def test_an_agent_starts_afresh_if_its_predecessors_state_is_damaged(node, tmp_path, content):
+    node.rank(0)
+    (tmp_path / "node-a" / runtime.AGENT_STATE).write_text(content)
+    agent = asyncio.run(node.agent())
+    assert (agent.job.role, agent.job.roster.attempt) == (roles.AGGREGATOR, 0)
