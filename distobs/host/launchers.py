@@ -160,3 +160,19 @@ def store_address(environ: Environ) -> str:
     host = environ.get("MASTER_ADDR")
     port = environ.get("MASTER_PORT")
     return f"{host}:{port}" if host and port else ""
+
+
+def elastic_run(environ: Environ) -> str:
+    """torchrun's id for the job; empty if it was given none."""
+    run = environ.get(ELASTIC_RUN, "")
+    return "" if run == "none" else run
+
+
+def restart_count(environ: Environ) -> str:
+    """How often torchrun has restarted this node's ranks; empty under another launcher."""
+    return environ.get("TORCHELASTIC_RESTART_COUNT", "")
+
+
+def launcher_hosts_store(environ: Environ) -> bool:
+    """Whether the store at `store_address` is torchrun's own, and not rank 0's."""
+    return environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and bool(store_address(environ))
