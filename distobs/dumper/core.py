@@ -90,13 +90,13 @@ class Dumper:
 
     @opaque
     def step(self) -> None:
-        """DumpCall after each iteration. The first is 0."""
+        """Call after each iteration. The first is 0."""
         if self._awake:
             eagerly(self._advance)
 
     @opaque
     def on_forward_pass_start(self) -> None:
-        """DumpCall before each iteration. The first is 1. This chooses the older layout."""
+        """Call before each iteration. The first is 1. This chooses the older layout."""
         if not self._setup.older and (self._awake or not is_dynamo_compiling()):
             eagerly(self._become_older)
         if self._awake:
@@ -155,7 +155,7 @@ class Dumper:
 
     def configure_default(self, /, **fields: object) -> None:
         """Like `configure`, for the settings that have no variable set."""
-        taken = settings.texts(self._environ)
+        taken = settings.texts(self._environ, fields)
         self.configure(**{name: value for name, value in fields.items() if name not in taken})
 
     def check_configuration(self, /, **fields: object) -> None:

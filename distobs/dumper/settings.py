@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -96,9 +96,9 @@ def from_variables(environ: Mapping[str, str]) -> Setup:
     return Setup().changed(fields, older)
 
 
-def texts(environ: Mapping[str, str]) -> dict[str, str]:
-    """The settings that have a variable, each with the text that wins, unchecked."""
-    return {name: text for prefix in PREFIXES for name, text in config.texts_of(environ, prefix, DUMPER_FIELDS).items()}
+def texts(environ: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """Those of these settings that have a variable, each with the text that wins, unchecked."""
+    return {name: text for prefix in PREFIXES for name, text in config.texts_of(environ, prefix, names).items()}
 
 
 def _from_text(name: str, text: str, strict: bool) -> object:
@@ -127,5 +127,6 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-def _parse(name: str, value: object, parser: ValueParser) -> Any:
-    return parser.parse(f"the dumper's {name}", value, repr(value)[:80])
+def _parse(name: str, value: Any, parser: ValueParser) -> Any:
+    shown = repr(value[:80]) if parser is _DURATION else repr(value)[:80]
+    return parser.parse(f"the dumper's {name}", value, shown)

@@ -125,11 +125,18 @@ def test_variables():
     assert "did you mean DISTOBS_DUMPER_ENABLE?" in warning
 
 
+def test_a_default_yields_to_its_variable_even_if_the_setting_is_unknown():
+    dumper = Dumper(environ={"DUMPER_OF_A_LATER_SGLANG": "1"})
+    dumper.configure_default(of_a_later_sglang=False, sync=True)
+    assert dumper.get_state()["config"]["sync"]
+
+
 @pytest.mark.parametrize(("fields", "error", "text"), [
     ({"enabel": True}, TypeError, "'enable'"), ({"enable": 1}, TypeError, "bool"),
     ({"grafter_enable": True}, ValueError, "grafting"), ({"source_patcher_config": "a"}, ValueError, "patching"),
     ({"exp_name": "../up"}, ValueError, "inside"), ({"filter": "layer_id = 3"}, ValueError, "not valid"),
     ({"filter": "open('x')"}, ValueError, "not allowed"), ({"filter": "name.__class__"}, ValueError, "not allowed"),
+    ({"collective_timeout": "x" * 300}, ValueError, "not 'x{80}'$"),
 ])  # fmt: skip
 def test_bad_settings_change_nothing(make, fields, error, text):
     dumper = make()

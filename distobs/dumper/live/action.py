@@ -20,7 +20,7 @@ _captures: dict[str, Capture] = {}
 
 def directory() -> Path:
     """From the environment alone, which no request can change."""
-    if text := settings.texts(os.environ).get("dir"):
+    if text := settings.texts(os.environ, ["dir"]).get("dir"):
         return Path(os.path.abspath(os.path.expanduser(text)))
     anothers = os.path.exists(DumperConfig.dir) and not os.access(DumperConfig.dir, os.W_OK)
     return Path(f"{DumperConfig.dir}-{os.geteuid()}" if anothers else DumperConfig.dir)
