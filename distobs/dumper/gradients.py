@@ -52,9 +52,9 @@ class Gradients:
 
     def forget(self) -> None:
         self._generation += 1
-        entries = list(self._on_leaves.values())
+        on_leaves = self._on_leaves
         self._on_leaves = {}
-        for _, handles in entries:
+        for _, handles in list(on_leaves.values()):  # another thread may still be adding one
             for handle in handles.values():
                 handle.remove()
 

@@ -120,13 +120,14 @@ class RankNaming:
         if position.world_size == 1:
             return None
         # torchrun's own store is there before the process group and after it, and a forked child can connect.
-        environ = dict(os.environ)
+        environ = os.environ
         if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launchers.store_address(environ):
+            host = environ["MASTER_ADDR"]
+            port = environ["MASTER_PORT"]
             # The count of restarts differs between nodes.
             attempt = environ.get("TORCHELASTIC_RESTART_COUNT") if launchers.is_one_node(environ, position) else ""
-            key = f"{_KEY}/{attempt}"
             wait = timedelta(seconds=min(timeout, 1e6))
-            return lambda: (dist.TCPStore(environ["MASTER_ADDR"], int(environ["MASTER_PORT"]), timeout=wait), key)
+            return lambda: (dist.TCPStore(host, int(port), timeout=wait), f"{_KEY}/{attempt}")
         if _group() is None or id(_group()) == self._inherited_group_id:  # its socket is the parent's
             return None
         store = dist.distributed_c10d._get_default_store()
