@@ -3,7 +3,9 @@
 import contextlib
 import io
 import math
+import os
 import re
+import subprocess
 import sys
 import threading
 import types
@@ -311,6 +313,14 @@ def test_statistics_do_not_depend_on_how_they_are_computed(dtype):
     assert measured.stats() == found | {"norm": pytest.approx(found["norm"])}
     assert found["norm"] == pytest.approx(value.to(torch.complex128).norm().item())
     assert len({found["hash"], *(stats.stats_of(other.to(dtype))["hash"] for other in (-source[1:], source[:-1]))}) == 3
+
+
+@pytest.mark.slow
+def test_a_live_capture_does_not_depend_on_the_variables_of_the_scripts_dumper():
+    code = "from distobs.dumper.live.action import dumper_slot; print(dumper_slot.own())"
+    environ = os.environ | {"DUMPER_ENABLE": "1", "DUMPER_FILTER": "layer_id = 3"}
+    done = subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "None\n", done.stderr
 
 
 def test_tensors_in():
