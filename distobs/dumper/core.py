@@ -48,7 +48,7 @@ class Dumper:
         self._step = 0
         self._context = ThreadTags()
         self._recording = Recording()
-        self._gradients = Gradients(self._add_gradient)
+        self._gradients = Gradients(lambda call, gradient: self._recording.add(self._setup, call, gradient))
         self._hooks: list[ModuleHooks] = []
         self._setup = settings.from_variables(self._environ)
         given = dataclasses.asdict(config) if isinstance(config, DumperConfig) else config
@@ -308,9 +308,6 @@ class Dumper:
                 self._gradients.watch(value, gradient)
         except Exception as error:
             self._recording.counts.fail_with("capture", f"cannot dump {name!r}", error)
-
-    def _add_gradient(self, call: DumpCall, gradient: object) -> None:
-        self._recording.add(self._setup, call, gradient)
 
     def _dump_dict(self, prefix: str, data: object, save: bool, tags: Tags) -> None:
         dims, dims_grad, _ = (tags.pop(key, None) for key in ("dims", "dims_grad", "grafter_extras"))

@@ -143,6 +143,5 @@ def _as_implied(row: ResultRow, dim: int) -> ResultRow:
 
 
 def _unchecked(error: Exception) -> Outcome:
-    return Outcome(
-        "unchecked", f"a file cannot be read: {error}" if isinstance(error, UnreadableRecord) else str(error)
-    )
+    note = f"a file cannot be read: {error}" if isinstance(error, UnreadableRecord) else str(error)
+    return Outcome("unchecked", note)

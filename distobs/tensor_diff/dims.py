@@ -153,7 +153,8 @@ def align(tensors: Sequence[Tensor], both: Sequence[Dims | None]) -> list[Tensor
         place_of = {atom: place for place, name in enumerate(side) for atom in name}
         parts = [list(dict.fromkeys(place_of[atom] for atom in block)) for block in blocks]
         order = [place for part in parts for place in part]
-        if sorted(order) != list(range(tensor.ndim)) or [a for p in order for a in side[p]] != [*sum(blocks, ())]:
+        arranged = [atom for place in order for atom in side[place]]
+        if sorted(order) != list(range(tensor.ndim)) or arranged != list(itertools.chain(*blocks)):
             raise CannotJoin("the two runs fuse its dimensions in ways that do not fit together")
         aligned.append(tensor.permute(order).reshape([math.prod(tensor.shape[p] for p in part) for part in parts]))
     return aligned

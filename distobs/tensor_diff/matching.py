@@ -46,7 +46,8 @@ Track = Callable[[Sequence[TensorGroup]], Iterable[TensorGroup]]  # such as a pr
 def groups_of(runs: Sequence[DumpRun], selection: Selection) -> list[TensorGroup]:
     shared_tags = _gradient_tags(runs)
     groups: dict[object, TensorGroup] = {}
-    sequences: dict[tuple[int, int, int], list[TensorGroup]] = defaultdict(list)
+    # For each step, the order in which each rank of each run dumped.
+    orders: dict[int, dict[tuple[int, int], list[TensorGroup]]] = defaultdict(lambda: defaultdict(list))
     for side, run in enumerate(runs):
         seen: Counter[object] = Counter()
         step_in_a = _as_a_counts(runs, run, selection.step_offset)
@@ -60,14 +61,11 @@ def groups_of(runs: Sequence[DumpRun], selection: Selection) -> list[TensorGroup
             key = (tensor, seen[tensor, record.rank])
             group = groups.setdefault(key, TensorGroup(step, ([], [])))
             group.sides[side].append(record)
-            sequences[step, side, record.rank].append(group)
+            orders[step][side, record.rank].append(group)
     for group in groups.values():
         for records in group.sides:
             records.sort(key=lambda record: record.rank)
-    by_step: dict[int, list[list[TensorGroup]]] = defaultdict(list)
-    for (step, _, _), sequence in sequences.items():
-        by_step[step].append(sequence)
-    return [group for step in sorted(by_step) for group in _merge(by_step[step])]
+    return [group for step in sorted(orders) for group in _merge(list(orders[step].values()))]
 
 
 def _as_a_counts(runs: Sequence[DumpRun], run: DumpRun, offset: int | None) -> Callable[[int], int]:

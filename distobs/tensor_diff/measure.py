@@ -153,8 +153,8 @@ def _same_bits(x: Tensor, y: Tensor) -> bool:
 
 
 def _blocks(flat: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    for block in flat.split(_BLOCK) if flat.numel() > _BLOCK else [flat]:
-        yield block if block.dtype == dtype else block.to(dtype)
+    blocks = flat.split(_BLOCK) if flat.numel() > _BLOCK else [flat]
+    return (block if block.dtype == dtype else block.to(dtype) for block in blocks)
 
 
 def _measure_ordinary(x: Tensor, y: Tensor, result: Outcome, rtol: float, atol: float) -> int | None:

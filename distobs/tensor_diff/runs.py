@@ -133,9 +133,12 @@ def open_run(folder: str) -> DumpRun:
     indexes = fnmatch.filter(names, dump_format.INDEX_PATTERN)
     _read_indexes(run, indexes)
     known = {record.file for record in run.records} | set(indexes)
-    for name in names:
-        if name not in known:
-            _add_file(run, name)
+    for name in sorted(set(names) - known):
+        record = _from_file(run, name) if _is_record(name) else None
+        if record:
+            run.records.append(record)
+        else:
+            run.foreign.append(name)
     run.foreign += [f"{name}/" for name in inner]
     run.old_layout = any(
         (record.file or "").startswith(OLDER_STEP) or record.entry.get("layout") == "older" for record in run.records
@@ -216,10 +219,7 @@ def _from_entry(entry: IndexLine) -> SavedRecord | None:
     return _record(file, entry, tags, entry)
 
 
-def _add_file(run: DumpRun, name: str) -> None:
-    if not _is_record(name):
-        run.foreign.append(name)
-        return
+def _from_file(run: DumpRun, name: str) -> SavedRecord | None:
     fields = dump_format.parse_file_name(name)
     tags = None
     if "%" in name or "___tag_" in name or dump_format.file_name(fields) != name:  # the name may not tell all
@@ -230,10 +230,7 @@ def _add_file(run: DumpRun, name: str) -> None:
                 tags = files.ours(meta).get("tags")
     if not isinstance(tags, dict):
         tags = {key: value for key, value in fields.items() if key not in _NOT_TAGS}
-    if record := _record(name, fields, tags, {}):
-        run.records.append(record)
-    else:
-        run.foreign.append(name)
+    return _record(name, fields, tags, {})
 
 
 def _record(file: str | None, fields: Mapping[str, object], tags: Tags, entry: IndexLine) -> SavedRecord | None:

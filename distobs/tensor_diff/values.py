@@ -21,7 +21,7 @@ _GRAVITY = {"identical": 0, "close": 1, "unchecked": 2, "differs": 3}
 
 
 class TooLarge(ValueError):
-    pass
+    """A value has too many parts to be compared."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class GradientHook:
         place = tensor.output_nr
 
         @opaque
-        def on_leaf(gradient: torch.Tensor | None) -> None:
+        def fire(gradient: torch.Tensor | None) -> None:
             then = self._then
             if gradient is not None and then is not None:
                 self._then = None
@@ -38,10 +38,10 @@ class GradientHook:
 
         @opaque
         def on_node(gradients: tuple[torch.Tensor | None, ...]) -> None:
-            on_leaf(gradients[place])
+            fire(gradients[place])
 
         if tensor.grad_fn is None:
-            return tensor.register_hook(unserializable_hook(on_leaf))  # type: ignore[no-any-return]
+            return tensor.register_hook(unserializable_hook(fire))  # type: ignore[no-any-return]
         return tensor.grad_fn.register_prehook(on_node)
 
     def remove(self) -> None:

@@ -108,10 +108,8 @@ class PendingRecord:
         meta |= self.parallel
         meta |= {key: dims for key, dims in (("dims", call.dims), ("dims_grad", call.dims_grad)) if dims is not None}
         if call.recompute_status in ("original", "recompute"):
-            meta |= {
-                "recompute_pseudo_rank": 0 if call.recompute_status == "original" else 1,
-                "recompute_pseudo_size": 2,
-            }
+            meta["recompute_pseudo_rank"] = 0 if call.recompute_status == "original" else 1
+            meta["recompute_pseudo_size"] = 2
         own = OwnMeta(version=dump_format.VERSION, kind=call.kind, module=call.module, tags=call.all_tags, shard=shard)
         return meta | {"distobs": own}
 
