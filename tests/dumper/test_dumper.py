@@ -19,6 +19,7 @@ from distobs import config
 from distobs.dumper import dump_loader, get_tensor_info, stats
 from distobs.dumper.core import Dumper
 from distobs.dumper.filters import Filter
+from distobs.dumper.storage import buffers, value_copies
 from distobs.dumper.storage.writer import writer
 from distobs.dumper.values import tensors_in
 from distobs.model import dump_format
@@ -294,6 +295,25 @@ def test_cleanup_deletes_only_this_runs_dumps(make, tmp_path):
     (dumper := make(cleanup_previous=True)).dump("new", 1)
     assert [entry["name"] for entry in index(dumper)] == ["new"] and len(files(dumper)) == 1
     assert (tmp_path / "run" / "mine.pt.txt").exists() and len(list(tmp_path.glob("dump_other/*.pt"))) == 1
+
+
+@pytest.mark.parametrize("stats_only", [False, True])
+def test_the_path_of_a_cuda_tensor_with_host_memory_in_its_place(make, monkeypatch, stats_only):
+    value = torch.arange(12.0).view(3, 4).t()
+    expected = stats.stats_of(value)
+    pinned = []
+    monkeypatch.setattr(writer, "pool", buffers.Pool())
+    monkeypatch.setattr(buffers, "_pinned", lambda size: pinned.append(size) or torch.empty(size, dtype=torch.uint8))
+    monkeypatch.setattr(value_copies, "_ORDINARY", frozenset())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    dumper = make(stats_only=stats_only)
+    with held_writer(), monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cuda", True)
+        dumper.dump("x", value)
+        value.zero_()
+    (line,) = index(dumper)
+    assert pinned and (line["file"] is None) == stats_only
+    assert line["stats"] == expected | {"norm": pytest.approx(expected["norm"])}
 
 
 def test_statistics_only(make):
