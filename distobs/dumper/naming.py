@@ -121,11 +121,11 @@ class RankNaming:
             return None
         # torchrun's own store is there before the process group and after it, and a forked child can connect.
         environ = os.environ
-        if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launchers.store_address(environ):
+        if launchers.launcher_hosts_store(environ):
             host = environ["MASTER_ADDR"]
             port = environ["MASTER_PORT"]
             # The count of restarts differs between nodes.
-            attempt = environ.get("TORCHELASTIC_RESTART_COUNT") if launchers.is_one_node(environ, position) else ""
+            attempt = launchers.restart_count(environ) if launchers.is_one_node(environ, position) else ""
             wait = timedelta(seconds=min(timeout, 1e6))
             return lambda: (dist.TCPStore(host, int(port), timeout=wait), f"{_KEY}/{attempt}")
         if _group() is None or id(_group()) == self._inherited_group_id:  # its socket is the parent's
