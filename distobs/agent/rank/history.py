@@ -19,11 +19,6 @@ RECENT_CREATIONS = 64
 OLDEST_UNFINISHED = 32
 
 
-def most_ops(world_size: int) -> int:
-    """Per rank, so that the whole job's history stays of a size that the rules get through quickly."""
-    return max(32, min(4096, 32768 // max(1, world_size)))
-
-
 def detail(rank: Rank, most_ops: int) -> RankDetail:
     """The latest operations and events. Of older operations, those that the device may still be blocked in."""
     now = time.monotonic()

@@ -16,7 +16,8 @@ AROUND_UNFINISHED = 3
 
 def detail_among(rank: Rank, among: int) -> RankDetail:
     """A rank's details. `among` is the number of ranks that are asked."""
-    detail = history.detail(rank, history.most_ops(among))
+    # The whole job's history stays of a size that the rules get through quickly.
+    detail = history.detail(rank, most_ops=max(32, min(4096, 32768 // max(1, among))))
     if scale.policy_for(among).rations_details:
         latest = len(detail.ops) - max(LEAST_KEPT, OPS_IN_ALL // among)
         blocking = _oldest_unfinished(detail)

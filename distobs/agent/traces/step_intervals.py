@@ -29,11 +29,9 @@ def intervals(file: RankFile, events: list[RawEvent]) -> list[StepInterval]:
     """`events` are oldest first."""
     phases = [event for event in events if event.kind == layout.PHASE_EVENT]
     pauses = [
-        StepInterval(
-            "gc", event.time, event.time + event.value, {"distobs.gc.generation": event.ref}, holds_others=False
-        )
-        for event in events
-        if event.kind == layout.GC_EVENT
+        StepInterval("gc", each.time, each.time + each.value, {"distobs.gc.generation": each.ref}, holds_others=False)
+        for each in events
+        if each.kind == layout.GC_EVENT
     ]
     return [*_named(file, events), *_phases(phases), *_operations(file, events, phases), *pauses]
 

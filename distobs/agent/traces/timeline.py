@@ -90,9 +90,8 @@ def _tree(rank: Rank, ids: StepIds, step: _Step, offset: int, unended: str | Non
 
     own_id = span_id(trace, rank.number)
     start = nanoseconds(step.start)
-    top = Span(
-        f"rank {rank.number}", trace, own_id, ids.root(step.number), start, nanoseconds(step.end), attributes, error
-    )
+    end = nanoseconds(step.end)
+    top = Span(f"rank {rank.number}", trace, own_id, ids.root(step.number), start, end, attributes, error)
     for each in found:
         if each.start < step.start or each.end > step.end + _SLIVER_SECONDS:
             each.attributes["distobs.cut"] = True

@@ -311,10 +311,10 @@ class Coordinator:
                 awaited.discard(rank)
                 if each.outcome == "applied":
                     late.pop(rank, None)
+                elif each.trouble:
+                    late[rank] = f"failed with {each.trouble}"
                 else:
-                    late[rank] = (
-                        f"failed with {each.trouble}" if each.trouble else f"followed from step {each.step + 1}"
-                    )
+                    late[rank] = f"followed from step {each.step + 1}"
 
     def _tell(self, change: Change, text: str, ranks: list[int] | None = None) -> None:
         change.message = f"{change.title} {text}"

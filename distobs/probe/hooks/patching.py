@@ -37,7 +37,8 @@ def _skip_in_torch_2_6(frames: Any, code: CodeType, callees_too: bool) -> None:
     if not callees_too or not hasattr(frames, "skip_code_recursive_flag"):
         return
     prefix = "PyUnstable_Code_" if sys.version_info >= (3, 12) else "_PyCode_"
-    read, write = (getattr(ctypes.pythonapi, f"{prefix}{verb}Extra") for verb in ("Get", "Set"))
+    read = getattr(ctypes.pythonapi, f"{prefix}GetExtra")
+    write = getattr(ctypes.pythonapi, f"{prefix}SetExtra")
     mark = ctypes.c_void_p()
     for slot in map(ctypes.c_ssize_t, range(_CODE_SLOTS)):
         read(ctypes.py_object(code), slot, ctypes.byref(mark))

@@ -13,9 +13,10 @@ from distobs.protocol.shapes import RawError, RawFrame
 MAX_FRAMES = 12
 MAX_MESSAGE = 2000
 _MOST_ITEMS = 200
-_traceback_of, _cause_of, _context_of, _arguments_of = (
-    vars(BaseException)[name].__get__ for name in ("__traceback__", "__cause__", "__context__", "args")
-)
+_traceback_of = vars(BaseException)["__traceback__"].__get__
+_cause_of = vars(BaseException)["__cause__"].__get__
+_context_of = vars(BaseException)["__context__"].__get__
+_arguments_of = vars(BaseException)["args"].__get__
 
 
 def stack(frame: FrameType | None) -> list[RawFrame]:
