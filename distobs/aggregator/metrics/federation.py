@@ -80,8 +80,8 @@ async def node_metrics(job: Job, node: str, timeout: float, openmetrics: bool) -
 
 
 def _orphans(job: Job) -> list[int]:
-    holders = {rank: job.roster.holder(rank) for rank in job.all_ranks}
-    return [rank for rank, member in holders.items() if not member or member.is_out_of_sight]
+    in_sight = {member for member in job.roster.members if not member.is_out_of_sight}
+    return [rank for rank in job.all_ranks if job.roster.holder(rank) not in in_sight]
 
 
 def export_job_series(job: Job) -> None:
