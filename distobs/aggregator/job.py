@@ -40,12 +40,7 @@ class Job:
     """All that this process keeps about one job, used on the event loop. `distobs serve` makes one for each job."""
 
     def __init__(
-        self,
-        settings: Settings,
-        run_id: str,
-        attempt: int,
-        role: Role = AGGREGATOR,
-        say: Say = lambda lines, ranks: None,
+        self, settings: Settings, run_id: str, attempt: int, role: Role = AGGREGATOR, say: Say = lambda *_: None
     ) -> None:
         self.settings = settings
         self.run_id = run_id

@@ -38,8 +38,7 @@ class NodeRequest(msgspec.Struct, Generic[R], frozen=True, forbid_unknown_fields
     @classmethod
     def reply_type(cls) -> Any:
         """R, as the class statement gives it."""
-        base = vars(cls)["__orig_bases__"][0]
-        return get_args(base)[0]
+        return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
     @property
     def endpoint(self) -> str:
@@ -113,9 +112,10 @@ class PerRankRequest(NodeRequest[dict[int, T]], frozen=True):
         return set(asked).difference(result)
 
 
-def _take_failed_answers(answers: dict[int, Answer]) -> dict[int, Answer]:
-    failed = [rank for rank, answer in answers.items() if answer.reason]
-    return {rank: answers.pop(rank) for rank in failed}
+class _AnswerRequest(PerRankRequest[Answer], frozen=True):
+    def take_failures(self, result: dict[int, Answer]) -> dict[int, Answer]:
+        failed = [rank for rank, answer in result.items() if answer.reason]
+        return {rank: result.pop(rank) for rank in failed}
 
 
 class Metrics(ListRequest[Piece], frozen=True):
@@ -132,8 +132,7 @@ class States(ListRequest[RankState], frozen=True):
     method = "states"
 
     def check(self, reply: list[RankState], asked: list[int]) -> None:
-        for state in reply:
-            validation.check_state(state)
+        validation.check_ranks(reply)
 
 
 class Details(ListRequest[tuple[RankState, RankDetail]], frozen=True, omit_defaults=True):
@@ -189,7 +188,7 @@ class Flame(PerRankRequest[Profile], frozen=True):
         return failures
 
 
-class CallHandler(PerRankRequest[Answer], frozen=True):
+class CallHandler(_AnswerRequest, frozen=True):
     """What a handler of torch's worker server says."""
 
     method = "handler"
@@ -201,18 +200,12 @@ class CallHandler(PerRankRequest[Answer], frozen=True):
     def endpoint(self) -> str:
         return self.name
 
-    def take_failures(self, result: dict[int, Answer]) -> dict[int, Answer]:
-        return _take_failed_answers(result)
 
-
-class SendControl(PerRankRequest[Answer], frozen=True):
+class SendControl(_AnswerRequest, frozen=True):
     """Hands a `control.ControlMessage` to the ranks. The agent passes it on unread, so that it drops no key."""
 
     method = "control"
     message: Mapping[str, object]
-
-    def take_failures(self, result: dict[int, Answer]) -> dict[int, Answer]:
-        return _take_failed_answers(result)
 
 
 class ReadSlot(PerRankRequest[object], frozen=True):

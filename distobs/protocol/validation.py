@@ -8,7 +8,7 @@ from distobs.model.findings import CRITICAL, WARNING
 from distobs.model.ranks import MAX_WORLD_SIZE, Runs
 from distobs.model.snapshot import RankDetail, RankState, Snapshot
 from distobs.protocol.layout import STEP_MODES
-from distobs.protocol.wire import Digest, Profile
+from distobs.protocol.wire import Profile
 
 # Far above any real time, size or count, and far enough below the largest float for sums and products.
 LARGEST = 1e24
@@ -53,10 +53,10 @@ def check_detail(detail: RankDetail) -> None:
         _check_runs(group.members)
 
 
-def check_digest(digest: Digest) -> None:
-    for state in digest.ranks:
+def check_ranks(states: Iterable[RankState], details: Iterable[RankDetail] = ()) -> None:
+    for state in states:
         check_state(state)
-    for detail in digest.details.values():
+    for detail in details:
         check_detail(detail)
 
 
@@ -75,10 +75,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
         raise UnsoundError("evidence is filed under the wrong rank")
     if any(f.severity not in (WARNING, CRITICAL) for f in snapshot.proven):
         raise UnsoundError("a finding is of no known kind")
-    for state in snapshot.ranks.values():
-        check_state(state)
-    for detail in snapshot.details.values():
-        check_detail(detail)
+    check_ranks(snapshot.ranks.values(), snapshot.details.values())
     for each in snapshot.singled_out:
         _check_runs(each.ranks)
         _check_runs(each.waiting)

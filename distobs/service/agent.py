@@ -104,9 +104,8 @@ class Agent(Service):
         return any(endings.failed(rank.ending()) for rank in self.node.ranks.values())
 
     def _digest(self) -> Digest:
-        digest = self.node.digest(
-            self.settings.run_id, with_evidence=self.follower is not None and self.has_failed_rank
-        )
+        with_evidence = self.follower is not None and self.has_failed_rank
+        digest = self.node.digest(self.settings.run_id, with_evidence)
         digest.supervised = bool(self.console.runs)
         if given := self._given:
             digest.resumes = given.run_id, self._attempt_since(given.attempt, given.generation)
@@ -175,9 +174,8 @@ class Agent(Service):
             if not is_leading:
                 self._lead()
         elif self.follower is None and (not is_leading or self._rank_0_has_moved()):
-            self.begin_job(
-                self.settings.run_id or self.node.fact("job") or self._known_run_id or "unknown", 0, roles.NODE
-            )
+            run_id = self.settings.run_id or self.node.fact("job") or self._known_run_id or "unknown"
+            self.begin_job(run_id, 0, roles.NODE)
             self.follower = Follower(self, self.node, self._digest)
         self.node.run_id = self.job.run_id
 
@@ -224,8 +222,7 @@ class Agent(Service):
         lines = [f"watching {plural(size, 'rank')} at {own_url(self.settings, self.node.port)}"]
         local_only = (self.settings.bind or "").startswith(("127.", "::1")) and self.settings.auth == "auto"
         if not self._announced and not self.settings.token and self.settings.auth != "none" and not local_only:
-            lines.append(
-                f"  From another machine, add /?token= and the content of {self.node.folder / runtime.TOKEN_FILE}"
-            )
+            token_file = self.node.folder / runtime.TOKEN_FILE
+            lines.append(f"  From another machine, add /?token= and the content of {token_file}")
         self._announced = size
         self.console.say(lines)

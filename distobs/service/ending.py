@@ -130,7 +130,8 @@ async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
         return follower.over.lines
     if failed and uplink.url is None:
         follower.note_lost_aggregator()
-        agent.job.run_id = new_run_id() if agent.job.run_id == "unknown" else agent.job.run_id
+        if agent.job.run_id == "unknown":
+            agent.job.run_id = new_run_id()
         await agent.guard.run(lambda: agent.watch.look(final=True))
     return summary(agent.job, agent.watch)
 

@@ -32,10 +32,8 @@ def main() -> None:
         log.error("the agent has failed", exc_info=error)
         with contextlib.suppress(OSError):  # the ranks will start it again, and once is enough to say so
             (folder / "agent.failed").touch(exist_ok=False)
-            warning = (
-                f"the agent failed: {mask_text(repr(error))}. Training goes on. {hint(file.path if file else None)}"
-            )
-            os.write(2, f"distobs: warning: {warning}\n".encode())
+            warning = f"the agent failed: {mask_text(repr(error))}. Training goes on."
+            os.write(2, f"distobs: warning: {warning} {hint(file.path if file else None)}\n".encode())
     _exit(1, file)
 
 

@@ -35,11 +35,7 @@ _DOWNWARD: msgspec.msgpack.Decoder[Downward] = msgspec.msgpack.Decoder(Downward)
 
 
 class _OwnError(Exception):
-    """Carries a fault of this agent past the handlers that would take it for one of the connection."""
-
-    def __init__(self, fault: Exception) -> None:
-        super().__init__()
-        self.fault = fault
+    """Carries its argument, a fault of this agent, past the handlers that would take it for one of the connection."""
 
 
 @contextlib.contextmanager
@@ -105,7 +101,7 @@ class Uplink:
                 await self._find_and_talk()
                 self._is_at_fault = False
             except Exception as error:
-                tasks.report_internal_error(error.fault if isinstance(error, _OwnError) else error)
+                tasks.report_internal_error(error.args[0] if isinstance(error, _OwnError) else error)
                 self._is_at_fault = True
                 self.trouble = "this node's agent has an internal error"
             await asyncio.sleep(self._pause)

@@ -216,6 +216,6 @@ def _check(digest: Digest, link: Link) -> None:
         raise NodeRefusedError("it reports ranks outside its world size")
     try:
         if link.is_remote:  # this process made the others
-            validation.check_digest(digest)
+            validation.check_ranks(digest.ranks, digest.details.values())
     except validation.UnsoundError as error:
         raise NodeRefusedError(f"its report is not valid: {error}") from None

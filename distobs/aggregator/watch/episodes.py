@@ -166,8 +166,6 @@ def _has_moved(episode: Episode) -> bool:
     symptom = _symptom(episode.finding)
     if not episode.finding.costs_everything or symptom in episode.told or len(episode.told) >= MAX_SYMPTOMS_TOLD:
         return False
-    if (
-        symptom.cause == episode.told[-1].cause == rank_stuck.BUSY.name
-    ):  # a rank that works is at another line at every look
-        return False
+    if symptom.cause == episode.told[-1].cause == rank_stuck.BUSY.name:
+        return False  # a rank that works is at another line at every look
     return episode.seen_at - episode.changed_at >= STEADY_SECONDS
