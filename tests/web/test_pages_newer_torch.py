@@ -89,11 +89,15 @@ def test_gloos_recorder_comes_from_the_handler_that_can_say_most(torchs, ours, c
     [
         ("gloo:all_reduce", ([2, 3], [6]), "completed"),
         ("nccl:_broadcast_oop", ([4], [6]), "completed"),
+        ("nccl:scatter", ([4], [0]), "completed"),  # TorchComms records the root's list as the input
+        ("c10d:allgather", ([4], [6]), "completed"),  # the hook records an uneven one whole
+        ("nccl:all_to_all", ([4], [6]), "completed"),
+        ("nccl:coalesced", ([4], [6]), "completed"),
         ("gloo:all_reduce", ([4], [6]), "mismatch"),
         ("gloo:all_gather", ([4], [6]), "mismatch"),
     ],
 )
-def test_the_recorders_page_calls_a_mismatch_what_doctor_does(op, sizes, state):
+def test_the_recorders_page_marks_only_sizes_that_must_agree(op, sizes, state):
     entry = {"process_group": ["0", ""], "collective_seq_id": 1, "profiling_name": op, "retired": True}
     dumps = [{"entries": [entry | {"input_sizes": [size], "input_dtypes": ["Float"]}]} for size in sizes]
     result, _ = build("fr_trace", {("fr_trace_json", rank): dump for rank, dump in enumerate(dumps)})

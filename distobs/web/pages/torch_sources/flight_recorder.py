@@ -93,14 +93,23 @@ async def _tables(handler: str, request: PageRequest) -> PageResult:
     return PageResult("flight_recorder.html", data, request.ranks, failures, text=lambda: _text(listed, transfers))
 
 
+def _must_agree(entry: ListedEntry) -> object:
+    """Only gloo's gathers and scatters are sure to record a size that is the same on all ranks.
+
+    TorchComms, which calls every back end nccl, and c10d's hook record the arguments: uneven ones, and the root's list.
+    """
+    op = entry.signature.op
+    return op if op.endswith(("gather", "scatter")) and not entry.name.startswith("gloo:") else entry.signature
+
+
 def _rows(entries: Entries, members: list[int]) -> list[RecorderRow]:
     """The newest first: the recent ones, and any older one that did not go well."""
     latest = {rank: seq for seq in sorted(entries) for rank in entries[seq]}
     rows = []
     for age, seq in enumerate(sorted(entries, reverse=True)):
         issued = entries[seq]
-        signatures = {rank: entry.signature for rank, entry in issued.items()}
-        parts = group_by(issued, signatures.get)
+        compared = {rank: _must_agree(entry) for rank, entry in issued.items()}
+        parts = group_by(issued, compared.get)
         calls = [RecorderCall(part, issued[part[0]].name, issued[part[0]].input) for part in parts]
         pending = sorted(rank for rank, entry in issued.items() if not entry.retired)
         missing = [rank for rank in members if latest.get(rank, 0) < seq]
