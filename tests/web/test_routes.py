@@ -9,6 +9,7 @@ import pytest
 from distobs import config
 from distobs.service.standalone import Standalone
 from distobs.web import registry
+from distobs.web.access import Level
 from distobs.web.middlewares import ENDPOINTS
 from support.fleet import Fleet
 from support.jobs import http
@@ -84,3 +85,18 @@ def test_a_method_that_a_path_does_not_take_is_refused_with_those_that_it_does()
     with Fleet(2) as fleet:
         reply = http(f"{fleet.url}/stacks", "POST")
     assert (reply.status_code, reply.headers["Allow"]) == (405, "GET,HEAD")
+
+
+def test_an_agent_refuses_every_change_and_names_a_malformed_one_as_the_aggregator_would(monkeypatch):
+    knob = {"name": "lr", "value": "1"}
+    sound = {"/knobs": {"data": knob}, "/api/v1/knobs": {"json": knob}, "/dumper": {"data": {"do": "reset"}}}
+    commands = [each.path for each in registry.endpoints() if each.level is Level.CONTROL]
+    with Fleet(2) as fleet:
+        monkeypatch.setattr(fleet.job.role, "takes_changes", False)
+        control = {"Authorization": f"Bearer {fleet.service.control_token}"}
+        for path in commands:
+            reply = http(fleet.url + path.format(method="reset"), "POST", headers=control, **sound.get(path, {}))
+            assert (reply.status_code, "only the aggregator" in reply.text.lower()) == (400, True), path
+        for path in sound:
+            reply = http(fleet.url + path, "POST", headers=control)
+            assert reply.text.startswith(("distobs: the form needs", "distobs: send JSON")), path

@@ -20,7 +20,7 @@ from distobs.web.endpoint import Endpoint, Heading, MenuEntry
 from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
-from distobs.web.routes.control import command, decode
+from distobs.web.routes.control import command, decode, job_to_change
 
 MAX_LISTED_RANKS = 8
 MAX_FIELDS_BYTES = 16 << 10
@@ -122,21 +122,22 @@ async def _change(job: Job, method: str, fields: dict[str, Any], seconds: float)
 
 
 async def _post_capture(request: web.Request) -> web.Response:
+    job = job_to_change(request)
     Query(request.query, ())
     capture = decode(await _read(request), _CaptureBody, '{"modules": ["layers.*.attn"], "steps": 2}')
-    return as_json(await _start(request.app[CONTEXT].job, capture))
+    return as_json(await _start(job, capture))
 
 
 async def _post_cancel(request: web.Request) -> web.Response:
+    job = job_to_change(request)
     Query(request.query, ())
-    job = request.app[CONTEXT].job
     body = decode(await _read(request) or b"{}", _CancelBody, '{"name": "a-capture"}')
     return as_json({"name": await captures.cancel(job, job.coordinator, body.name)})
 
 
 async def _post_sglang(request: web.Request) -> web.Response:
     """SGLang's three routes."""
-    job = request.app[CONTEXT].job
+    job = job_to_change(request)
     seconds = Query(request.query, ("timeout",)).seconds("timeout", WAIT_SECONDS, MAX_TIMEOUT_SECONDS)
     method = request.match_info["method"]
     fields = decode(await _read(request) or b"{}", dict[str, Any], '{"enable": true}')
@@ -152,7 +153,6 @@ async def _post_sglang(request: web.Request) -> web.Response:
 
 
 async def _post_form(request: web.Request) -> web.Response:
-    job = request.app[CONTEXT].job
     try:
         form = {key: str(value).strip() for key, value in (await request.post()).items()}
         wanted = form["do"]
@@ -162,6 +162,7 @@ async def _post_form(request: web.Request) -> web.Response:
     except (LookupError, ValueError):
         text = "distobs: the form needs `do`, and whole numbers for `steps` and `at`\n"
         raise web.HTTPBadRequest(text=text) from None
+    job = job_to_change(request)
     if wanted == "capture":
         await _start(job, capture)
     elif wanted == "cancel":

@@ -11,12 +11,11 @@ from distobs.aggregator.job import Job
 from distobs.model.knobs import MAX_TEXT, check_name
 from distobs.protocol import control
 from distobs.web.access import Level
-from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Heading, MenuEntry
 from distobs.web.pages.page import Page, PageRequest, PageResult
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
-from distobs.web.routes.control import command, decode
+from distobs.web.routes.control import command, decode, job_to_change
 
 WAIT_SECONDS = 10.0
 _FORM_WAIT_SECONDS = 3.0
@@ -57,7 +56,7 @@ async def _change(job: Job, body: _KnobBody, seconds: float) -> Change:
 async def _post_json(request: web.Request) -> web.Response:
     seconds = Query(request.query, ("timeout",)).seconds("timeout", WAIT_SECONDS, MAX_TIMEOUT_SECONDS)
     body = decode(await request.read(), _KnobBody, '{"name": "lr", "value": 0.1}')
-    change = await _change(request.app[CONTEXT].job, body, seconds)
+    change = await _change(job_to_change(request), body, seconds)
     return as_json({"name": body.name, **change.document()}, 409 if change.state == "called_off" else 200)
 
 
@@ -67,7 +66,7 @@ async def _post_form(request: web.Request) -> web.Response:
         body = _KnobBody(str(form["name"]), None if "unset" in form else str(form["value"]))
     except (LookupError, ValueError):
         raise web.HTTPBadRequest(text="distobs: the form needs a name and a value\n") from None
-    await _change(request.app[CONTEXT].job, body, _FORM_WAIT_SECONDS)
+    await _change(job_to_change(request), body, _FORM_WAIT_SECONDS)
     raise web.HTTPSeeOther("./knobs")
 
 

@@ -8,8 +8,9 @@ import msgspec
 from aiohttp import web
 
 from distobs.aggregator.control.coordinator import RefusedError
+from distobs.aggregator.job import Job
 from distobs.web.access import Level
-from distobs.web.context import CONTEXT, Handler, ServerContext
+from distobs.web.context import CONTEXT, Handler
 from distobs.web.endpoint import Endpoint
 from distobs.web.pages.page import Page
 
@@ -17,11 +18,10 @@ Body = TypeVar("Body")
 
 
 def command(path: str, handler: Handler, form_of: Page | None = None) -> Endpoint:
-    """Declares a POST. If its handler raises RefusedError, the reason is a 400: as text, or on the form's page."""
+    """Declares a POST, whose handler uses `job_to_change`. A RefusedError is a 400: as text, or on the form's page."""
 
     async def serve(request: web.Request) -> web.StreamResponse:
         try:
-            _check_is_aggregator(request.app[CONTEXT])
             return await handler(request)
         except RefusedError as error:
             if form_of is None:
@@ -42,8 +42,10 @@ def decode(body: bytes, kind: type[Body], example: str) -> Body:
         raise RefusedError(f"send JSON like {example}: {error}") from None
 
 
-def _check_is_aggregator(context: ServerContext) -> None:
-    """An agent could reach its own ranks alone, and they would then differ from the others."""
+def job_to_change(request: web.Request) -> Job:
+    """Refuses at any other agent than the aggregator: it reaches only its own ranks, which would then differ."""
+    context = request.app[CONTEXT]
     if not context.job.role.takes_changes:
         where = f"at {context.aggregator_url}" if context.aggregator_url else "which this agent is not connected to"
         raise RefusedError(f"only the aggregator, {where}, can change the job")
+    return context.job
