@@ -184,9 +184,10 @@ def link(fleet, connect):
         ("REQUEST_SECONDS", asking("/healthz")[:-2]),
         ("REQUEST_SECONDS", asking("/echo", "POST", "Content-Length: 2") + b"x"),
         ("IDLE_SECONDS", asking("/healthz") + b"GET /hea"),
+        ("IDLE_SECONDS", asking("/healthz", "POST")),
         ("UNREAD_SECONDS", asking("/large")),
     ],
-    ids=["silent", "half a head", "half a body", "half a second request", "never reads"],
+    ids=["silent", "half a head", "half a body", "half a second request", "after a 405", "never reads"],
 )
 def test_a_slow_client_is_hung_up_on_but_no_link_or_slow_page(serve, connect, limit, said):
     fleet = serve(**dict.fromkeys(["REQUEST_SECONDS", "IDLE_SECONDS", "UNREAD_SECONDS"], 1e6) | {limit: 0.5})

@@ -100,3 +100,19 @@ def test_an_agent_refuses_every_change_and_names_a_malformed_one_as_the_aggregat
         for path in sound:
             reply = http(fleet.url + path, "POST", headers=control)
             assert reply.text.startswith(("distobs: the form needs", "distobs: send JSON")), path
+
+
+def test_a_path_that_only_ends_in_the_name_of_an_acting_handler_keeps_its_own_level():
+    with Fleet(2) as fleet:
+        reader = {"Host": "elsewhere.example", "Authorization": f"Bearer {fleet.service.read_token}"}
+        assert http(f"{fleet.url}/nothing/torch_profile", headers=reader).status_code == 404
+        assert http(f"{fleet.url}/dumper/torch_profile", "POST").status_code == 401
+
+
+def test_a_scripts_page_is_for_readers_unless_it_stands_for_an_acting_one():
+    statuses = {"/profile": 502, "/own": 502, "/fr_dump_file": 403, "/pyspy_dump?native=1": 403, "/api/v1/status": 200}
+    with Fleet(2) as fleet:
+        fleet.service.frontend.routes = [path.partition("?")[0] for path in statuses]  # no process serves them
+        reader = {"Host": "elsewhere.example", "Authorization": f"Bearer {fleet.service.read_token}"}
+        assert {path: http(fleet.url + path, headers=reader).status_code for path in statuses} == statuses
+        assert http(f"{fleet.url}/own", headers={"Host": "elsewhere.example"}).status_code == 401
