@@ -13,6 +13,7 @@ from yarl import URL
 
 from distobs.aggregator.incidents import bundle
 from distobs.diagnosis import diagnose
+from distobs.diagnosis.rules.stopped import collective_mismatch
 from distobs.model.snapshot import Frame, Stacks, Thread
 from distobs.protocol.wire import Profile
 from distobs.web import rendering
@@ -263,6 +264,7 @@ def compared(result):
 def html(template, data, ranks, **shown):
     result = PageResult(template, data, list(range(ranks)))
     values = {"result": result, "data": data, "url": URL("/"), "page": template.removesuffix(".html")}
+    values["mismatch"] = collective_mismatch.KIND
     return rendering.own_templates().get_template(template).render(values | shown)
 
 

@@ -39,7 +39,7 @@ async def collectives(request: PageRequest) -> PageResult:
     data = await asyncio.to_thread(compare, snapshot, request.ranks)
     checked = {rank: _failure(snapshot, rank) for rank in request.ranks}
     failures = {rank: failure for rank, failure in checked.items() if failure}
-    return PageResult("collectives.html", data, request.ranks, failures)
+    return PageResult("collectives.html", data, request.ranks, failures, {"mismatch": collective_mismatch.KIND})
 
 
 def _failure(snapshot: Snapshot, rank: int) -> Answer | None:
