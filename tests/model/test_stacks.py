@@ -20,6 +20,19 @@ def test_different_files_of_one_name_stay_apart():
     assert grouped(at("/data/utils.py", text="load()"), at("/model/utils.py", text="build()")) == [[0], [1]]
 
 
+def test_files_of_one_name_stay_apart_if_no_text_shows_that_they_are_alike():
+    assert grouped(at("/data/utils.py", text=""), at("/model/utils.py", text="")) == [[0], [1]]
+
+
+def test_a_librarys_file_is_known_by_its_path_in_the_library():
+    files = ["/a/site-packages/lib/x/api.py", "/b/site-packages/lib/x/api.py", "/a/site-packages/lib/y/api.py"]
+    assert grouped(*map(at, files)) == grouped(*(at(file, text="") for file in files)) == [[2], [0, 1]]
+
+
+def test_ranks_at_one_path_and_line_are_never_parted():
+    assert grouped(at("/a/train.py"), at("/b/train.py"), at("/b/train.py", text="")) == [[0, 1, 2]]
+
+
 def test_a_file_whose_text_one_node_could_not_read_is_still_one_file():
     assert grouped(at("/code/train.py"), at("/code/train.py", text="")) == [[0, 1]]
 

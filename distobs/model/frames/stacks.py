@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
+from distobs.model.frames.origin import library_path
 from distobs.model.snapshot import Frame, Frames, Stacks
 
 StackKey = tuple[int, ...]  # a number for each frame's line, innermost first
+_Code = tuple[str, int, str, str]
 
 
 class StackGroup(NamedTuple):
     ranks: list[int]
     stacks: Stacks  # those of one of the ranks
+
+
+@lru_cache(maxsize=4096)
+def _name(file: str, has_text: bool) -> str:
+    """What copies of a file share. Many files are called `utils.py`, so that counts only along with a line's text."""
+    return library_path(file) or (file.rpartition("/")[2] if has_text else file)
+
+
+def _code(frame: Frame) -> _Code:
+    return _name(frame.file, bool(frame.text)), frame.line, frame.function, frame.text
 
 
 class SameFrames(dict[Frame, int]):
@@ -24,21 +36,23 @@ class SameFrames(dict[Frame, int]):
     """
 
     def __init__(self) -> None:
-        self._first_of_code: dict[tuple[str, int, str, str], Frame] = {}
+        self._of_line: dict[tuple[str, int], int] = {}
+        self._of_code: dict[_Code, int] = {}
+        self._first_of_code: dict[_Code, Frame] = {}
         self._replacements: dict[Frame, Frame] = {}
-        self._numbers: dict[tuple[str, int], int] = {}
 
     def __missing__(self, frame: Frame) -> int:
-        # By path, so that a file is one file also where a node could not read its text.
-        line = (self._first_like(frame).file, frame.line)
-        return self.setdefault(frame, self._numbers.setdefault(line, len(self._numbers)))
+        # By path first, so that a file is one file also where a node could not read its text.
+        line = (frame.file, frame.line)
+        if line not in self._of_line:
+            self._of_line[line] = self._of_code.setdefault(_code(frame), len(self._of_code))
+        return self.setdefault(frame, self._of_line[line])
 
     def _first_like(self, frame: Frame) -> Frame:
-        code = (os.path.basename(frame.file), frame.line, frame.function, frame.text)
-        return self._replacements.setdefault(frame, self._first_of_code.setdefault(code, frame))
+        return self._replacements.setdefault(frame, self._first_of_code.setdefault(_code(frame), frame))
 
     def __call__(self, frames: Frames) -> Frames:
-        """Replaces each frame by the first one seen that has its file's name, line, function and source text."""
+        """Replaces each frame by the first one seen that is the same code."""
         return tuple([self._replacements.get(frame) or self._first_like(frame) for frame in frames])
 
     def key(self, frames: Frames) -> StackKey:
