@@ -14,7 +14,8 @@ from typing import NamedTuple
 import psutil
 
 from distobs.host import procfs, runtime, syscalls
-from distobs.host.log import log, tolerating
+from distobs.host.log import tolerating
+from distobs.host.procfs import read_file
 
 MAX_CHILDREN = 256
 MAX_PYTHON_CHILDREN = 32  # whose stacks are read
@@ -147,7 +148,7 @@ class MemoryLimits:
     def __init__(self, proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> None:
         self._proc = proc
         self._folders: list[Path] = []
-        for line in _read(f"{proc}/self/cgroup").splitlines():
+        for line in read_file(f"{proc}/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):
                 own = Path(cgroups, controllers, path.lstrip("/"))
@@ -158,7 +159,7 @@ class MemoryLimits:
         available = _counters(f"{self._proc}/meminfo").get("MemAvailable:")
         free = [] if available is None else [FreeMemory(1024.0 * available, "machine")]
         for folder in self._folders:
-            limit = (_read(f"{folder}/memory.max") or _read(f"{folder}/memory.limit_in_bytes")).strip()
+            limit = (read_file(f"{folder}/memory.max") or read_file(f"{folder}/memory.limit_in_bytes")).strip()
             if limit.isdigit():
                 stats = _counters(f"{folder}/memory.stat")
                 used = stats["anon"] + stats.get("shmem", 0) if "anon" in stats else stats.get("total_rss", 0)
@@ -172,17 +173,6 @@ class MemoryLimits:
         return next((count for count in counts if count is not None), 0)
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return file.read().decode(errors="replace")
-    except FileNotFoundError:  # this kernel has no such file
-        return ""
-    except OSError as error:
-        log.info("a file of the kernel cannot be read", exc_info=error)
-        return ""
-
-
 def _counters(path: str) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
+    rows = (line.split() for line in read_file(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import NamedTuple
 
 
@@ -36,26 +37,38 @@ def seconds(ticks: int) -> float:
 
 
 def read(pid: int, name: str) -> str:
+    return read_file(f"/proc/{pid}/{name}")
+
+
+def read_file(path: str) -> str:
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
+        with open(path, "rb") as file:
             return file.read().decode(errors="replace")
     except OSError as error:
-        _pass_on_interruption(error)
+        _tolerate(error, path)
         return ""
 
 
 def link(pid: int | str, name: str) -> str:
+    path = f"/proc/{pid}/{name}"
     try:
-        return os.readlink(f"/proc/{pid}/{name}")
+        return os.readlink(path)
     except OSError as error:
-        _pass_on_interruption(error)
+        _tolerate(error, path)
         return ""
 
 
-def _pass_on_interruption(error: OSError) -> None:
-    """In a rank, the script's signal handler may raise a TimeoutError here. The kernel's errors come from no frame."""
-    if error.errno is None or (error.__traceback__ and error.__traceback__.tb_next):
+def _tolerate(error: OSError, path: str) -> None:
+    """Logs the kernel's error, and raises any other: in a rank, the script's signal handler may raise a TimeoutError.
+
+    The kernel's error names the path, or else comes from no frame. It has one if the script has wrapped `open`.
+    """
+    if error.filename != path and (error.errno is None or (error.__traceback__ and error.__traceback__.tb_next)):
         raise error
+    is_absent = isinstance(error, FileNotFoundError | ProcessLookupError)  # it has ended, or this kernel has none
+    logs = sys.modules.get("distobs.host.log")  # a rank has no log, and must not load `logging`
+    if logs and not is_absent:
+        logs.log.info("a file of the kernel cannot be read", exc_info=error)
 
 
 def stat(pid: int, thread: int | None = None) -> ProcessStat | None:
@@ -92,10 +105,11 @@ def is_pending(pid: int, *signals: int) -> bool:
 
 
 def threads(pid: int) -> list[int]:
+    path = f"/proc/{pid}/task"
     try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+        return [int(name) for name in os.listdir(path)]
     except OSError as error:
-        _pass_on_interruption(error)
+        _tolerate(error, path)
         return []
 
 

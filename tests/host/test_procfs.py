@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from distobs.host import procfs, runtime
+from distobs.host.log import log
 from support.jobs import until
 
 
@@ -60,3 +61,18 @@ def test_what_a_signal_handler_raises_during_a_read_is_not_swallowed(tmp_path, a
             procfs.read(os.getpid(), f"root{tmp_path}/blocks")
     finally:
         signal.signal(signal.SIGVTALRM, before)
+
+
+def test_a_process_that_has_gone_reads_as_empty_though_the_script_has_wrapped_open(child, monkeypatch):
+    child.kill()
+    child.wait()
+    real = open
+    monkeypatch.setattr("builtins.open", lambda *args, **kwargs: real(*args, **kwargs))
+    assert runtime.process_key(child.pid) == ""
+
+
+def test_a_file_that_cannot_be_read_is_logged_and_one_that_is_absent_is_not(monkeypatch):
+    logged = []
+    monkeypatch.setattr(log, "info", lambda _, exc_info: logged.append(type(exc_info)))
+    assert procfs.read(os.getpid(), "absent") == procfs.read(os.getpid(), "task") == ""
+    assert logged == [IsADirectoryError]
