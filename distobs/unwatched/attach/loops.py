@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import warnings
 from collections.abc import Iterable
@@ -35,11 +36,8 @@ def _kinds(loop: ast.AST) -> set[str]:
 
 
 def _parse(file: str) -> ast.AST:
-    try:
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         if os.path.isfile(file) and os.path.getsize(file) <= MAX_SOURCE_BYTES:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse(Path(file).read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        pass
+            return ast.parse(Path(file).read_bytes())
     return ast.parse("")
