@@ -9,21 +9,22 @@ class ListedSource(NamedTuple):
     name: str
     module: str  # below distobs.probe.sources
     imports_torch: bool = True
+    while_dormant: bool = False  # on before the process is known to be a rank; only for a source that merely watches
     optional: bool = True  # DISTOBS_DISABLE can name it, and it has a `source_up` series
 
 
 # They are turned on in this order, those without torch first.
 SOURCES = (
-    ListedSource("groups", "groups", optional=False),
-    ListedSource("steps", "steps.source"),
+    ListedSource("groups", "groups", while_dormant=True, optional=False),
+    ListedSource("steps", "steps.source", while_dormant=True),
     ListedSource("collectives", "collectives.source"),
     ListedSource("gc", "gc_pauses", imports_torch=False),
-    ListedSource("numerics", "numerics"),
-    ListedSource("compile", "compile.source"),
-    ListedSource("cuda", "cuda"),
+    ListedSource("numerics", "numerics", while_dormant=True),
+    ListedSource("compile", "compile.source", while_dormant=True),
+    ListedSource("cuda", "cuda", while_dormant=True),
     ListedSource("exits", "exits", imports_torch=False),
     ListedSource("handlers", "handlers.source"),
-    ListedSource("knobs", "justknobs"),
+    ListedSource("knobs", "justknobs", while_dormant=True),
     ListedSource("overhead", "overhead"),
 )
 OPTIONAL_SOURCES = tuple(source.name for source in SOURCES if source.optional)

@@ -202,7 +202,6 @@ class Session:
 
     def _describe(self, position: RankPosition, store: str, confirmed: bool) -> slots.RankIdentity:
         environ = os.environ
-        elastic_run = environ.get(launchers.ELASTIC_RUN, "")
         return {
             "rank": position.rank,
             "world_size": position.world_size,
@@ -213,31 +212,29 @@ class Session:
             "process": runtime.process_key(os.getpid()),
             "launcher": identity.launcher(environ),
             "parent": self._parent.key if self._parent else "",
-            "restart": environ.get("TORCHELASTIC_RESTART_COUNT", ""),
+            "restart": launchers.restart_count(environ),
             "store": store,
             "job": launchers.job_name(environ),
-            "job_key": (store or attachment.node) if elastic_run in ("", "none") else elastic_run,
+            "job_key": launchers.elastic_run(environ) or store or attachment.node,
             "run_socket": environ.get(runtime.RUN_SOCKET_VARIABLE, ""),
             "started_at": time.monotonic(),
         }
 
     def _turn_sources_on(self) -> None:
-        wanted = [
-            self._load(listed)
-            for listed in sorted(SOURCES, key=lambda listed: listed.imports_torch)
-            if (self._torch_ready or not listed.imports_torch) and listed.name not in attachment.settings.disable
-        ]
-        for source in wanted:
-            if attachment.folder or source.while_dormant:
-                loading.turn_on(source, wanted)
+        for listed in sorted(SOURCES, key=lambda listed: listed.imports_torch):
+            can_import = self._torch_ready or not listed.imports_torch
+            if can_import and (attachment.folder or listed.while_dormant):
+                self._turn_on(listed)
         attachment.publish_identity()
 
-    def _load(self, listed: ListedSource) -> Source:
+    def _turn_on(self, listed: ListedSource) -> None:
+        if listed.name in attachment.settings.disable:
+            return
         if listed.name not in self.sources:
             source = loading.load(listed)
             source.session = self
             self.sources[listed.name] = source
-        return self.sources[listed.name]
+        loading.turn_on(self.sources[listed.name])
 
     def _start_heartbeat(self, agent: AgentProcess) -> None:
         tasks = [agent.ensure]
@@ -299,9 +296,8 @@ class Session:
 
     def _keep_knobs(self) -> None:
         """Knobs need no agent, and a rank that lost them would compile other graphs than its peers."""
-        if self._gave_up and self._torch_ready and "knobs" not in attachment.settings.disable:
-            (listed,) = (listed for listed in SOURCES if listed.name == "knobs")
-            loading.turn_on(self._load(listed), self.sources.values())
+        if self._gave_up and self._torch_ready:
+            self._turn_on(next(listed for listed in SOURCES if listed.name == "knobs"))
 
     def _after_fork(self) -> None:
         """A child is quiet. The child of a mere launcher may yet join a group and become a rank."""

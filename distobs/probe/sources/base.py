@@ -32,7 +32,6 @@ class Source:
     # torch's private interfaces, by their paths below `torch`; without one, the source stays off. What only an instance
     # has, such as an iterator's `_dataset`, cannot be looked up beforehand: there it turns off at its first use.
     needs: tuple[str, ...] = ()
-    while_dormant = False  # on before the process is known to be a rank; only for a source that merely watches
     metrics: tuple[RankMetric, ...] = ()
 
     session: RankSigns  # set when the source is loaded

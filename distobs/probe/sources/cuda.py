@@ -44,7 +44,6 @@ class Cuda(Source):
     name = "cuda"
     records = "Everything that needs a CUDA call"
     needs = HIDING
-    while_dormant = True
     metrics = tuple(_ALLOCATOR.values())
 
     def __init__(self) -> None:

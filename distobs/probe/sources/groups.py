@@ -41,7 +41,6 @@ class Groups(Source):
         "distributed.distributed_c10d._world",
         "distributed.ProcessGroup._get_sequence_number_for_group",
     )
-    while_dormant = True
 
     def install(self) -> None:
         if not dist.is_available():

@@ -88,7 +88,6 @@ class JustKnobs(Source):
         "_utils_internal.justknobs_check",
         "_utils_internal.justknobs_getval_int",
     )
-    while_dormant = True
     metrics = (knobs.KNOB_CHANGES,)
 
     def __init__(self) -> None:

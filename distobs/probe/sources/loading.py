@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
 
 from distobs.model.catalogue import Metric
-from distobs.probe.hooks import torch_requirements
+from distobs.probe.hooks import interrupts, torch_requirements
 from distobs.probe.sources.base import Source
 from distobs.source_list import SOURCES, ListedSource
 
@@ -30,13 +29,21 @@ def load(listed: ListedSource) -> Source:
         return stand_in
 
 
-def turn_on(source: Source, loaded: Iterable[Source]) -> None:
-    """If torch lacks what it needs, one warning names all of `loaded` that need the same."""
+def _needing(path: str) -> list[str]:
+    names = []
+    for listed in SOURCES:
+        with interrupts.suppress(Exception):  # one that cannot be imported has a warning of its own
+            if path in import_source(listed).needs:
+                names.append(listed.name)
+    return names
+
+
+def turn_on(source: Source) -> None:
+    """If torch lacks what it needs, one warning names all sources that need the same."""
     try:
         missing = None if source.installed or source.failed else torch_requirements.first_missing(source.needs)
         if missing:
-            needy = [other.name for other in loaded if missing in other.needs]
-            source.turn_off(missing, torch_requirements.explain(missing, needy))
+            source.turn_off(missing, torch_requirements.explain(missing, _needing(missing)))
         source.turn_on()
     except Exception as error:
         source.fail(error)

@@ -133,7 +133,6 @@ class Numerics(Source):
     name = "numerics"
     records = "The loss, and sampled weights, gradients and hyperparameters"
     needs = (*Steps.needs, "_C._DisableAutocast", "_C._autograd._profiler_enabled", "_C._len_torch_dispatch_stack")
-    while_dormant = True
 
     def __init__(self) -> None:
         super().__init__()

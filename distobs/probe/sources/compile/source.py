@@ -31,7 +31,6 @@ class Compiles(Source):
     name = "compile"
     records = "Compilations by `torch.compile`"
     needs = (*HIDING, "_utils_internal.log_compilation_event", "_utils_internal.signpost_event")
-    while_dormant = True
     metrics = series.ALL
 
     def __init__(self) -> None:

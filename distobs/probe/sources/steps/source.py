@@ -26,7 +26,6 @@ class Steps(Source):
         "optim.Optimizer.profile_hook_step",
         "utils.data.dataloader._BaseDataLoaderIter",
     )
-    while_dormant = True
 
     def install(self) -> None:
         clock.source = self
