@@ -20,7 +20,7 @@ Labels = tuple[tuple[str, str], ...]
 class SeriesWriter:
     """The series of one metric, each a record in the rank's table and a run of cells. Any thread may write."""
 
-    _lock = threading.RLock()  # for creating a series of any metric; an update takes no lock
+    _lock = threading.RLock()  # for creating a series; an update takes no lock
 
     def __init__(self, kind: str, name: str, text: str, buckets: tuple[float, ...], while_alive: bool = False) -> None:
         self._buckets = buckets
@@ -43,19 +43,15 @@ class SeriesWriter:
         recorder.cells[cell + self._size - 1] += value
 
 
-def _after_fork() -> None:
-    SeriesWriter._lock = threading.RLock()  # a thread that the child lacks may have held it
-
-
-os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
-
-
 class RankMetric(SeriesWriter):
     """A metric of distobs that a rank records off the hot path, exported as `distobs_NAME`.
 
     With `buckets` it is a histogram, with a name that ends in `_total` a counter, and else a gauge. A series appears
     at its first update. With `while_alive` it goes when the rank ends.
     """
+
+    # Not the script's lock: its signal handlers may wait for that one while their thread holds the recorder's.
+    _lock = threading.RLock()
 
     def __init__(
         self, name: str, text: str, *labels: str, buckets: tuple[float, ...] = (), while_alive: bool = False
@@ -84,3 +80,12 @@ class RankMetric(SeriesWriter):
                 if key not in self._cells:
                     self._cells[key] = self._create(key)
         return self._cells[key]
+
+
+def _after_fork() -> None:
+    """A thread that the child lacks may have held a lock."""
+    SeriesWriter._lock = threading.RLock()
+    RankMetric._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=interrupts.fork_hook(_after_fork))
