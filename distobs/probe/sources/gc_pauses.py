@@ -43,7 +43,7 @@ def _callbacks(pauses: deque[Pause]) -> list[Callable[..., Any]]:
 
 
 class GcPauses(Source):
-    """The collector's callbacks queue each pause, on whichever thread it runs, and `record` empties the queue."""
+    """Owns the queue of pauses. The collector's callbacks fill it, on any thread, and `record` empties it."""
 
     name = "gc"
     records = "Pauses of the garbage collector"

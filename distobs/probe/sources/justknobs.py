@@ -98,10 +98,9 @@ class JustKnobs(Source):
         knobs.fix_sources()
         if self._undo:  # inherited through a fork
             return
-        for name in ("justknobs_check", "justknobs_getval_int"):
-            if function := getattr(internal, name, None):
-                self._undo.append(redirect(function, _backed))
-                opaque(function)
+        for function in (internal.justknobs_check, internal.justknobs_getval_int):
+            self._undo.append(redirect(function, _backed))
+            opaque(function)
         for lacking in (justknobs_feature, JustKnobsConfig):
             if not hasattr(internal, lacking.__name__):
                 setattr(internal, lacking.__name__, lacking)

@@ -251,12 +251,14 @@ class Numerics(Source):
             recorder.publish(slots.NON_FINITE, None)
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        mark = clock.mark
         if not self.on:
             return
+        mark = clock.mark
+        if mark is not None and "hyperparameters" in mark:  # an earlier optimizer step has filled it in
+            mark = None
         try:
             with model_reading.unseen():
-                self._take_fingerprints(optimizer, mark if mark is not None and "hyperparameters" not in mark else None)
+                self._take_fingerprints(optimizer, mark)
         except Exception as error:
             self.fail(error)
 

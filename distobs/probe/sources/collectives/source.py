@@ -170,7 +170,7 @@ class Collectives(Source):
         kinds = self._tensor_kinds
 
         def record(args: tuple[Any, ...], hidden: bool = False) -> Noted | None:
-            """The hot path, so it is one long function, returns plain tuples, and stores a value twice in a line."""
+            """The measured hot path, so it is long, returns plain tuples, and stores a value twice in a line."""
             tensor = sent = args[sent_at or 0]
             while type(tensor) is list and tensor:
                 tensor = tensor[0]
@@ -271,8 +271,10 @@ class Collectives(Source):
             if blocks or passive.is_a(error, dist.DistError) or "gloo/transport" in call_sites.message(error):
                 return
             (_, seq, _), _, (channel, earlier) = noted
-            channel.issued = recorder.cells[channel.cell] = seq - 1
-            channel.checksum = recorder.cells[channel.cell + 1] = earlier
+            channel.issued = seq - 1
+            channel.checksum = earlier
+            recorder.cells[channel.cell] = seq - 1
+            recorder.cells[channel.cell + 1] = earlier
 
         return make_kernel(self, operator, record, take_back)
 

@@ -45,7 +45,10 @@ class _Latest(threading.local):
 
 
 class Waits:
-    """Knows which operation each Work stands for. Only the training thread's waits are timed, on the hot path."""
+    """Knows which operation each Work stands for. Only the training thread's waits are timed.
+
+    `begin` and `end` are the measured hot path, so they store a value twice in a line.
+    """
 
     def __init__(self) -> None:
         self.latest = _Latest()

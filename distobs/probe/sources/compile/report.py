@@ -96,10 +96,8 @@ class ReportBuilder:
         if not resumed:
             return place
         with self.lock:
-            known = [
-                each for each in self._functions if (each.file, each.name) == (file, resumed) and each.line <= line
-            ]
-        return max(known, default=FunctionPlace(file, line, resumed))
+            known = [each for each in self._functions if each.file == file and each.name == resumed]
+        return max((each for each in known if each.line <= line), default=FunctionPlace(file, line, resumed))
 
     def add(self, done: Compilation) -> None:
         with self.lock:

@@ -35,7 +35,7 @@ KEPT_MARKS = 6
 class Clock:
     """Owns the cells of phases and steps, and the marks: what is noted of a sampled step. The training thread moves it.
 
-    `switch` and `end_step` are the hot path, so they write events themselves, and keep each value here and in its cell.
+    `switch` and `end_step` are the measured hot path: they write events themselves, and store a value twice in a line.
     """
 
     def __init__(self) -> None:
@@ -104,13 +104,15 @@ class Clock:
 
     def adopt_thread(self) -> None:
         if self.thread != get_ident():
-            self.thread = recorder.cells[layout.THREAD_IDENT] = get_ident()
+            self.thread = get_ident()
+            recorder.cells[layout.THREAD_IDENT] = self.thread
             recorder.cells[layout.THREAD] = get_native_id()
 
     def count_by(self, mode: int) -> None:
         """A better definition of a step has turned up, so what was counted under the old one is void."""
         if mode > self.mode:
-            self.mode = recorder.cells[layout.STEP_MODE] = mode
+            self.mode = mode
+            recorder.cells[layout.STEP_MODE] = mode
             self.count_again()
 
     def count_again(self) -> None:

@@ -20,12 +20,13 @@ import torch
 from torch import nn
 
 from distobs.probe.hooks import model_reading, passive, torch_requirements
+from distobs.probe.hooks.model_reading import own_parameters, requires_grad
 from distobs.probe.hooks.patching import opaque, transparent
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
-from distobs.probe.sources.steps import loaders
 from distobs.probe.sources.steps.clock import clock
+from distobs.probe.sources.steps.loaders import leading_size, loaders
 from distobs.protocol import slots
 from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, SAMPLES, STEPS
 
@@ -73,7 +74,7 @@ class Forwards:
 
     @opaque
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, _Called] | None:
-        """Returns what `end` needs: the phase that was left and the module. A plain tuple, for the hot path."""
+        """Returns what `end` needs: the phase that was left and the module. A plain tuple: the measured hot path."""
         own_thread = get_ident() == clock.thread
         # Activation checkpointing calls modules again during backward; export calls them with stand-ins.
         in_backward = clock.in_backward and (own_thread or _in_autograd() != -1)
@@ -84,10 +85,10 @@ class Forwards:
             called.calls += 1
             if called.is_model:
                 recorder.cells[FORWARDS] += 1
-                if not loaders.loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
-                    recorder.cells[SAMPLES] += loaders.leading_size(args or kwargs, least_dimensions=2)
-                if not loaders.loaders.training and torch.is_grad_enabled():
-                    clock.batch = recorder.cells[BATCH] = clock.batch + 1
+                if not loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
+                    recorder.cells[SAMPLES] += leading_size(args or kwargs, least_dimensions=2)
+                if not loaders.training and torch.is_grad_enabled():
+                    clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
             self.nesting.inside = True
             return clock.switch(FORWARD) if own_thread else _NOT_TIMED, called
         except Exception as error:
@@ -143,13 +144,9 @@ class Forwards:
         layers = model_reading.layers(module).values()
         called.batch_first = all(passive.fields(layer).get("batch_first") is not False for layer in layers)
         if called.batch_first and not torch._C._is_tracing():
-            called.samples = loaders.leading_size(inputs, least_dimensions=2)
+            called.samples = leading_size(inputs, least_dimensions=2)
         with model_reading.unseen():
-            trained = [
-                each
-                for each in owners
-                if any(map(model_reading.requires_grad, model_reading.own_parameters(each).values()))
-            ]
+            trained = [each for each in owners if any(map(requires_grad, own_parameters(each).values()))]
         if self._anchor is None or self._anchor() is None or (trained and not self._anchor_trains):
             self._set_anchor((trained or owners)[0], bool(trained))
         called.is_model = self._holds_anchor(module)
@@ -172,7 +169,7 @@ class Forwards:
             called.is_model = is_model
             calls = called.calls if is_model else -called.calls
             recorder.cells[FORWARDS] += calls
-            if not loaders.loaders.counts_samples:
+            if not loaders.counts_samples:
                 recorder.cells[SAMPLES] = max(0.0, recorder.cells[SAMPLES] + calls * called.samples)
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -180,7 +177,7 @@ class Forwards:
         trained = set(map(id, model_reading.trained_parameters(optimizer)))
         for module, is_model in self.called_modules():
             for layer in layers_with_parameters(module):
-                if any(id(parameter) in trained for parameter in model_reading.own_parameters(layer).values()):
+                if any(id(parameter) in trained for parameter in own_parameters(layer).values()):
                     if not is_model:
                         self._set_anchor(layer, trains=True)
                     return True
@@ -188,7 +185,7 @@ class Forwards:
 
 
 def layers_with_parameters(module: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model_reading.layers(module).values() if model_reading.own_parameters(layer)]
+    return [layer for layer in model_reading.layers(module).values() if own_parameters(layer)]
 
 
 def note_failure(error: BaseException) -> None:

@@ -43,7 +43,7 @@ def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
 
 
 class Loaders:
-    """Owns which data sets are trained on. Only the training thread uses it, on the hot path.
+    """Owns which data sets are trained on. Only the training thread uses it.
 
     Batches count as training batches once a backward pass has followed a batch of their data set.
     """
@@ -76,7 +76,7 @@ class Loaders:
             dataset = id(own.get("_dataset"))
             if dataset in self.training:
                 if batch is not _NOTHING:
-                    clock.batch = recorder.cells[BATCH] = clock.batch + 1
+                    clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
                 else:
                     recorder.cells[EPOCHS] += 1
                     clock.flags = int(recorder.cells[EPOCHS]) << EPOCH_SHIFT
