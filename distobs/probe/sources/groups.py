@@ -105,7 +105,8 @@ class Groups(Source):
         if not self.on:
             return
         try:
-            given = RankPosition(rank, world_size) if 0 <= rank < world_size else None
+            # torch has not checked their types yet.
+            given = RankPosition(int(rank), int(world_size)) if 0 <= rank < world_size else None
             if position := given or identity.likely_position(os.environ):
                 parts = urlsplit(url)
                 address = {"tcp": parts.netloc, "file": f"file:{parts.path}"}.get(parts.scheme)
