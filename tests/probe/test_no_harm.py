@@ -6,10 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 import requests
 
+from distobs.probe import user_metrics
+from distobs.probe.shm.metrics import RankMetric
+from distobs.probe.shm.recorder import recorder
 from support.jobs import PYTHON, need, torchrun
 
 pytestmark = pytest.mark.usefixtures("plain_python")
@@ -316,3 +320,24 @@ def test_a_running_job_can_be_profiled_again_and_again_and_ends_cleanly_in_the_m
         job.get("/profile?duration=60", timeout=1)
     assert job.get("/profile").status_code == 429
     job.finish()
+
+
+def test_a_thread_of_ours_that_waits_for_the_recorder_does_not_hold_up_the_scripts_metrics(monkeypatch):
+    waiting, released = threading.Event(), threading.Event()
+    in_time = []
+
+    def allocate(count):
+        """As if the script's thread held the recorder's lock, which only that thread can take again."""
+        if threading.current_thread() is ours:
+            waiting.set()
+            in_time.append(released.wait(10))
+
+    monkeypatch.setattr(recorder, "allocate", allocate)
+    monkeypatch.setattr(user_metrics, "_declared", {})
+    ours = threading.Thread(target=RankMetric("example_total", "An example.").add)
+    ours.start()
+    assert waiting.wait(10)
+    user_metrics.declare(user_metrics.Counter, "signals", "")
+    released.set()
+    ours.join()
+    assert in_time == [True]

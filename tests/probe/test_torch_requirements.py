@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -122,3 +124,28 @@ def test_every_private_name_that_the_probe_spells_out_is_listed():
 def test_a_wrapper_takes_the_keywords_of_what_it_wraps(ranks):
     """Lightning, for one, calls `DistributedDataParallel(module=...)`."""
     assert (ranks[""]["wrappers"] >= 8, ranks[""]["renamed"]) == (True, [])
+
+
+def run_dormant(before="", after=""):
+    script = f"""if True:
+        import os, sys, torch
+        from distobs.probe.session import session
+        {before}
+        session.boot()
+        session.torch_imported()
+        {after}
+    """
+    return subprocess.run([sys.executable, "-c", script], env={}, capture_output=True, text=True, check=True)
+
+
+def test_a_process_that_is_no_rank_imports_only_the_sources_that_watch_it():
+    done = run_dormant(after="print(*sys.modules)")
+    loaded = {name.removeprefix("distobs.probe.sources.") for name in done.stdout.split()}
+    assert {"groups", "steps"} <= loaded
+    assert (loaded & {"exits", "handlers", "overhead"}, done.stderr) == (set(), "")
+
+
+def test_the_warning_also_names_sources_that_are_disabled_or_not_yet_wanted():
+    done = run_dormant(before="os.environ['DISTOBS_DISABLE'] = 'numerics'; del torch._C._current_graph_task_id")
+    (warning,) = done.stderr.splitlines()
+    assert "has no torch._C._current_graph_task_id, so the steps, collectives and numerics sources are off" in warning
