@@ -317,3 +317,28 @@ def test_an_optimizer_and_scheduler_made_before_start_are_counted(launch):
     job.reached("done")
     metrics = job.metrics(lambda metrics: metrics.find("steps_total"))
     assert [metrics.value(name) for name in ("steps_total", "forward_passes_total", "learning_rate")] == [3, 6, 0.125]
+
+
+def test_the_model_is_described_once_in_a_step_also_if_the_first_loss_is_nan(launch):
+    """At the second optimizer step nothing has been reduced since the first, which says nothing about the job."""
+    job = launch(
+        """
+        import distobs
+        from distobs.probe.attachment import attachment
+        toy.join()
+        model, optimizer = toy.ddp()
+        described = []
+        for _ in range(4):
+            (model(torch.ones(4, 16)).sum() * float("nan")).backward()
+            optimizer.step()
+            optimizer.step()
+            distobs.step()
+            described.append(attachment.identity["model"])
+        reached("done", first=described[0], last=described[-1])
+        gate()
+        """,
+        torchrun(1),
+    )
+    (done,) = job.reached("done")
+    assert (done["first"]["replica_group"], len(done["first"]["frames"])) == ("0", 1)
+    assert done["last"]["reduces_gradients"]
