@@ -89,13 +89,13 @@ def start_debug_server(
     if attachment.folder is None:
         return
     own = [handler for handler in handlers or () if not is_built_in(handler)] if attachment.rank == 0 else []
-    own_dumps = [handler.dump_filename() for handler in own]
+    own_dumps = [str(handler.dump_filename()) for handler in own]
     enabled = list(_DEFAULT_DUMPS if enabled_dumps is None else enabled_dumps)
     offered = DUMP_NAMES if handlers is None else [handler.dump_filename() for handler in handlers]
     socket = str(attachment.folder / f"{attachment.file_stem}.pages") if own else None
     request: slots.FrontendRequest = {
-        "port": port,
-        "worker_port": worker_port,
+        "port": int(port),
+        "worker_port": int(worker_port),  # False passes for 0
         "fetch_timeout": fetch_timeout,
         "dump_dir": None if dump_dir is None else os.path.abspath(dump_dir),
         "dump_interval": dump_interval,
@@ -103,7 +103,7 @@ def start_debug_server(
         "own_dumps": own_dumps,
         "socket": socket,
         "routes": [route.path for handler in own for route in handler.routes()],
-        "links": [(link.path, link.label) for handler in own for link in handler.nav_links()],
+        "links": [(link.path, str(link.label)) for handler in own for link in handler.nav_links()],
     }
     if socket:
         _start_host(start_method, own, socket, fetch_timeout)
