@@ -19,13 +19,14 @@ from distobs.web.views.span_charts import has_ended, step_charts
 DEFAULT_STEPS = 3
 MAX_STEPS = 100
 MAX_RANK_STEPS = 1024  # ranks times steps
+_FORMATS = ("json", "otlp", "perfetto", "html")  # the first is the default
+_BROWSER_FORMATS = ("html", "otlp", "perfetto", "json")
 
 
 async def timeline(request: web.Request) -> web.Response:
     job = request.app[CONTEXT].job
     query = Query(request.query, ("format", "ranks", "steps", "timeout"))
-    browses = "text/html" in request.headers.get("Accept", "")
-    form = query.choice("format", ("html" if browses else "json", "otlp", "perfetto", "json" if browses else "html"))
+    form = query.choice("format", _BROWSER_FORMATS if "text/html" in request.headers.get("Accept", "") else _FORMATS)
     timeout = fetch_timeout(request, query)
     rank = rank_in_path(request, job)
     chosen = query.ranks(job)

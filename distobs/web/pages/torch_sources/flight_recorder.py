@@ -19,6 +19,7 @@ from distobs.web.query import bad
 ONLY_ACTIVE = "onlyactive=true"
 RECENT_PER_GROUP = 50
 MAX_PER_GROUP = 200
+_TAKE_A_BACKEND = ("fr_trace_json", "fr_dump_file")  # the other handlers are asked only for what is unfinished
 Entries = dict[int, dict[int, ListedEntry]]  # by sequence number, then by rank
 
 
@@ -47,8 +48,7 @@ class RecorderTable:
 
 
 def _query(request: PageRequest, handler: str) -> str:
-    """c10d's handlers take a back end. The others are asked only for what is unfinished."""
-    if handler not in ("fr_trace_json", "fr_dump_file"):
+    if handler not in _TAKE_A_BACKEND:
         return ONLY_ACTIVE
     name = request.query.text("backend") or "gloo"
     if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
@@ -136,9 +136,10 @@ def _text(tables: list[RecorderTable], transfers: list[dict[str, object]]) -> st
     return "\n".join(lines or ["No operation is on record."]) + "\n"
 
 
-def _pages(path: str, title: str, handler: str, label: str, purpose: str, *arguments: str) -> list[Page]:
+def _pages(path: str, title: str, handler: str, label: str, purpose: str = "its flight recorder") -> list[Page]:
     """A recorder's page, and the one that shows its documents as they are."""
     menu = MenuEntry(Heading.TORCH, label, purpose)
+    arguments = ("backend",) if handler in _TAKE_A_BACKEND else ()
     return [
         Page(path, title, partial(_tables, handler), Level.READ, menu, arguments=arguments),
         Page(f"{path}_json", f"{title}, raw", partial(_raw, handler), Level.READ, arguments=arguments),
@@ -146,15 +147,9 @@ def _pages(path: str, title: str, handler: str, label: str, purpose: str, *argum
 
 
 ROUTES = [
-    *_pages("/fr_trace", "Flight recorder", "fr_trace_json", "Flight recorder", "of gloo", "backend"),
-    *_pages("/fr_trace_nccl", "NCCL flight recorder", "dump_nccl_trace_json", "NCCL", "its flight recorder"),
-    *_pages(
-        "/torchcomms_fr_trace",
-        "TorchComms flight recorder",
-        "torchcomms_fr_trace_json",
-        "TorchComms",
-        "its flight recorder",
-    ),
+    *_pages("/fr_trace", "Flight recorder", "fr_trace_json", "Flight recorder", "of gloo"),
+    *_pages("/fr_trace_nccl", "NCCL flight recorder", "dump_nccl_trace_json", "NCCL"),
+    *_pages("/torchcomms_fr_trace", "TorchComms flight recorder", "torchcomms_fr_trace_json", "TorchComms"),
     Page(
         path="/fr_dump_file",
         title="Flight recorder, written to files",
