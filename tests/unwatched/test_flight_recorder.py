@@ -6,9 +6,11 @@ import json
 import os
 import pickle
 import random
+import resource
 import sys
 
 import pytest
+from msgspec import msgpack
 
 from distobs.unwatched.flight_recorder import RecordingError, decoding, examine, holds_dumps, readers
 from support.recorders import START, TIMEOUT, TORCH, Recorder, as_json, as_torch_pickle, write
@@ -383,6 +385,12 @@ def test_a_bad_file_is_named_and_the_rest_are_judged(tmp_path, monkeypatch, cont
     assert examination.notes[0].startswith("nccl_trace_rank_3 ") and problem in examination.notes[0]
     assert (examination.diagnosis.findings[0].ranks, examination.diagnosis.unseen_ranks) == ([2], [3])
     assert not (tmp_path / "called").exists()
+
+
+def test_without_proc_the_readers_keep_their_memory_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers.procfs, "read", lambda pid, name: "")
+    monkeypatch.setattr(readers, "_read", lambda *_: msgpack.encode(str(resource.getrlimit(resource.RLIMIT_AS))))
+    assert list(readers.read_all([tmp_path], {})) == [(tmp_path, str(resource.getrlimit(resource.RLIMIT_AS)))]
 
 
 def test_folders_without_a_usable_dump(tmp_path):

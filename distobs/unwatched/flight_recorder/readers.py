@@ -84,9 +84,10 @@ def _serve(connection: Connection, inherited: list[Connection], paths: list[Path
     faulthandler.disable()
     gc.disable()  # it would take longer than the unpickling
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError, ValueError):  # a lower limit is in force already
-        limit = (procfs.status_number(os.getpid(), "VmSize") or 0) * 1024 + MAX_MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    if used_kib := procfs.status_number(os.getpid(), "VmSize"):  # without /proc, any limit may be below what is used
+        limit = used_kib * 1024 + MAX_MEMORY_BYTES
+        with contextlib.suppress(OSError, ValueError):  # a lower limit is in force already
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     with contextlib.suppress(EOFError, OSError):
         while True:
             path = paths[connection.recv()]
