@@ -1,4 +1,7 @@
-"""What a reporting command looks at: a live job, a bundle, flight-recorder dumps, or a job's processes."""
+"""What a reporting command looks at: a live job, a bundle, flight-recorder dumps, or a job's processes.
+
+Each kind loads its own code: a live job needs no rules here, and the others need no HTTP client.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,17 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from distobs.aggregator.incidents import bundle, bundle_search
 from distobs.cli.errors import CannotTell, exit_on
-from distobs.cli.live_jobs import LiveJob, find_job
 from distobs.config import Settings
-from distobs.diagnosis import diagnose
 from distobs.model.findings import Diagnosis
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
+
+if TYPE_CHECKING:
+    from distobs.aggregator.incidents.bundle import Bundle
+    from distobs.cli.live_jobs import LiveJob
 
 
 @dataclass
@@ -36,12 +41,17 @@ def find_subject(target: str | None, pid: int | None, settings: Settings) -> Sub
         return _from_processes(pid)
     if target is not None and os.path.exists(target):
         return _from_disk(Path(target))
+    from distobs.cli.live_jobs import find_job
+
     job = find_job(target, settings)
     return Subject(job.read("/api/v1/diagnosis", Diagnosis), f"at {job.url}", job=job)
 
 
 def with_evidence(subject: Subject, content: bytes) -> Subject:
     """A live job as of the bundle that it has just given, so that the verdict and the evidence agree."""
+    from distobs.aggregator.incidents import bundle
+    from distobs.diagnosis import diagnose
+
     with tempfile.NamedTemporaryFile(suffix=".zip") as file:
         file.write(content)
         file.flush()
@@ -61,6 +71,8 @@ def _from_processes(pid: int) -> Subject:
 
 
 def _from_disk(path: Path) -> Subject:
+    from distobs.aggregator.incidents import bundle_search
+
     if path.is_dir() or bundle_search.is_meant_as_bundle(path):
         if saved := _newest_bundle(path):
             return _from_bundle(saved)
@@ -78,12 +90,16 @@ def _from_disk(path: Path) -> Subject:
     raise CannotTell(f"there is no incident bundle under {path}, and no flight-recorder dump")
 
 
-def _newest_bundle(path: Path) -> bundle.Bundle | None:
+def _newest_bundle(path: Path) -> Bundle | None:
+    from distobs.aggregator.incidents import bundle, bundle_search
+
     with exit_on(bundle.BundleError):
         return bundle_search.read_newest(path)
 
 
-def _from_bundle(saved: bundle.Bundle) -> Subject:
+def _from_bundle(saved: Bundle) -> Subject:
+    from distobs.diagnosis import diagnose
+
     others = f" and {plural(len(saved.paths) - 1, 'other bundle')}" if len(saved.paths) > 1 else ""
     try:
         diagnosis = diagnose(saved.snapshot)

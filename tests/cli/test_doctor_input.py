@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import socket
+import subprocess
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -208,3 +210,10 @@ def test_a_mistyped_file_or_job_id_is_not_looked_up_as_a_host(resolver, target):
 def test_a_name_that_nothing_has_gets_the_same_error(resolver):
     result = CliRunner().invoke(main, ["top", "brave-otter-4821"])
     assert (result.exit_code, "is no file, folder, running job or known host" in result.stderr) == (2, True)
+
+
+def test_doctor_and_stacks_load_neither_rules_nor_http_before_they_know_their_subject():
+    script = "import sys, distobs.cli.main, distobs.cli.stack_listing; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "distobs.cli.subjects" in loaded
+    assert {"distobs.diagnosis", "requests"}.isdisjoint(loaded)
