@@ -22,10 +22,10 @@ _loading = threading.Lock()
 def _connect(signal: str, destination: Destination, resource: Mapping[str, str]) -> Send:
     with _loading:
         from distobs.export.otlp_messages import encode
-        from distobs.export.otlp_transport import Transport
+        from distobs.export.otlp_transport import deliver, over_grpc, over_http
 
-        transport = Transport(signal, destination)
-    return lambda batch: transport.send(encode(signal, resource, batch))
+        post = over_grpc(signal, destination) if destination.grpc else over_http(destination)
+    return lambda batch: deliver(post, encode(signal, resource, batch), destination.timeout)
 
 
 class Exporter:

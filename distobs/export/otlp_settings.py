@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -109,15 +109,15 @@ class OtlpSettings:
 
     def _choice(self, name: str, choices: tuple[str, ...]) -> str:
         text = self._text(name).lower() or choices[0]
-        if text not in choices:
-            self._warn(f"OTEL_{name} must be one of {', '.join(choices)}, not {text[:40]!r}; using {choices[0]}.")
-        return text if text in choices else choices[0]
+        if text in choices:
+            return text
+        self._warn(f"OTEL_{name} must be one of {', '.join(choices)}, not {text[:40]!r}; using {choices[0]}.")
+        return choices[0]
 
     def _number(self, name: str, default: float, low: float, high: float) -> float:
-        try:
+        with contextlib.suppress(ValueError):
             value = float(self._text(name) or default)
-        except ValueError:
-            value = math.nan
-        if not low <= value <= high:
-            self._warn(f"OTEL_{name} must be a number from {low:.0f} to {high:.0f}; using {default:.0f}.")
-        return value if low <= value <= high else default
+            if low <= value <= high:
+                return value
+        self._warn(f"OTEL_{name} must be a number from {low:.0f} to {high:.0f}; using {default:.0f}.")
+        return default

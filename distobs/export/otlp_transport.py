@@ -31,29 +31,22 @@ class _RetryableError(ConnectionError):
         self.pause = pause
 
 
-class Transport:
-    """The connection to one signal's collector. Only that signal's outbox thread uses it."""
-
-    def __init__(self, signal: str, destination: Destination) -> None:
-        self._post = _over_grpc(signal, destination) if destination.grpc else _over_http(destination)
-        self._timeout = destination.timeout
-
-    def send(self, request: bytes) -> None:
-        """Blocks for about the destination's timeout at most. Raises if the request was not accepted."""
-        deadline = time.monotonic() + self._timeout
-        for tries in range(1, MAX_TRIES + 1):
-            try:
-                self._post(request, max(0.001, deadline - time.monotonic()))
-                return
-            except _RetryableError as error:
-                # The jitter keeps a job's agents from all coming back at once.
-                pause = error.pause or 2 ** (tries - 1) * random.uniform(0.8, 1.2)
-                if tries == MAX_TRIES or time.monotonic() + pause >= deadline:
-                    raise
-            time.sleep(pause)
+def deliver(post: Post, request: bytes, timeout: float) -> None:
+    """Blocks for about `timeout` at most. Raises if the request was not accepted."""
+    deadline = time.monotonic() + timeout
+    for tries in range(1, MAX_TRIES + 1):
+        try:
+            post(request, max(0.001, deadline - time.monotonic()))
+            return
+        except _RetryableError as error:
+            # The jitter keeps a job's agents from all coming back at once.
+            pause = error.pause or 2 ** (tries - 1) * random.uniform(0.8, 1.2)
+            if tries == MAX_TRIES or time.monotonic() + pause >= deadline:
+                raise
+        time.sleep(pause)
 
 
-def _over_http(destination: Destination) -> Post:
+def over_http(destination: Destination) -> Post:
     session = requests.Session()
     session.trust_env = False  # no proxy
     session.verify = destination.certificate or True
@@ -85,7 +78,7 @@ def _over_http(destination: Destination) -> Post:
     return post
 
 
-def _over_grpc(signal: str, destination: Destination) -> Post:
+def over_grpc(signal: str, destination: Destination) -> Post:
     import grpc  # here, because it is large and starts threads
 
     target = destination.endpoint

@@ -33,9 +33,7 @@ def demo(fault: str | None, ranks: int, seconds: float, **flags: object) -> None
     require_torch("demo")
     defaults = {"bind": "127.0.0.1", "linger": "0", "abort_after": _CRITICAL_SECONDS if fault == "hang" else None}
     given = {name: value for name, value in flags.items() if value is not None}
-    flags = {name: value for name, value in defaults.items() if config.variable(name) not in os.environ}
-    flags |= given
-    settings = resolve(flags)
+    flags = {name: value for name, value in defaults.items() if config.variable(name) not in os.environ} | given
     quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore:Failed to initialize NumPy"}
     command = [sys.executable, "-m", "distobs.demo.launch", str(ranks), str(_SCRIPT), str(seconds), fault or "none"]
-    run_watched(command, settings, config.as_variables(flags) | quiet)
+    run_watched(command, resolve(flags), config.as_variables(flags) | quiet)

@@ -68,7 +68,7 @@ class Supervisor:
     def start(self, command: Sequence[str], environ: dict[str, str]) -> None:
         reading, writing = socket.socketpair()
         writing.setblocking(False)
-        self._wakeup = writing
+        self._wakeup = writing  # kept, or it would be closed
         signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)
         self._selector.register(reading, selectors.EVENT_READ, lambda: self._signalled(reading.recv(64)))
         for number in (*PASSED, signal.SIGCHLD):
@@ -142,7 +142,9 @@ class Supervisor:
                     self._restarter.missed(folder)
 
     def _signalled(self, numbers: bytes) -> None:
-        for number in (number for number in numbers if number != signal.SIGCHLD):
+        for number in numbers:
+            if number == signal.SIGCHLD:
+                continue
             if self._status is not None:
                 if number in CANCELLING and ("cancelled" not in self._news or self._summaries):
                     self._impatient = True

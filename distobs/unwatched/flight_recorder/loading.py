@@ -21,14 +21,6 @@ def load_job(files: DumpSet) -> RecordedJob:
     return _load(files, focus) if focus else job
 
 
-def notes_on_files(files: DumpSet, job: RecordedJob) -> list[str]:
-    unnumbered = [f"{files.name(path)} has no rank in its name, and was skipped" for path in files.unnumbered]
-    problems = job.file_problems + unnumbered
-    if rest := problems[MAX_NAMED_FILES:]:
-        problems[MAX_NAMED_FILES:] = [f"{plural(len(rest), 'more file')} could not be read in full"]
-    return [f"{problem}." for problem in problems]
-
-
 def _load(files: DumpSet, focus: Focus) -> RecordedJob:
     dumps: dict[int, CondensedDump] = {}
     problems: list[tuple[int, str]] = []
@@ -60,7 +52,11 @@ def _load(files: DumpSet, focus: Focus) -> RecordedJob:
         del dumps[rank]
         problems.append((rank, f"{files.name(files.files[rank][0].path)} is from an earlier time, and was skipped"))
     highest = max([*dumps, *(files.files.keys() - left_over - strangers)])
-    return RecordedJob(dict(sorted(dumps.items())), highest, [text for _, text in sorted(problems)])
+    notes = [f"{text}." for _, text in sorted(problems)]
+    notes += [f"{files.name(path)} has no rank in its name, and was skipped." for path in files.unnumbered]
+    if rest := notes[MAX_NAMED_FILES:]:
+        notes[MAX_NAMED_FILES:] = [f"{plural(len(rest), 'more file')} could not be read in full."]
+    return RecordedJob(dict(sorted(dumps.items())), highest, notes)
 
 
 def _left_over(dumps: dict[int, CondensedDump]) -> list[int]:

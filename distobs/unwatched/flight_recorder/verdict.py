@@ -14,7 +14,7 @@ from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, plural, printable
 from distobs.unwatched.flight_recorder.files import DumpSet
 from distobs.unwatched.flight_recorder.job import RecordedJob
-from distobs.unwatched.flight_recorder.loading import load_job, notes_on_files
+from distobs.unwatched.flight_recorder.loading import load_job
 from distobs.unwatched.flight_recorder.snapshots import snapshot
 from distobs.unwatched.flight_recorder.timing import DumpTiming, judge
 
@@ -30,7 +30,7 @@ class DumpVerdict:
 
 def examine_set(files: DumpSet) -> DumpVerdict:
     job = load_job(files)
-    notes = notes_on_files(files, job)
+    notes = list(job.file_problems)
     timing = judge(job)
     run_id = printable(files.root.resolve().name)
     whole = {rank for rank, dump in job.dumps.items() if dump.whole}
