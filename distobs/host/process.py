@@ -65,9 +65,7 @@ class RankProcess:
             self.close()
         self.environ = procfs.environ(self.pid)
         self.command = procfs.read(self.pid, "cmdline").split("\0")[:-1]
-        self.folder = "/"
-        with tolerating("a process's working directory is unknown", OSError):
-            self.folder = os.readlink(f"/proc/{self.pid}/cwd")
+        self.folder = procfs.link(self.pid, "cwd") or "/"
 
     def close(self) -> None:
         if self.descriptor is not None:
