@@ -138,6 +138,7 @@ def run_dormant(before="", after=""):
     return subprocess.run([sys.executable, "-c", script], env={}, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.slow
 def test_a_process_that_is_no_rank_imports_only_the_sources_that_watch_it():
     done = run_dormant(after="print(*sys.modules)")
     loaded = {name.removeprefix("distobs.probe.sources.") for name in done.stdout.split()}
@@ -145,6 +146,7 @@ def test_a_process_that_is_no_rank_imports_only_the_sources_that_watch_it():
     assert (loaded & {"exits", "handlers", "overhead"}, done.stderr) == (set(), "")
 
 
+@pytest.mark.slow
 def test_the_warning_also_names_sources_that_are_disabled_or_not_yet_wanted():
     done = run_dormant(before="os.environ['DISTOBS_DISABLE'] = 'numerics'; del torch._C._current_graph_task_id")
     (warning,) = done.stderr.splitlines()
