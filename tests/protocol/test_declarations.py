@@ -68,3 +68,34 @@ def test_the_declarations_load_without_msgspec():
     modules = ", ".join(f"distobs.protocol.{name}" for name in ("layout", "slots", "records", "control"))
     script = f"import sys, {modules}; print('msgspec' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+LOOSELY_TYPED = """
+from distobs import debug
+from distobs.debug._frontend import DebugHandler, NavLink
+from distobs.probe.shm.recorder import recorder
+
+class Yearly(DebugHandler):
+    def routes(self):
+        return []
+
+    def nav_links(self):
+        return [NavLink("/yearly", 2024)]
+
+try:
+    torch.distributed.init_process_group("gloo", init_method=f"file://{PATH}.store", rank=0, world_size=2 / 2)
+except RuntimeError:
+    debug.start_debug_server(port=0, worker_port=False, handlers=[Yearly()], start_method="fork")
+    open(PATH, "wb").write(recorder.memory)
+    reached("written")
+gate()
+"""
+
+
+def test_loosely_typed_arguments_of_the_script_cost_no_slot(launch, tmp_path):
+    path = tmp_path / "copy.rank"
+    launch(f"PATH = {str(path)!r}{LOOSELY_TYPED}", torchrun(1)).reached("written")
+    file = RankFile(path)
+
+    assert file.slot(slots.IDENTITY)["confirmed"]
+    assert file.slot(slots.FRONTEND)["links"] == [("/yearly", "2024")]
