@@ -17,6 +17,7 @@ import pytest
 
 from distobs.export.prometheus import CLASSIC, Samples, join
 from support.dashboards import BOARDS, PANELS, Viewer, filled
+from support.docs.reference import ALL_METRICS
 from support.jobs import Job, two_nodes
 from support.ports import free_port
 from support.servers.otlp import Sink
@@ -85,6 +86,12 @@ def failed_fixture():
     return samples.render(False)
 
 
+def add(samples, name, value, **labels):
+    """Any metric of a rank, whether the agent or a source declares it."""
+    (metric,) = (each for each in ALL_METRICS if each.name == f"distobs_{name}")
+    samples.add_own(metric.name, metric.kind, metric.help, labels, (), [value])
+
+
 class Fixture(BaseHTTPRequestHandler):
     """Made-up figures. The highest ones move from rank to rank, which a plain topk would turn into many lines."""
 
@@ -93,13 +100,13 @@ class Fixture(BaseHTTPRequestHandler):
         for rank in range(FIXTURE_RANKS):
             own, wave = samples.of(rank), 1 + math.sin(now + rank) / 10
             for name in ("cuda_allocated_bytes", "cuda_reserved_bytes", "gpu_memory_used_bytes", "gpu_power_watts"):
-                own.add(name, 500 * wave)
-            own.add("gpu_temperature_celsius", 95 if rank == 200 else 60 * wave)
-            own.add("gpu_utilization_ratio", 0.1 if rank == 200 else 0.9 * wave)
-            own.add("cuda_allocation_retries_total", 2)
-            own.add("cuda_out_of_memory_total", rank == 7)
-            own.add("device_timed_steps_total", now / 2)
-            own.add("device_phase_seconds_total", now / 2 * 0.3, phase="forward")
+                add(own, name, 500 * wave)
+            add(own, "gpu_temperature_celsius", 95 if rank == 200 else 60 * wave)
+            add(own, "gpu_utilization_ratio", 0.1 if rank == 200 else 0.9 * wave)
+            add(own, "cuda_allocation_retries_total", 2)
+            add(own, "cuda_out_of_memory_total", rank == 7)
+            add(own, "device_timed_steps_total", now / 2)
+            add(own, "device_phase_seconds_total", now / 2 * 0.3, phase="forward")
         self.send_response(200)
         self.send_header("Content-Type", CLASSIC)
         self.end_headers()
