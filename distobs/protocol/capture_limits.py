@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
-from distobs.protocol.control import CaptureRequest
+if TYPE_CHECKING:  # every start of the command line imports this module
+    from distobs.protocol.control import CaptureRequest
 
 MAX_STEPS = 1000
 MAX_PATTERNS = 16
