@@ -52,3 +52,28 @@ def test_a_batch_of_sends_and_receives_is_no_deadlock_when_the_probe_has_gone_li
 def test_nccls_flight_recorder_is_not_dumped_while_a_graph_is_captured():
     rank = SimpleNamespace(gone=False, cells={layout.EXITING: 0}, identity={"capturing": True}, lacks=lambda name: "")
     assert asyncio.run(Rank.call(rank, "dump_nccl_trace_json", "", 1)).reason == "busy"
+
+
+@pytest.mark.parametrize(
+    ("callers", "culprits", "what"),
+    [([0, 2], [1], "Rank 1 did not call new_group"), ([1], [1], "Rank 1 called new_group")],
+)
+def test_of_ranks_that_call_new_group_and_ranks_that_skip_it_the_fewer_are_named(callers, culprits, what):
+    code = {rank: [Instruction("all_reduce", "0", 10, step) for step in range(STEPS)] for rank in RANKS}
+    for rank in callers:
+        code[rank].insert(4, Instruction("new_group", "1", 20, 4))
+    result = snapshot(Program({"0": list(RANKS), "1": list(RANKS)}, code, False, dict.fromkeys(RANKS, 0)))
+    for rank in callers:
+        result.ranks[rank].channels["1"].kind = "create"
+        result.details[rank].creations = {"1": result.ranks[rank].groups["1"]}
+    (finding,) = diagnose(result).findings
+    assert (finding.cause, finding.ranks) == ("group_creation", culprits)
+    assert finding.summary.startswith(what)
+
+
+def test_the_same_deadlock_in_several_pairs_is_one_finding():
+    ranks = range(4)
+    code = {rank: [Instruction("send", "0", 10, peer=rank ^ 1)] for rank in ranks}
+    (finding,) = diagnose(snapshot(Program({"0": list(ranks)}, code, False, dict.fromkeys(ranks, 0)))).findings
+    assert (finding.kind, finding.cause, finding.ranks) == ("deadlock", "send_recv", [0, 1, 2, 3])
+    assert finding.evidence[-1] == "The same happens in 1 more sets of ranks."
