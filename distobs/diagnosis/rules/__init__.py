@@ -1,50 +1,32 @@
-"""The list of rules. Each is one file here, which declares it with the classes of `diagnosis/rule.py`."""
+"""The list of rules. Each is one file here, which declares it as `RULE` with the classes of `diagnosis/rule.py`."""
 
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 
-from distobs.diagnosis.rule import Category, Kind
-from distobs.diagnosis.rules.running import (
-    environment_mismatch,
-    memory_growth,
-    non_finite,
-    recompile_storm,
-    replica_divergence,
-    straggler,
-)
-from distobs.diagnosis.rules.stopped import (
-    collective_mismatch,
-    deadlock,
-    group_creation,
-    job_stalled,
-    left_early,
-    node_unreachable,
-    rank_died,
-    rank_missing,
-    rank_stuck,
-    unexplained_death,
-)
+from distobs.diagnosis.rule import Category, Kind, Rule
 from distobs.model.findings import Finding
 
-RULES = [
-    rank_died.RULE,
-    group_creation.RULE,
-    collective_mismatch.RULE,
-    deadlock.RULE,
-    left_early.RULE,
-    rank_stuck.RULE,
-    node_unreachable.RULE,
-    rank_missing.RULE,
-    job_stalled.RULE,
-    unexplained_death.RULE,
-    non_finite.RULE,
-    replica_divergence.RULE,
-    recompile_storm.RULE,
-    straggler.RULE,
-    memory_growth.RULE,
-    environment_mismatch.RULE,
+MODULES = [
+    "distobs.diagnosis.rules.stopped.rank_died",
+    "distobs.diagnosis.rules.stopped.group_creation",
+    "distobs.diagnosis.rules.stopped.collective_mismatch",
+    "distobs.diagnosis.rules.stopped.deadlock",
+    "distobs.diagnosis.rules.stopped.left_early",
+    "distobs.diagnosis.rules.stopped.rank_stuck",
+    "distobs.diagnosis.rules.stopped.node_unreachable",
+    "distobs.diagnosis.rules.stopped.rank_missing",
+    "distobs.diagnosis.rules.stopped.job_stalled",
+    "distobs.diagnosis.rules.stopped.unexplained_death",
+    "distobs.diagnosis.rules.running.non_finite",
+    "distobs.diagnosis.rules.running.replica_divergence",
+    "distobs.diagnosis.rules.running.recompile_storm",
+    "distobs.diagnosis.rules.running.straggler",
+    "distobs.diagnosis.rules.running.memory_growth",
+    "distobs.diagnosis.rules.running.environment_mismatch",
 ]
+RULES: list[Rule] = [import_module(module).RULE for module in MODULES]
 
 
 def all_kinds() -> dict[str, Kind]:
