@@ -231,9 +231,8 @@ def _misfit(view: View, received: Issued) -> Divergence | None:
         return None
     if view.count(received.rank, channel_name(channel.group, "recv")):  # receives from any rank upset the numbering
         return None
-    sent = view.stream(channel.peer, channel_name(channel.group, "send", received.rank, channel.tag)).get(
-        received.op.seq
-    )
+    sends = view.stream(channel.peer, channel_name(channel.group, "send", received.rank, channel.tag))
+    sent = sends.get(received.op.seq)
     if sent is None:
         return None
     fits_in_buffer = sent.op.elements < received.op.elements and not sent.op.on_device

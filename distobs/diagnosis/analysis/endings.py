@@ -38,9 +38,7 @@ def was_asked_to_end(ending: Ending) -> bool:
 def failed(ending: Ending | None) -> bool:
     if ending is None or ending.detached:
         return False
-    if not ending.gone:
-        return ending.error is not None and ending.code != 0
-    return ending.code != 0 and not (interrupted(ending.error) and ending.code == 0)
+    return ending.code != 0 and (ending.gone or ending.error is not None)
 
 
 def is_cancelled(snapshot: Snapshot) -> bool:

@@ -105,7 +105,7 @@ def _receives(stack: Frames) -> bool:
     inside = list(takewhile(lambda frame: origin(frame.file) == MACHINERY, stack))
     if inside:
         return bool(_RECEIVING_FUNCTION.fullmatch(f"{library_path(inside[-1].file)} {inside[-1].function}"))
-    return any(_RECEIVING_LINE.search(frame.text) for frame in stack[:1])
+    return bool(stack and _RECEIVING_LINE.search(stack[0].text))
 
 
 def _can_be_fed(view: View, rank: int) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 
 from msgspec.structs import replace
 
+from distobs.diagnosis.analysis import endings
 from distobs.model.frames.origin import MACHINERY, origin
 from distobs.model.ranks import from_runs, name_ranks
 from distobs.model.snapshot import (
@@ -66,17 +67,20 @@ class View:
         self.snapshot = snapshot
         self.ranks = snapshot.ranks
         self.thresholds = snapshot.thresholds or Thresholds()
-        # Flight-recorder dumps hold the operations, and no steps, stacks or durations.
-        self.from_dumps = snapshot.recorded
-        self.has_steps = not snapshot.recorded
-        self._members: dict[Hashable, list[int]] = {}
-        self._member_names: dict[int, str] = {}
+        self.from_dumps = snapshot.recorded  # of the flight recorder: operations, and no steps, stacks or durations
+        # Worked out once for a group, not for each member.
+        self._members = cache(from_runs)
+        self._member_names = cache(lambda runs: name_ranks(from_runs(runs)))
         self._histories: dict[int, list[Issued]] = {}
         self._streams: dict[int, dict[str, Stream]] = {}
 
     @cached_property
     def living(self) -> list[RankState]:
         return [state for state in self.ranks.values() if state.ending is None]
+
+    @cached_property
+    def failed(self) -> list[RankState]:
+        return [state for state in self.ranks.values() if endings.failed(state.ending)]
 
     @cached_property
     def lost_ranks(self) -> set[int]:
@@ -119,18 +123,15 @@ class View:
 
     def members(self, rank: int, group: str) -> list[int]:
         """The group's members as that rank knows them."""
-        known = self.ranks[rank].groups.get(group)
-        key = tuple(known.members) if known else ()
-        if key not in self._members:
-            self._members[key] = from_runs(key)
-        return self._members[key]
+        return self._members(self._runs_of(rank, group))
 
     def name_members(self, rank: int, group: str) -> str:
-        """As `ranks 0-3`. It is worded once for a group, not for each member."""
-        members = self.members(rank, group)
-        if id(members) not in self._member_names:
-            self._member_names[id(members)] = name_ranks(members)
-        return self._member_names[id(members)]
+        """As `ranks 0-3`."""
+        return self._member_names(self._runs_of(rank, group))
+
+    def _runs_of(self, rank: int, group: str) -> Hashable:
+        known = self.ranks[rank].groups.get(group)
+        return tuple(known.members) if known else ()
 
     def sees(self, rank: int) -> bool:
         """Whether that rank's operations are recorded."""

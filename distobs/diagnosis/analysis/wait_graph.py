@@ -130,10 +130,10 @@ class WaitGraph:
         return "wait(" in self._view.current_line(issued.rank) and bool(self.absent(issued) & self._view.lost_ranks)
 
     def _seems_to_wait(self, rank: int) -> bool:
-        return any(
-            "wait(" in top.text or "/torch/futures/" in top.file or "/torch/distributed/" in top.file
-            for top in self._view.stack(rank)[:1]
-        )
+        stack = self._view.stack(rank)
+        if not stack:
+            return False
+        return "wait(" in stack[0].text or "/torch/futures/" in stack[0].file or "/torch/distributed/" in stack[0].file
 
     def oldest_unfinished(self, rank: int) -> list[Issued]:
         """The oldest incomplete device operation, with the rest of its batch, which is an unordered set."""
@@ -173,9 +173,8 @@ class WaitGraph:
             return None
         for each in batch:
             if absent := self.absent(each):
-                return OperationWait(
-                    each, self._union(absent, self._late(each), *map(self.absent, batch)), certain=True
-                )
+                blockers = self._union(absent, self._late(each), *map(self.absent, batch))
+                return OperationWait(each, blockers, certain=True)
         # Everyone has issued it. Those whose device is still at something else are what it waits for.
         behind = self._union(*(self._partners_that(self._is_queued, each) for each in batch))
         if not behind and self._others_are_past(issued):

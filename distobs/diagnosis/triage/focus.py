@@ -24,10 +24,10 @@ class Focus(NamedTuple):
 
 
 class _Holdup(NamedTuple):
-    """Ranks that are waited for on one channel."""
+    """Ranks that wait on one channel, and those that they wait for."""
 
     blockers: frozenset[int]
-    channel: str
+    waiting: list[int]
 
 
 def find_focus(digests: Snapshot) -> Focus | None:
@@ -35,8 +35,8 @@ def find_focus(digests: Snapshot) -> Focus | None:
     view = View(digests)
     holdups = _holdups(view)
     waiters = Waiters()
-    for holdup, waiting in holdups.items():
-        waiters.setdefault(holdup.blockers, []).extend(waiting)
+    for holdup in holdups:
+        waiters.setdefault(holdup.blockers, []).extend(holdup.waiting)
     held = {state.rank for state in view.living if state.waiting and not state.stopped_for}.union(*waiters.values())
     awaited = set[int]().union(*waiters) - held
     unseen = awaited - view.ranks.keys()
@@ -49,10 +49,10 @@ def find_focus(digests: Snapshot) -> Focus | None:
     each_alone = [{rank} for rank in suspects]
     the_unseen = [unseen] if unseen else []
     ranks = set(suspects)
-    narrowest_first = sorted(holdups, key=lambda holdup: (len(holdup.blockers), len(holdups[holdup])))
+    narrowest_first = sorted(holdups, key=lambda holdup: (len(holdup.blockers), len(holdup.waiting)))
     for culprits in each_alone + the_unseen:
         relevant = [holdup for holdup in narrowest_first if not holdup.blockers.isdisjoint(culprits)]
-        ranks.update(rank for holdup in relevant[:MAX_OPERATIONS] for rank in holdups[holdup][:MAX_WAITERS])
+        ranks.update(rank for holdup in relevant[:MAX_OPERATIONS] for rank in holdup.waiting[:MAX_WAITERS])
     followed = each_alone if len(suspects) <= MAX_FOLLOWED_APART else [set(suspects)]
     singled_out = [
         SingledOut(to_runs(sorted(each)), to_runs(waiting_for(waiters, each))) for each in followed + the_unseen
@@ -60,7 +60,7 @@ def find_focus(digests: Snapshot) -> Focus | None:
     return Focus(sorted(ranks), singled_out)
 
 
-def _holdups(view: View) -> dict[_Holdup, list[int]]:
+def _holdups(view: View) -> list[_Holdup]:
     """The ranks that wait, by whom for. The host of a GPU is in no wait, but has issued what others have not."""
     graph = WaitGraph(view)
     waiters: dict[tuple[frozenset[int], str], list[int]] = {}  # plain tuples, since this runs for every rank's channels
@@ -72,7 +72,7 @@ def _holdups(view: View) -> dict[_Holdup, list[int]]:
             blockers = graph.absent_from(state.rank, name, seq)
             if blockers and (state.waiting or graph.has_known(blockers)):
                 waiters.setdefault((blockers, name), []).append(state.rank)
-    return {_Holdup(*key): ranks for key, ranks in waiters.items()}
+    return [_Holdup(blockers, ranks) for (blockers, _), ranks in waiters.items()]
 
 
 def is_confirmed(focused: Snapshot) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS
 from distobs.model.snapshot import Snapshot
@@ -42,7 +41,7 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
         if state.stopped_for
         or (state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
     )
-    ended = tuple((rank, state.alive) for rank, state in view.ranks.items() if endings.failed(state.ending))
+    ended = tuple((state.rank, state.alive) for state in view.failed)
     needs_stacks = bool(ended) or (bool(stalled) and not _is_resting(view))
     return Suspicion(stalled, ended, _uneven(view), needs_stacks)
 

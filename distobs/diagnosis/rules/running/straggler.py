@@ -124,7 +124,7 @@ def _traffic(state: RankState, transfers: list[Channel]) -> tuple[tuple[str, int
 
 def _takes_turns(view: View, state: RankState) -> bool:
     """The two stages of a short pipeline send and receive alike too, but only the last one has a loss."""
-    partners = [view.ranks[c.peer] for c in state.channels.values() if c.peer in view.ranks and c.peer is not None]
+    partners = [view.ranks[each.peer] for each in state.channels.values() if each.peer in view.ranks]
     return any((partner.loss is None) != (state.loss is None) for partner in partners)
 
 

@@ -253,8 +253,8 @@ def _is_extra(view: View, suspect: Issued, reference: Issued) -> bool:
 def _comes_first(view: View, own: Issued, other: Issued) -> bool:
     """Whether `own` came before `other` in the last step, if both were seen there, or else does in the source."""
     before = view.before(own)
-    if not view.has_steps and before and view.is_routine(own):
-        return before.site == own.site  # it has either repeated itself or jumped ahead
+    if view.from_dumps and before and view.is_routine(own):
+        return before.site == own.site  # without steps to go by: it has either repeated itself or jumped ahead
     order = [each.site for each in view.history(other.rank) if each.op.step == other.op.step - 1]
     if own.site in order and other.site in order:
         return order.index(own.site) < order.index(other.site)

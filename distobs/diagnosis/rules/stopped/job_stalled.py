@@ -34,8 +34,7 @@ def _find(facts: Facts) -> list[Finding]:
     view = facts.view
     graph = facts.graph
     # If ranks have died, a stall is the better explanation only if they timed out in it.
-    failed = [state for state in view.ranks.values() if endings.failed(state.ending)]
-    if failed and not any(map(_timed_out, failed)):
+    if view.failed and not any(map(_timed_out, view.failed)):
         return []
     in_transit = _in_transit(graph)
     gave_up = any(map(graph.is_victim, in_transit))

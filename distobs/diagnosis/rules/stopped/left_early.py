@@ -71,8 +71,7 @@ def _explain(view: View, state: RankState, awaited: Issued) -> _Exit:
     if state.ending and (state.ending.called_exit or not (state.steps or view.is_routine(awaited))):
         return _Exit(rank_died.EXITED, "exited with status 0")
     if state.steps > awaited.op.step or not view.is_routine(awaited):
-        what = "finished without an operation that its peers issued"
-        return _Exit(collective_mismatch.SKIPPED_COLLECTIVE, what)
+        return _Exit(collective_mismatch.SKIPPED_COLLECTIVE, "finished without an operation that its peers issued")
     return _Exit(collective_mismatch.LEFT_LOOP_EARLY, f"left the loop after {plural(state.steps, 'step')}")
 
 

@@ -32,7 +32,7 @@ _NATIVE_CRASHES = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 
 
 def _find(facts: Facts) -> list[Finding]:
-    failed = failed_ranks(facts.view)
+    failed = earliest_first(facts.view.failed)
     first_on_node = {state.node: state for state in reversed(failed)}
     dead = [
         state
@@ -44,10 +44,8 @@ def _find(facts: Facts) -> list[Finding]:
     return [death(facts.view, dead)]
 
 
-def failed_ranks(view: View) -> list[RankState]:
-    """The earliest first."""
-    failed = (state for state in view.ranks.values() if endings.failed(state.ending))
-    return sorted(failed, key=lambda state: -ending_of(state).age)
+def earliest_first(ended: list[RankState]) -> list[RankState]:
+    return sorted(ended, key=lambda state: -ending_of(state).age)
 
 
 def ending_of(state: RankState) -> Ending:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.rule import Cause, Facts, Rule
 from distobs.diagnosis.rules.stopped import job_stalled
-from distobs.diagnosis.rules.stopped.rank_died import KIND, death, ending_of, failed_ranks
+from distobs.diagnosis.rules.stopped.rank_died import KIND, death, earliest_first, ending_of
 from distobs.model.findings import Finding
 
 WATCHDOG = Cause(KIND, "watchdog", "No rank was seen to cause this. Check the network, and the nodes that are missing.")
@@ -15,9 +15,8 @@ VICTIMS_ALONE_SECONDS = 3.0
 
 
 def _find(facts: Facts) -> list[Finding]:
-    failed = failed_ranks(facts.view)
-    victims = [state for state in failed if facts.graph.is_victim(state.rank)]
-    dead = victims or [state for state in facts.view.ranks.values() if endings.failed(state.ending)]
+    victims = [state for state in earliest_first(facts.view.failed) if facts.graph.is_victim(state.rank)]
+    dead = victims or facts.view.failed
     if not dead or (facts.view.living and ending_of(dead[0]).age < VICTIMS_ALONE_SECONDS):
         return []
     if not victims:
