@@ -13,7 +13,6 @@ from distobs import config
 from distobs.cli.errors import exit_on
 from distobs.cli.options import resolve, setting_flags
 from distobs.host import runtime
-from distobs.model import knobs
 
 _NEED_A_WRAPPER = ("abort_after", "termination_log")
 
@@ -45,6 +44,8 @@ def watching_variables(settings: config.Settings, given: dict[str, str]) -> dict
     search_path = [runtime.BOOT_FOLDER, *others] if others != [""] else [runtime.BOOT_FOLDER]
     variables = {"PYTHONPATH": os.pathsep.join(search_path), runtime.PYTHON_VARIABLE: sys.executable, **given}
     if settings.knobs:
+        from distobs.model import knobs
+
         with exit_on(config.SettingError):
             variables[config.variable("knobs")] = knobs.read_file(settings.knobs).path
     return variables
