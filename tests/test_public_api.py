@@ -34,6 +34,13 @@ def test_the_page_lists_every_method_of_the_dumper():
     assert [name for name in listed("distobs.dumper") if not hasattr(package, name)] == []
 
 
+def test_another_dumper_can_be_made_from_the_type_of_the_scripts():
+    package = importlib.import_module("distobs.dumper")
+    other = type(package.dumper)({"exp_name": "other"}, {})
+    assert isinstance(other, package.Dumper)
+    assert other.get_state()["config"]["exp_name"] == "other"
+
+
 def test_metrics_are_of_the_public_classes():
     assert type(distobs.counter("public_counter")) is distobs.Counter
     assert type(distobs.gauge("public_gauge")) is distobs.Gauge

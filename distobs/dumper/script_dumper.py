@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from threading import get_ident
 from time import monotonic
 
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
-from distobs.config import DUMPER_PREFIX, misspellings
+from distobs.config import DUMPER_PREFIX, DumperConfig, misspellings
 from distobs.dumper.core import Dumper
 from distobs.dumper.live.status import dumper_slot
 from distobs.dumper.settings import Setup
@@ -30,11 +30,13 @@ from distobs.protocol.slots import DumperStatus
 class ScriptDumper(Dumper):
     """Owns the changes that wait for its next step. A handler's thread adds them; any thread may apply them."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, config: DumperConfig | Mapping[str, object] | None = None, environ: Mapping[str, str] | None = None
+    ) -> None:
         self.deferred: deque[Callable[[], None]] = deque()
         self.stepped_at = 0.0  # when the script last told it of a step
         self._may_serve = True
-        super().__init__()
+        super().__init__(config, environ)
 
     @opaque
     def step(self) -> None:
