@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distobs.aggregator.cluster.fanout import FanOut, Tally
+from distobs.aggregator.cluster.fanout import FanOut, BucketCounts
 from distobs.aggregator.cluster.process_limits import share_frames
 from distobs.aggregator.cluster.roster import Member, Roster
 from distobs.aggregator.control.coordinator import Coordinator
@@ -51,7 +51,7 @@ class Job:
         self.progress = Progress()
         self.profiles = Profiles()
         self.coordinator = Coordinator(self.fan_out, lambda line: say([line], [0]))
-        self.dump_sizes: dict[str, Tally] = {}
+        self.dump_sizes: dict[str, BucketCounts] = {}
         self.started = time.time_ns()
         self.trace_steps_lost = 0
         self.lost_aggregator: LostNode | None = None
@@ -126,4 +126,4 @@ class Job:
         await self.fan_out.ask(States(), self.all_ranks, timeout, hand_to_member)
 
     def count_dump(self, kind: str, size: int) -> None:
-        self.dump_sizes.setdefault(kind, Tally(SIZE_BUCKETS)).add(size)
+        self.dump_sizes.setdefault(kind, BucketCounts(SIZE_BUCKETS)).add(size)

@@ -156,7 +156,10 @@ def arrange(pieces: Iterable[Piece], openmetrics: bool) -> list[bytes]:
 
 
 def wants_openmetrics(accept: str) -> bool:
-    """Whether the supported entry of an Accept header with the highest weight is OpenMetrics."""
+    """Whether the supported entry of an Accept header with the highest weight is OpenMetrics.
+
+    prometheus_client's `choose_encoder` ignores the weights.
+    """
     best = 0.0
     choice = False
     for entry in accept.split(",")[:32]:

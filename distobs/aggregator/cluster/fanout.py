@@ -42,7 +42,7 @@ class Gathered(Generic[R]):
     counted: list[int] = field(default_factory=list)  # those of them that the metrics count as failed
 
 
-class Tally:
+class BucketCounts:
     """A histogram: the count of each bucket, and the sum."""
 
     def __init__(self, buckets: tuple[float, ...]) -> None:
@@ -61,7 +61,7 @@ class FanOut:
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
-        self.durations: dict[str, Tally] = {}
+        self.durations: dict[str, BucketCounts] = {}
         self.failures: Counter[tuple[str, str]] = Counter()  # by endpoint and reason
         self._running: dict[str, asyncio.Task[Gathered[Any]]] = {}
 
@@ -94,7 +94,7 @@ class FanOut:
     def _label(self, endpoint: str) -> str:
         if endpoint not in self.durations and len(self.durations) >= MAX_ENDPOINT_LABELS:
             endpoint = "other"
-        self.durations.setdefault(endpoint, Tally(FETCH_BUCKETS))
+        self.durations.setdefault(endpoint, BucketCounts(FETCH_BUCKETS))
         return endpoint
 
     async def _gather(

@@ -49,12 +49,14 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
         samples.add("finding", 1, kind=kind, cause=cause, severity=severity, rank=str(rank))
     for cause, seconds in job.episodes.lost_seconds.items():
         samples.add("lost_seconds_total", seconds, cause=cause)
-    for endpoint, tally in job.fan_out.durations.items():
-        samples.add_histogram("fetch_duration_seconds", tally.counts, tally.total, tally.exemplars, endpoint=endpoint)
+    for endpoint, histogram in job.fan_out.durations.items():
+        samples.add_histogram(
+            "fetch_duration_seconds", histogram.counts, histogram.total, histogram.exemplars, endpoint=endpoint
+        )
     for (endpoint, reason), count in job.fan_out.failures.items():
         samples.add("fetch_failures_total", count, endpoint=endpoint, reason=reason)
-    for kind, tally in job.dump_sizes.items():
-        samples.add_histogram("dump_size_bytes", tally.counts, tally.total, kind=kind)
+    for kind, histogram in job.dump_sizes.items():
+        samples.add_histogram("dump_size_bytes", histogram.counts, histogram.total, kind=kind)
     add_roll_ups(samples, job, snapshot)
     return samples
 

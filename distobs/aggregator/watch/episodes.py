@@ -91,7 +91,7 @@ class Episodes:
         ended = [episode for episode in self.open if _identity(episode.finding) not in current]
         for episode in ended:
             episode.cleared = True
-        # A stoppage that gives way to another has only been explained better.
+        # A stop that gives way to another has only been explained better.
         still_stopped = any(finding.costs_everything for finding in findings)
         return [episode for episode in ended if not (still_stopped and episode.finding.costs_everything)]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from distobs.aggregator.incidents import saving as incidents
+from distobs.aggregator.incidents import saving
 from distobs.aggregator.job import Job, Say
 from distobs.aggregator.traces.tracer import Tracer
 from distobs.aggregator.watch.episodes import REPEATS_FOR_ROUTINE, Episode
@@ -48,7 +48,7 @@ class Watch:
         self._schedule = Schedule(job)
         self.last_incident: Path | None = None
         # For the overview, which must not touch a file system that may hang.
-        self.saved: deque[incidents.Saved] = deque(maxlen=job.settings.keep_incidents)
+        self.saved: deque[saving.Saved] = deque(maxlen=job.settings.keep_incidents)
         self._processes: set[tuple[str, int]] = set()
         self._lock = asyncio.Lock()
         self._begin_attempt()
@@ -130,12 +130,12 @@ class Watch:
             stacks = {n: each.stacks for n, each in (await self._evidence.everything()).details.items()}
             details = {n: msgspec.structs.replace(each, stacks=stacks.get(n)) for n, each in snapshot.details.items()}
             snapshot = msgspec.structs.replace(snapshot, details=details)
-        content = await incidents.gather(job, snapshot, verdict)
-        folder = incidents.run_folder(job.settings.state_dir, job.run_id)
+        content = await saving.gather(job, snapshot, verdict)
+        folder = saving.run_folder(job.settings.state_dir, job.run_id)
         suffix = job.role.bundle_suffix(self._node)
-        saving = partial(incidents.save, content, folder, job.settings.keep_incidents, suffix)
+        save = partial(saving.save, content, folder, job.settings.keep_incidents, suffix)
         try:
-            self.last_incident = await storage.call(job.settings.state_dir, saving, SAVE_SECONDS)
+            self.last_incident = await storage.call(job.settings.state_dir, save, SAVE_SECONDS)
         except (OSError, asyncio.TimeoutError) as error:
             log.warning("a bundle cannot be saved", exc_info=error)
             reason = getattr(error, "strerror", None) or f"no answer within {SAVE_SECONDS:g} s"
@@ -143,7 +143,7 @@ class Watch:
             return
         job.count_dump("incident", len(content))
         summary = verdict.findings[0].summary if verdict.findings else ""
-        self.saved.append(incidents.Saved(self.last_incident.name, len(content), time.time(), summary))
+        self.saved.append(saving.Saved(self.last_incident.name, len(content), time.time(), summary))
         for episode in self._episodes.open:
             episode.incident = self.last_incident
 
