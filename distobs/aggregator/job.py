@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distobs.aggregator.cluster.fanout import FanOut, BucketCounts
+from distobs.aggregator.cluster.fanout import BucketCounts, FanOut
 from distobs.aggregator.cluster.process_limits import share_frames
 from distobs.aggregator.cluster.roster import Member, Roster
 from distobs.aggregator.control.coordinator import Coordinator

@@ -57,8 +57,11 @@ class Cuda(Source):
         self._capture_lock = threading.Lock()
 
     def install(self) -> None:
-        if not torch.backends.cuda.is_built():
-            return
+        if torch.backends.cuda.is_built():
+            self.hook()
+
+    def hook(self) -> None:
+        """The tests' simulated GPU calls this on a build of torch that has no CUDA."""
         from distobs.probe.sources.collectives.source import collectives
 
         def beginning(original: Any) -> Any:
