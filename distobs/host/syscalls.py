@@ -1,4 +1,4 @@
-"""Calls that `os` lacks in a Python built against an old C library, as conda's are."""
+"""Calls of the C library that `os` lacks, some only in a Python built against an old one, as conda's are."""
 
 import ctypes
 import os
@@ -21,3 +21,9 @@ def pidfd_open(pid: int) -> int:
 
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def malloc_trim() -> None:
+    """Gives the heap's free pages back to the system. Only glibc has it."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))

@@ -6,13 +6,15 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from distobs.host import syscalls
 from distobs.model import text
 from distobs.model.channel_names import is_default_group
 from distobs.model.frames.origin import USER, origin
@@ -27,8 +29,19 @@ _TEMPLATES = {path.name: path.read_text(encoding="utf-8") for path in _FOLDER.it
 SCRIPT_SOURCE = f"'sha256-{base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()}'"
 
 
+class _TrimmingLoader(jinja2.DictLoader):
+    """Compiling a template takes megabytes for a moment, which the agent would otherwise hold for good."""
+
+    def load(
+        self, environment: jinja2.Environment, name: str, globals: MutableMapping[str, Any] | None = None
+    ) -> jinja2.Template:
+        template = super().load(environment, name, globals)
+        syscalls.malloc_trim()
+        return template
+
+
 def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Environment:
-    own = jinja2.DictLoader(_TEMPLATES)
+    own = _TrimmingLoader(_TEMPLATES)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader(dict(extra_templates or {})), own])
     templates = jinja2.Environment(loader=loader, autoescape=True, auto_reload=False)
     templates.globals.update(root="./", navigation={}, live_script=Markup(_SCRIPT))
