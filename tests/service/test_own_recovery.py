@@ -148,6 +148,16 @@ def test_handlers_that_are_gone_are_no_trouble_if_the_script_is_stopping(
     assert any("a periodic dump failed" in line for line in node.said) == warns
 
 
+async def restart_as(number, rank, node, agent):
+    """Ends the node's rank, starts one with that number in its place, and lets the agent notice."""
+    rank.end()
+    rank.cells[layout.HEARTBEAT] -= 60
+    successor = node.rank(number)
+    agent.node.scan(patient=False)
+    await agent.report()
+    return successor
+
+
 def test_the_aggregator_moves_with_rank_0_and_keeps_the_runs_name(node):
     async def restart_twice():
         rank = node.rank(1)
@@ -155,11 +165,7 @@ def test_the_aggregator_moves_with_rank_0_and_keeps_the_runs_name(node):
         await connect(agent)
         seen = []
         for number in (0, 1):
-            rank.end()
-            rank.cells[layout.HEARTBEAT] -= 60
-            rank = node.rank(number)
-            agent.node.scan(patient=False)
-            await agent.report()
+            rank = await restart_as(number, rank, node, agent)
             seen.append((agent.job.role, agent.follower is not None, agent.job.run_id, agent.job.roster.attempt))
         return seen
 
@@ -186,11 +192,7 @@ def test_the_end_of_an_earlier_aggregators_job_does_not_hide_that_the_next_is_ou
         await connect(agent)
         agent.follower.uplink._receive(Notice("over"), "http://node0")
         for number in (0, 1):
-            rank.end()
-            rank.cells[layout.HEARTBEAT] -= 60
-            rank = node.rank(number)
-            agent.node.scan(patient=False)
-            await agent.report()
+            rank = await restart_as(number, rank, node, agent)
         agent.follower.uplink.connected_at -= NEVER_FOUND_SECONDS
         await agent.look()
 

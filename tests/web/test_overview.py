@@ -7,7 +7,7 @@ import pytest
 
 from distobs.model.overview import Overview
 from support.jobs import NO_STRAGGLERS, Job, torchrun
-from support.servers.browser import chromium, visit
+from support.servers.browser import visit
 from support.servers.proxy import proxy
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -41,12 +41,6 @@ def job(tmp_path_factory):
         yield job
     finally:
         job.close()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def overview(job):

@@ -14,16 +14,10 @@ from distobs.model.snapshot import Call, Frame, Op, RankDetail, RankState, Snaps
 from distobs.web.views.incident_page import incident_page
 from support.fleet import Fleet
 from support.jobs import http
-from support.servers.browser import chromium, visit
+from support.servers.browser import visit
 
 BUNDLES = Path(__file__).parents[1] / "bundles"
 MARKUP = '"><img src=x onerror=alert(1)>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.mark.parametrize(("ranks", "per_node"), [(4096, 4), (4096, 1), (5000, 5000)])

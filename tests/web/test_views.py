@@ -21,7 +21,6 @@ from distobs.web.pages import collectives, flame, stacks
 from distobs.web.pages.page import PageResult
 from support.histories import Instruction, Program, programs, snapshot
 from support.jobs import PATIENCE_SECONDS, PYTHON, Job, need, torchrun
-from support.servers.browser import chromium
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FUNCTION, FILE = "<svg onload=alert(2)>", '/src/"><iframe srcdoc=x>.py'
@@ -74,12 +73,6 @@ def job(tmp_path_factory):
         yield job
     finally:
         job.close()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
