@@ -175,11 +175,16 @@ def test_the_flame_graph_names_the_slow_line_of_the_straggler(job, tab):
 def test_collectives_mark_the_divergence_that_the_diagnosis_found(job, tab):
     job.open_gate("stray")
     finding = job.finding("collective_mismatch")
+
+    def columns():
+        return [(ranks, cell["state"]) for ranks, cell in marked(document(job, "/collectives")["tables"][0])]
+
+    # A wait in DDP shows only once it has lasted, so ranks 0 and 2 may have a column each for a moment.
+    job.until(lambda: columns() == [([1], "waiting"), ([0, 2], "waiting")], "all ranks to wait")
     assert visit(tab, "collectives") == finding["summary"]
     odd, usual = tab.locator(".lane-marked td").all_inner_texts()
     assert all(text in odd for text in ("barrier", "# the odd line", "waiting", FUNCTION))
-    assert all(text in usual for text in ("all_reduce (DDP)", "loss.backward()"))
-    assert [ranks for ranks, _ in marked(document(job, "/collectives")["tables"][0])] == [[1], [0, 2]]
+    assert all(text in usual for text in ("all_reduce (DDP)", "loss.backward()", "waiting"))
     tab.click(".lane thead a >> nth=0")
     assert tab.url.endswith("/prefix/ranks/1/")
 
