@@ -25,6 +25,5 @@ def test_device_steps_are_timed_and_a_rank_that_blocks_on_the_host_is_named(laun
     job.metrics(lambda metrics: [steps > 0 for steps in metrics.per_rank("device_timed_steps_total")] == [True, True])
 
     job.open_gate("hang")
-    finding = job.finding("rank_stuck")
-    assert (finding["ranks"], finding["cause"], finding["waiting_ranks"]) == ([1], "blocked", [0])
+    assert job.finding("rank_stuck", ranks=[1], waiting_ranks=[0])["cause"] == "blocked"
     assert not job.warnings()

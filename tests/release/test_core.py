@@ -75,7 +75,7 @@ def life(tmp_path_factory):
         seen.healthy_log = job.log
 
         job.open_gate("hang")
-        seen.hang = job.finding("rank_stuck")
+        seen.hang = job.until(lambda: "hangs here" in json.dumps(found := job.finding("rank_stuck")) and found)
         quickly = {name: {"duration": 0.1} if name in ("profile", "flame") else {} for name in PAGES}
         seen.documents = {name: document(job, f"/{name}", **quickly[name]) for name in PAGES}
         if has("fr_dump_file"):

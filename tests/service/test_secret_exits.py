@@ -63,7 +63,7 @@ def test_the_line_is_found_among_many_threads_and_no_secret_leaves_by_any_way(la
         job = launch(SCRIPT, command, **variables)
         pid = job.reached("stuck")[0]["pid"]
         stuck_line = 'gate("fail") or dict(wandb_key="***")'
-        assert stuck_line in [place["text"] for place in job.finding("rank_stuck")["where"]]
+        job.until(lambda: stuck_line in [place["text"] for place in job.finding("rank_stuck")["where"]], "the line")
         exits = {path: job.get(path).text for path in PAGES}
         exits["stacks"] = job.cli("stacks").stdout
         exits["stacks --pid"] = job.cli("stacks", "--pid", pid).stdout

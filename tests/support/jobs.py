@@ -179,11 +179,14 @@ class Job:
 
         return self.until(scrape, "the metrics")
 
-    def finding(self, kind):
-        def found():
-            return next((f for f in self.get("/api/v1/diagnosis").json()["findings"] if f["kind"] == kind), None)
+    def finding(self, kind, **fields):
+        """Waits for one with these fields. On a crowded machine, an earlier pause may have made one of that kind."""
 
-        return self.until(found, kind)
+        def found():
+            findings = self.get("/api/v1/diagnosis").json()["findings"]
+            return next((f for f in findings if f["kind"] == kind and fields.items() <= f.items()), None)
+
+        return self.until(found, f"{kind} {fields}")
 
     def logged(self, text):
         self.until(lambda: text in self.log, repr(text))

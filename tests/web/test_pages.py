@@ -62,7 +62,7 @@ def job(tmp_path_factory):
     )
     try:
         job.said = job.reached("trained", 3)
-        job.finding("rank_stuck")
+        job.finding("rank_stuck", ranks=[1], waiting_ranks=[0, 2])
         yield job
     finally:
         job.close()
