@@ -23,9 +23,8 @@ def _request_ms(job, path, rounds, is_whole):
     """The aggregator's least CPU time during one request: the others have a full refresh of the ranks in them."""
     spent = []
     for _ in range(rounds):
-        time.sleep(
-            policy_for(job.world_size).report_seconds
-        )  # as for a real client, every node has reported since the last one
+        # As for a real client, every node has reported since the last request.
+        time.sleep(policy_for(job.world_size).report_seconds)
         before = job.cpu_seconds()
         body = job.get(path)
         if is_whole(body):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from distobs.aggregator.cluster.fanout import BucketCounts, FanOut
@@ -54,6 +55,7 @@ class Job:
         self.dump_sizes: dict[str, BucketCounts] = {}
         self.started = time.time_ns()
         self.trace_steps_lost = 0
+        self.ranks_being_scraped = 0  # summed over the scrapes whose replies have not been sent
         self.lost_aggregator: LostNode | None = None
         self.key: tuple[str, str | None] | None = None  # by which `distobs serve` tells it from the next job
         self.end: AttemptEnd | None = None
@@ -124,6 +126,14 @@ class Job:
             return []
 
         await self.fan_out.ask(States(), self.all_ranks, timeout, hand_to_member)
+
+    @contextmanager
+    def scraping(self, ranks: list[int]) -> Iterator[None]:
+        self.ranks_being_scraped += len(ranks)
+        try:
+            yield
+        finally:
+            self.ranks_being_scraped -= len(ranks)
 
     def count_dump(self, kind: str, size: int) -> None:
         self.dump_sizes.setdefault(kind, BucketCounts(SIZE_BUCKETS)).add(size)

@@ -11,6 +11,7 @@ from distobs.model.scale import policy_for
 from distobs.model.snapshot import Snapshot
 
 REFRESH_FETCH_SECONDS = 3.0
+LONGEST_DELAY_SECONDS = 10.0  # of a full refresh
 RESTS_PER_ROUND = 4
 EAGER_SECONDS = 10.0  # for this long, new trouble that no finding explains is looked at as often as there is news
 
@@ -54,7 +55,10 @@ class Schedule:
         eager = signs.is_stalled and unexplained and now - self._changed_at < EAGER_SECONDS
         pause = policy.refresh_seconds
         # A full refresh would be in the way of a stall that is beginning, and trends do not change while one lasts.
-        put_off = EAGER_SECONDS if longest_idle >= self._stall_seconds / 2 else 0.0
+        is_stalling = longest_idle >= self._stall_seconds / 2
+        # It would also take the time that a scrape of the whole job needs to meet its deadline.
+        is_scraped = self._job.ranks_being_scraped >= roster.world_size
+        put_off = LONGEST_DELAY_SECONDS if is_stalling or is_scraped else 0.0
         if now - self._refreshed_at >= pause + put_off and not eager and (unexplained or not signs.is_stalled):
             self._refreshed_at = now
             await self._job.refresh_digests(REFRESH_FETCH_SECONDS + policy.grace_seconds)

@@ -92,8 +92,9 @@ async def metrics(request: web.Request) -> web.StreamResponse:
         context.on_scrape()
     else:
         ranks = [rank]
-    parts = await federation.federate(job, ranks, _timeout(request), _wants_openmetrics(request), rank is None)
-    return await _exposition(request, parts)
+    with job.scraping(ranks):
+        parts = await federation.federate(job, ranks, _timeout(request), _wants_openmetrics(request), rank is None)
+        return await _exposition(request, parts)
 
 
 async def node_metrics(request: web.Request) -> web.StreamResponse:
