@@ -9,6 +9,7 @@ from distobs.model.snapshot import (
     Channel,
     Ending,
     Error,
+    Frame,
     LostNode,
     Memory,
     NonFinite,
@@ -151,6 +152,26 @@ def test_preemption_is_no_finding_even_where_a_peer_notices_first():
     lost_peer = Ending(code=1, error=Error("RuntimeError", "Connection closed by peer"), age=1)
     diagnosis = diagnose(job({"ending": Ending(signal="SIGTERM", age=1.1)}, {"ending": lost_peer}))
     assert (diagnosis.state, diagnosis.findings) == ("cancelled", [])
+
+
+def raised(line, kind="RuntimeError", **ending):
+    return {"ending": Ending(error=Error(kind, "boom", (Frame("train.py", line, "main"),)), **ending)}
+
+
+@pytest.mark.parametrize("age", [0.9, 1.1])
+def test_a_rank_that_raised_the_same_error_stays_a_culprit_when_the_launcher_cuts_its_exit_short(age):
+    exited = raised(7, code=1, age=1)
+    cut_short = raised(7, signal="SIGTERM", age=age)
+    assert verdict(cut_short, exited, cut_short) == [("rank_died", "exception", [0, 1, 2])]
+
+
+def test_a_rank_that_the_launcher_ended_with_another_error_or_none_is_no_culprit():
+    others = [
+        raised(30, signal="SIGTERM", age=0.5),
+        raised(7, "KeyboardInterrupt", signal="SIGINT", age=0.5),
+        {"ending": Ending(signal="SIGTERM", age=0.5)},
+    ]
+    assert verdict(raised(7, code=1, age=1), *others) == [("rank_died", "exception", [0])]
 
 
 def test_missing_data_is_unknown_and_a_silent_node_is_only_a_warning():

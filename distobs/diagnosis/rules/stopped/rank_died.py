@@ -13,7 +13,7 @@ from distobs.diagnosis.rules.stopped.collective_mismatch import UNUSED_PARAMETER
 from distobs.diagnosis.wording import at, during_step, in_step, name_op, own_frames, subject, where
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
-from distobs.model.snapshot import Ending, RankState
+from distobs.model.snapshot import Ending, Error, RankState
 from distobs.model.text import size
 
 KIND = Kind("rank_died", "a rank died", Category.STOPPED, order=10)
@@ -34,13 +34,13 @@ _NATIVE_CRASHES = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 def _find(facts: Facts) -> list[Finding]:
     failed = earliest_first(facts.view.failed)
     first_on_node = {state.node: state for state in reversed(failed)}
-    dead = [
-        state
-        for state in failed
-        if not facts.graph.is_victim(state.rank) and not _ended_by_launcher(state, first_on_node[state.node])
-    ]
+    suspects = [state for state in failed if not facts.graph.is_victim(state.rank)]
+    dead = [state for state in suspects if not _ended_by_launcher(state, first_on_node[state.node])]
     if not dead or (facts.divergence and _crashed_on(facts.view, dead[0], facts.divergence)):
         return []
+    # Where many ranks raise at once, the launcher signals those that take longer to exit.
+    named = {state.rank for state in dead}
+    dead += [state for state in suspects if state.rank not in named and _raised_alike(state, dead[0])]
     return [death(facts.view, dead)]
 
 
@@ -67,6 +67,19 @@ def _ended_by_launcher(state: RankState, first: RankState) -> bool:
     unseen = not earliest.alone and _cause_of(earliest) is UNKNOWN and _cause_of(ending) is UNKNOWN
     may_be_first = (unseen or endings.from_peer(earliest.error)) and earliest.age - ending.age <= 1
     return killed and state is not first and not may_be_first
+
+
+def _raised_alike(state: RankState, first: RankState) -> bool:
+    """The same type of exception from the same lines. Its message may hold a rank's own numbers."""
+    error = ending_of(state).error
+    original = ending_of(first).error
+    if error is None or original is None or endings.interrupted(error) or endings.from_peer(error):
+        return False
+    return error.type == original.type and _lines(error) == _lines(original)
+
+
+def _lines(error: Error) -> list[tuple[str, int]]:
+    return [(frame.function, frame.line) for frame in error.frames]
 
 
 def _crashed_on(view: View, dead: RankState, divergence: Divergence) -> bool:
