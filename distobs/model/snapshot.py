@@ -11,23 +11,15 @@ from msgspec import Struct, field
 
 from distobs.model.device_times import DeviceWindow
 from distobs.model.findings import Finding
+from distobs.model.frames.frame import Frame as Frame
+from distobs.model.frames.frame import Frames as Frames
 from distobs.model.gpu_health import GpuHealth
+from distobs.model.learning import Learning
+from distobs.model.learning import NonFinite as NonFinite
 from distobs.model.ranks import Runs
 from distobs.model.scale import policy_for
 
 GIL_HELD_SECONDS = 2.0  # the probe's thread asks for the GIL twice a second
-
-
-class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
-    file: str
-    line: int
-    function: str
-    text: str = ""
-    loops: tuple[int, ...] | None = None  # first lines of the function's loops around this line, if known
-    guard: str = ""  # the condition on the rank under which this line runs, if there is one
-
-
-Frames = tuple[Frame, ...]  # innermost first
 
 
 class Error(Struct, frozen=True, omit_defaults=True):
@@ -109,17 +101,6 @@ class Model(Struct, omit_defaults=True, gc=False):
     drifts_by_design: bool = False  # it uses join(), or torch's own local SGD
     frames: Frames = ()  # where the optimizer steps
     steps_locally: bool = False  # it has told DDP not to reduce the gradients of whole steps, as with no_sync()
-
-
-class NonFinite(Struct, omit_defaults=True):
-    loss_step: int | None = None  # where the current run of bad losses began
-    loss_batch: int = 0  # the same, counted in batches
-    loss: str = ""
-    streak: int = 0  # steps in a row with a bad loss; a long run is rounded down
-    frames: Frames = ()
-    weights_step: int | None = None
-    parameter: str = ""
-    scaler: bool = False
 
 
 class Recompiles(Struct, omit_defaults=True):
@@ -216,6 +197,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     model: Model | None = None
     marks: list[Mark] = []
     non_finite: NonFinite | None = None
+    learning: Learning | None = None
     recompiles: list[Recompiles] = []
     setup: dict[str, str] = {}  # versions and settings that should be the same on every rank
     from_recorder: bool = False  # its channels and operations are those of torch's flight recorder

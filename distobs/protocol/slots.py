@@ -6,6 +6,8 @@ To add a slot, declare its document and its `Slot` here, and put it last in `ALL
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from distobs.protocol.compile_report import CompileReport
+from distobs.protocol.learning import RawData, RawLosses, RawUpdates
+from distobs.protocol.learning import RawNonFinite as RawNonFinite
 from distobs.protocol.shapes import Count, RawError, RawFrame
 
 Document = TypeVar("Document")
@@ -87,19 +89,6 @@ class RawMark(_MarkDetails):
     """See `snapshot.Mark`."""
 
     step: int
-
-
-class RawNonFinite(TypedDict, total=False):
-    """See `snapshot.NonFinite`."""
-
-    loss_step: int
-    loss_batch: int
-    loss: str
-    streak: int
-    frames: list[RawFrame]
-    weights_step: int
-    parameter: str
-    scaler: bool
 
 
 class _RecompileReason(TypedDict, total=False):
@@ -241,9 +230,12 @@ CONTROL = Slot("control", list[ChangeOutcome], kib=8)
 DUMPER = Slot("dumper", DumpersReport, kib=16)
 DEVICE_STATE = Slot("device_state", RawDeviceState, kib=4)
 DEVICE_WINDOWS = Slot("device_windows", list[RawDeviceWindow], kib=2)
+UPDATES = Slot("updates", RawUpdates, kib=8)
+DATA = Slot("data", RawData, kib=8)
+LOSSES = Slot("losses", RawLosses, kib=16)
 
 # In the order in which they lie in the file.
 ALL: tuple[Slot[Any], ...] = (
     IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
-    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS,
+    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES,
 )  # fmt: skip

@@ -17,6 +17,7 @@ from distobs.agent.handler_client import NATIVE_HANDLERS, HandlerClient, queries
 from distobs.agent.rank.device_pace import DevicePace
 from distobs.agent.rank.ending import add_status, read_crash
 from distobs.agent.rank.file import RankFile
+from distobs.agent.rank.learning import LearningRecord
 from distobs.agent.rank.recorded import Recorded
 from distobs.agent.rank.stderr_file import StderrFile
 from distobs.agent.rank.trends import Growth, Pace
@@ -55,6 +56,7 @@ class Rank:
         secrets.remember(self.secrets)
         self.pace = Pace()
         self.device_pace = DevicePace()
+        self.learning = LearningRecord(self.file, self.frames)
         self.exemplars = Exemplars(STEP_BUCKETS)
         self.gpu: GpuHealth | None = None
         self.recorded = Recorded()
@@ -164,6 +166,7 @@ class Rank:
         if self.gone:
             return
         self._read_sources_early()
+        self.learning.observe(now)
         stopped = self.process.state() in ("T", "t")
         self.stopped_at = (self.stopped_at or now) if stopped else None
         used = self.process.thread_cpu_seconds(self.thread)

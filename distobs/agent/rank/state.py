@@ -10,7 +10,7 @@ from distobs.agent.rank import recorder_history
 from distobs.agent.rank.rank import Rank
 from distobs.host.process import FreeMemory
 from distobs.model.masking.secrets import mask_text
-from distobs.model.snapshot import Channel, Group, Memory, NonFinite, RankState, Recompiles
+from distobs.model.snapshot import Channel, Group, Memory, RankState, Recompiles
 from distobs.protocol import layout, records, slots
 
 RECENT_CREATIONS = 32
@@ -57,7 +57,8 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         memory=_memory(rank, now, free),
         model=rank.model,
         marks=rank.marks,
-        non_finite=_non_finite(rank),
+        non_finite=rank.learning.non_finite(),
+        learning=rank.learning.summary(),
         recompiles=[_recompiles(rank, function, now) for function in rank.file.slot(slots.RECOMPILES) or ()],
         setup=identity.get("setup", {}),
         device=rank.device,
@@ -96,13 +97,6 @@ def _memory(rank: Rank, now: float, free: FreeMemory | None) -> list[Memory]:
         if device := rank.file.slot(slots.DEVICE):
             memory.append(Memory(samples, device["total"] - samples[-1][1], "device"))
     return memory
-
-
-def _non_finite(rank: Rank) -> NonFinite | None:
-    raw = rank.file.slot(slots.NON_FINITE)
-    if not raw or not ("loss_step" in raw or "weights_step" in raw):
-        return None
-    return msgspec.convert({**raw, "frames": rank.frames(raw.get("frames"))}, NonFinite)
 
 
 def _recompiles(rank: Rank, raw: slots.RawRecompiles, now: float) -> Recompiles:
