@@ -15,7 +15,7 @@ from distobs.agent.rank.ending import read_crash
 from distobs.agent.rank.rank import Rank
 from distobs.host import tasks
 from distobs.host.log import log
-from distobs.host.process import FreeMemory, MemoryLimits
+from distobs.host.process import CpuQuota, FreeMemory, MemoryLimits
 from distobs.host.py_spy import Spy
 from distobs.protocol import layout, slots
 
@@ -52,6 +52,7 @@ class RankTracker:
         self._warn = warn
         self._spy = Spy()
         self._limits = MemoryLimits()
+        self._cpu_quota = CpuQuota()
         self._kills = deque([self._limits.kills()], maxlen=3)
         self._died_at = 0.0
 
@@ -134,6 +135,11 @@ class RankTracker:
         placed = [rank for rank in candidates if not rank.identity["lone"] or rank.identity["confirmed"]]
         by_number = {rank.number: rank for rank in sorted(placed or candidates, key=_Claim.of)}
         self.ranks = dict(sorted(by_number.items()))
+        for rank in processes:
+            rank.rivals = []
+        for rank in placed:
+            if rank.identity["confirmed"] and rank is not by_number[rank.number]:
+                by_number[rank.number].rivals.append(rank)
 
     def _died(self, rank: Rank) -> None:
         status = None if rank.process.is_alive() else rank.process.wait_status()
@@ -166,8 +172,9 @@ class RankTracker:
         now = time.monotonic()
         self._kills.append(self._limits.kills())
         self.free_memory = self._limits.free()
+        throttled_seconds = self._cpu_quota.throttled_seconds()
         for rank in self.ranks.values():
-            rank.observe(now)
+            rank.observe(now, throttled_seconds)
 
 
 def _date_deaths(found_dead: list[Rank]) -> None:

@@ -25,9 +25,11 @@ from distobs.host.thread_choice import (
     shown,
 )
 from distobs.model.frames.origin import is_probe
+from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Frames, Stacks, Thread
 from distobs.protocol import layout
 
+MAX_PATH = 400
 _LEAST_READING_SECONDS = 0.2
 _CPU_SECONDS = 0.5  # for which autograd's threads are timed, in a rank that is in backward
 _LEAST_CPU_SECONDS = 0.2  # the kernel counts in hundredths
@@ -47,6 +49,9 @@ async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
     deadline = time.monotonic() + timeout
     children = asyncio.gather(*(_child(pid, rank, spy, timeout) for pid in rank.process.python_children()))
     stacks = Stacks(source="py-spy", cpu=rank.cpu_share, in_io=rank.process.thread_in_io(rank.thread))
+    stacks.file = mask_text(rank.process.file_in_use(rank.thread), rank.secrets)[-MAX_PATH:]
+    if rank.cells[layout.PHASE] == layout.INPUT:
+        stacks.shared_memory_free = rank.process.shared_memory_free()
     try:
         threads = await spy.threads(rank.process.pid, timeout * 0.7)
     except SpyError as error:

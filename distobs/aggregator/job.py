@@ -15,6 +15,7 @@ from distobs.aggregator.profiles import Profiles
 from distobs.aggregator.progress import Progress
 from distobs.aggregator.roles import AGGREGATOR, Role
 from distobs.aggregator.watch.episodes import Episodes
+from distobs.aggregator.watch.habits import Habits
 from distobs.config import Settings
 from distobs.diagnosis import diagnose
 from distobs.model.catalogue import SIZE_BUCKETS
@@ -50,6 +51,7 @@ class Job:
         self.roster = Roster(attempt)
         self.fan_out = FanOut(self.roster)
         self.episodes = Episodes()
+        self.habits = Habits()
         self.progress = Progress()
         self.profiles = Profiles()
         self.coordinator = Coordinator(self.fan_out, lambda line: say([line], [0]))

@@ -9,9 +9,9 @@ from functools import cache
 from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.model.channel_names import is_default_group
 from distobs.model.findings import MAX_WHERE, Place
-from distobs.model.frames.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, library_path, origin
 from distobs.model.ranks import name_ranks
-from distobs.model.snapshot import Frames
+from distobs.model.snapshot import Frame, Frames
 from distobs.model.text import aligned, duration, sentence
 
 MAX_ROWS = 6
@@ -24,9 +24,22 @@ def own_frames(frames: Frames) -> Frames:
     return tuple(frame for frame in frames if origin(frame.file) == best != MACHINERY)
 
 
+def library_frame(frames: Frames) -> Frame | None:
+    """The line of a framework or another library that the user's innermost line has led to, if any."""
+    own = own_frames(frames)
+    inner = frames[: frames.index(own[0])] if own else ()
+    return next((frame for frame in inner if origin(frame.file) != MACHINERY), None)
+
+
+def _shown_frames(frames: Frames) -> Frames:
+    own = own_frames(frames)
+    inner = library_frame(frames)
+    return (own[0], inner, *own[1:]) if inner else own
+
+
 def where(*sites: Site) -> list[Place]:
     """Up to eight places: the first site's come first, but each site gets its share."""
-    owned = [(rank, own_frames(frames)) for rank, frames in sites if own_frames(frames)]
+    owned = [(rank, _shown_frames(frames)) for rank, frames in sites if own_frames(frames)]
     share = max(2, MAX_WHERE // max(1, len(owned)))
     places: dict[tuple[str, int], Place] = {}
     for part in (slice(share), slice(share, None)):
@@ -38,9 +51,14 @@ def where(*sites: Site) -> list[Place]:
 
 
 def at(frames: Frames) -> str:
-    """As `train.py:58 in main`."""
+    """As `train.py:58 in main`, or `train.py:58 in main (transformers/trainer.py:3120 in _save)`."""
     own = own_frames(frames)
-    return f"{os.path.basename(own[0].file)}:{own[0].line} in {own[0].function}" if own else "line unknown"
+    if not own:
+        return "line unknown"
+    place = f"{os.path.basename(own[0].file)}:{own[0].line} in {own[0].function}"
+    if inner := library_frame(frames):
+        return f"{place} ({library_path(inner.file) or os.path.basename(inner.file)}:{inner.line} in {inner.function})"
+    return place
 
 
 def name_op(issued: Issued, view: View | None = None) -> str:

@@ -97,6 +97,11 @@ def task_among_several(environ: Environ) -> RankPosition | None:
     return position(environ, _MPI) if (number(environ, _MPI_LOCAL_SIZE) or 0) > 1 else None
 
 
+def launched_position(environ: Environ) -> RankPosition | None:
+    """Only from a launcher that counts processes. Elsewhere WORLD_SIZE may count nodes, or be the script's own word."""
+    return position(environ, TORCH) if ELASTIC_RUN in environ else task_among_several(environ)
+
+
 def placement(environ: Environ) -> Placement | None:
     """The best reading of another process's variables, which may be those of several launchers."""
 

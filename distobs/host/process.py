@@ -1,10 +1,11 @@
-"""A rank's process and the limits on its memory, seen from outside."""
+"""A rank's process and the limits on its memory and CPU, seen from outside."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 import platform
+import shutil
 import signal
 import struct
 import time
@@ -28,6 +29,11 @@ _IO_CALLS = {
     "x86_64": {0, 1, 2, 4, 7, 40, 217, 232, 257, 262, 271, 281, 288, *range(17, 21), *range(42, 48), *range(72, 76)},
     "aarch64": {22, 25, 32, 56, 61, 63, 64, 65, 66, 67, 68, 71, 73, 79, 82, 83, 202, 203, 206, 207, 211, 212, 242},
 }.get(platform.machine(), set())  # fmt: skip
+# Those whose first argument is a descriptor: read, write, their kin, fcntl, flock and fsync.
+_DESCRIPTOR_CALLS = {
+    "x86_64": {0, 1, *range(17, 21), *range(72, 76)},
+    "aarch64": {25, 32, *range(63, 69), 82, 83},
+}.get(platform.machine(), set())
 
 
 class MemoryUse(NamedTuple):
@@ -110,6 +116,24 @@ class RankProcess:
         on_disk = stat is not None and stat.state == "D"
         return on_disk or (call.isdigit() and int(call) in _IO_CALLS)
 
+    def file_in_use(self, thread: int) -> str:
+        """The path of the file that the thread is blocked on, if its call takes a descriptor."""
+        call = procfs.read(self.pid, f"task/{thread}/syscall").split()
+        if len(call) < 2 or not call[0].isdigit() or int(call[0]) not in _DESCRIPTOR_CALLS:
+            return ""
+        path = procfs.link(self.pid, f"fd/{int(call[1], 16)}")
+        return path if path.startswith("/") else ""
+
+    def shared_memory_free(self) -> int | None:
+        with tolerating("the size of /dev/shm cannot be read", OSError):
+            return shutil.disk_usage(f"/proc/{self.pid}/root/dev/shm").free
+        return None
+
+    def is_paused_by_py_spy(self) -> bool:
+        """py-spy stops a process to unwind its native frames, as a debugger does."""
+        tracer = procfs.status_number(self.pid, "TracerPid")
+        return bool(tracer) and procfs.read(tracer or 0, "comm").startswith("py-spy")
+
     def children(self) -> list[int]:
         """All descendants. psutil finds them by reading every process of the machine, so it is the second choice."""
         if not os.path.exists(f"/proc/{self.pid}/task/{self.pid}/children"):
@@ -145,12 +169,7 @@ class MemoryLimits:
 
     def __init__(self, proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> None:
         self._proc = proc
-        self._folders: list[Path] = []
-        for line in read_file(f"{proc}/self/cgroup").splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                own = Path(cgroups, controllers, path.lstrip("/"))
-                self._folders += [folder for folder in (own, *own.parents) if folder.is_relative_to(cgroups)]
+        self._folders = _cgroup_folders("memory", proc, cgroups)
 
     def free(self) -> FreeMemory | None:
         """Bytes left below the tightest limit."""
@@ -169,6 +188,30 @@ class MemoryLimits:
         files = [f"{folder}/{name}" for folder in self._folders[:1] for name in ("memory.events", "memory.oom_control")]
         counts = (_counters(file).get("oom_kill") for file in (*files, f"{self._proc}/vmstat"))
         return next((count for count in counts if count is not None), 0)
+
+
+class CpuQuota:
+    """That of the agent's own cgroup, which it has inherited from the ranks."""
+
+    def __init__(self, proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> None:
+        self._folders = _cgroup_folders("cpu", proc, cgroups)
+
+    def throttled_seconds(self) -> float:
+        """How long the cgroup, or the most throttled one above it, has been held back; summed over its CPUs."""
+        stats = [_counters(f"{folder}/cpu.stat") for folder in self._folders]
+        seconds = (each.get("throttled_usec", 0) / 1e6 + each.get("throttled_time", 0) / 1e9 for each in stats)
+        return max(seconds, default=0.0)
+
+
+def _cgroup_folders(controller: str, proc: str, cgroups: str) -> list[Path]:
+    """This process's own and those above it, in both versions of cgroups."""
+    folders: list[Path] = []
+    for line in read_file(f"{proc}/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(cgroups, controllers, path.lstrip("/"))
+            folders += [folder for folder in (own, *own.parents) if folder.is_relative_to(cgroups)]
+    return folders
 
 
 def _counters(path: str) -> dict[str, int]:

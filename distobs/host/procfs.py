@@ -129,3 +129,27 @@ def autograd_threads(pid: int) -> list[int]:
 def is_loader_worker(pid: int) -> bool:
     """By the name that torch gives a DataLoader worker. Older releases give none."""
     return read(pid, "comm").startswith("pt_data_worker")
+
+
+def runnable_seconds(pid: int, thread: int) -> float:
+    """How long the thread has been ready to run without a CPU; 0 where the kernel does not count that."""
+    fields = read(pid, f"task/{thread}/schedstat").split()
+    return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
+
+
+def written_bytes(pid: int, thread: int | None = None) -> int | None:
+    found = re.search(r"^wchar: (\d+)", read(pid, f"task/{thread}/io" if thread else "io"), re.M)
+    return int(found[1]) if found else None
+
+
+def is_connected_to(pid: int, port: int) -> bool | None:
+    """Whether the process has a TCP connection to that port of any host. None if that cannot be seen."""
+    tables = read(pid, "net/tcp") + read(pid, "net/tcp6")
+    path = f"/proc/{pid}/fd"
+    try:
+        own = {link(pid, f"fd/{name}") for name in os.listdir(path)}
+    except OSError as error:
+        _tolerate(error, path)
+        return None
+    established = re.findall(rf"^ *\d+: \S+ \w+:{port:04X} 01 (?:\S+ +){{5}}(\d+)", tables, re.M)
+    return any(f"socket:[{inode}]" in own for inode in established) if tables else None

@@ -86,7 +86,13 @@ def loader_workers(threads: list[SpyThread]) -> list[SpyThread]:
         if LOADER_LOOP in functions:
             own = thread.frames[: functions.index(LOADER_LOOP) + 1]
             workers.append(replace(thread, thread_name="DataLoader worker", frames=own))
-    return workers
+    sending = [replace(each, thread_name="DataLoader worker's sender") for each in threads if _is_sending(each)]
+    return workers + sending if workers else []
+
+
+def _is_sending(thread: SpyThread) -> bool:
+    """The thread that pickles a worker's batches and writes them to the rank, unless it waits for the next."""
+    return any(frame.function == "_feed" for frame in thread.frames) and thread.frames[0].function != "wait"
 
 
 def shown(thread: SpyThread, role: str, runner: source_text.Runner, describe: Describe = source_text.frame) -> Thread:

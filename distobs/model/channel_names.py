@@ -15,6 +15,7 @@ name, and the host's count in a group of their own with the same members: `0/cpu
 from __future__ import annotations
 
 HOST_HALF = "/cpu"
+BALANCE_MODULUS = 1 << 45  # of the checksums of a channel's all-to-all splits
 
 
 def group_key(torch_name: str, generation: int) -> str:

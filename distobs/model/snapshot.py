@@ -28,6 +28,8 @@ class Error(Struct, frozen=True, omit_defaults=True):
     frames: Frames = ()
     causes: tuple[str, ...] = ()  # the chained exceptions, as `Type: message`
     step: int = 0
+    raised_in: str = ""  # as `DataLoader worker process 0`, if torch has only passed it on from there
+    unused: tuple[str, ...] = ()  # the parameters that DDP says got no gradient
 
     def __str__(self) -> str:
         first_line = self.message.strip().partition("\n")[0]
@@ -44,6 +46,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
     via: str = ""  # DDP, FSDP, join, ... when torch issued it on the script's behalf
     api: str = ""  # the function that the script called, if its name is not `op`
     handling: Error | None = None  # the exception in flight at the first call
+    reduction: str = ""  # SUM, MAX, ...; known where Python issues it
 
     @property
     def is_transfer(self) -> bool:
@@ -65,6 +68,15 @@ class Op(Struct, frozen=True, array_like=True, gc=False):
     age: float = 0.0
 
 
+class Splits(Struct, array_like=True, gc=False):
+    """The elements that one all-to-all sends to each member of its group, and expects from each."""
+
+    channel: str
+    seq: int
+    sends: list[int]
+    receives: list[int]
+
+
 class Channel(Struct, omit_defaults=True, gc=False):
     """An ordered stream of operations: a group's collectives, one direction of a pair, or a group's creation."""
 
@@ -81,6 +93,7 @@ class Group(Struct, omit_defaults=True, gc=False):
     label: str = ""
     prior: int = 0  # operations issued before the probe started
     frames: Frames = ()  # where it was created; in details only
+    timeout: float | None = None  # after which the back end gives up on an operation
 
 
 class Mark(Struct, omit_defaults=True, gc=False):
@@ -91,6 +104,7 @@ class Mark(Struct, omit_defaults=True, gc=False):
     weights: tuple[float, float] | None = None  # a signed projection of the sampled values, and their size
     gradients: tuple[float, float] | None = None
     hyperparameters: dict[str, float] = {}
+    balances: dict[str, int] = {}  # by channel, checksums of all-to-all splits; a group's sum to 0 if those fit
 
 
 class Model(Struct, omit_defaults=True, gc=False):
@@ -127,6 +141,38 @@ class Window(Struct, array_like=True, gc=False):
     forward: float = 0.0
     backward: float = 0.0
     optimizer: float = 0.0
+    paused: float = 0.0  # by how much a few long steps, such as those with a checkpoint, exceeded the typical one
+    pauses: int = 0  # how many those were
+    forwards: float = 0.0  # passes of the model
+    samples: float = 0.0
+    runnable: float = 0.0  # the training thread was ready to run, and had no CPU
+    throttled: float = 0.0  # its cgroup had used up its quota of CPU
+
+
+class Past(Struct, omit_defaults=True, gc=False):
+    """The run's own pace, to compare its recent windows with."""
+
+    usual: Window  # the one at the lower quartile of the earlier windows
+    lately: Window | None = None  # the median one of the last minutes, in a run that has lasted far longer
+
+
+class Joining(Struct, omit_defaults=True, gc=False):
+    """What a rank that is in `init_process_group` has been told."""
+
+    store: str
+    world_size: int
+    connected: bool | None = None  # to that store
+    launcher_store: str = ""  # the one that its launcher hosts, if any
+    launched: int | None = None  # how many ranks its launcher has started in all
+    # For each process of its node that claims this rank: its id, and the rank that its launcher gave it.
+    claimants: list[tuple[int, int | None]] = []
+
+
+class Writing(Struct, array_like=True, gc=False):
+    """Bytes a second that went to files and pipes in the last few seconds."""
+
+    thread: float  # the one that trains
+    process: float
 
 
 class Memory(Struct, omit_defaults=True, gc=False):
@@ -205,6 +251,11 @@ class RankState(Struct, omit_defaults=True, gc=False):
     device_windows: list[DeviceWindow] = []
     issues_on_device: bool = False  # its steps have operations on a device, which its host does not wait for
     gpu: GpuHealth | None = None
+    past: Past | None = None
+    joining: Joining | None = None
+    forward_age: float | None = None  # since a forward pass last began or ended
+    writing: Writing | None = None  # only while it takes no steps
+    inspected: bool = False  # it was running until py-spy paused it
 
     def why_off(self, source: str) -> str:
         return self.source_failures.get(source, f"DISTOBS_DISABLE turns the {source} source off")
@@ -249,6 +300,8 @@ class Stacks(Struct, omit_defaults=True, gc=False):
     cpu: float | None = None  # share of a core that the training thread used lately
     in_io: bool = False  # the kernel shows it in a call on a file, pipe or socket
     gil_age: float = 0.0  # since the probe's thread last got the GIL
+    file: str = ""  # the one that it reads or writes
+    shared_memory_free: int | None = None  # bytes in /dev/shm, while it waits for input
 
     @property
     def training_frames(self) -> Frames:
@@ -274,6 +327,7 @@ class RankDetail(Struct, omit_defaults=True):
     stacks: Stacks | None = None
     events: list[Event] = []
     hot_spots: list[Frames] = []  # of a slow rank: where sampling found it more often than a typical one
+    splits: list[Splits] = []
 
 
 class Thresholds(Struct, omit_defaults=False):
@@ -296,6 +350,14 @@ class SingledOut(Struct):
     waiting: Runs
 
 
+class Habit(Struct):
+    """A line at which ranks have stood still, and then gone on."""
+
+    file: str
+    line: int
+    seconds: float  # the longest of the last few times
+
+
 class Snapshot(Struct, omit_defaults=True):
     run_id: str
     world_size: int
@@ -309,6 +371,7 @@ class Snapshot(Struct, omit_defaults=True):
     proven: list[Finding] = []  # earlier findings that stay true, though their evidence may have left the rings
     recorded: bool = False  # made from flight-recorder dumps, which hold no steps, stacks or durations
     singled_out: list[SingledOut] = []  # if any, only these ranks and a few that wait for them have details
+    habits: list[Habit] = []
 
     @property
     def details_are_scarce(self) -> bool:

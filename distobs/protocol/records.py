@@ -21,6 +21,7 @@ class RecordKind(Generic[Fields]):
 
 class _CallDetails(TypedDict, total=False):
     handling: RawError
+    reduction: str
 
 
 class CallRecord(_CallDetails):
@@ -84,11 +85,21 @@ class SeriesRecord(TypedDict):
     cell: Annotated[int, Bounds(layout.FIXED_CELLS, layout.CELL_COUNT - 1)]
 
 
+class SplitsRecord(TypedDict):
+    """Where a channel's latest all-to-all splits lie. An entry is an operation's number, sends and receives."""
+
+    channel: str
+    members: Annotated[int, Bounds(1, layout.CELL_COUNT)]
+    entries: Annotated[int, Bounds(1, layout.CELL_COUNT)]
+    cell: Annotated[int, Bounds(layout.FIXED_CELLS, layout.CELL_COUNT - 1)]
+
+
 CALL = RecordKind("call", CallRecord)
 CHANNEL = RecordKind("channel", ChannelRecord)
 GROUP = RecordKind("group", GroupRecord)
 TENSOR = RecordKind("tensor", TensorRecord)
 SPAN = RecordKind("span", SpanRecord)
 SERIES = RecordKind("series", SeriesRecord)
+SPLITS = RecordKind("splits", SplitsRecord)
 
-ALL: tuple[RecordKind[Any], ...] = (CALL, CHANNEL, GROUP, TENSOR, SPAN, SERIES)
+ALL: tuple[RecordKind[Any], ...] = (CALL, CHANNEL, GROUP, TENSOR, SPAN, SERIES, SPLITS)

@@ -20,7 +20,11 @@ Seconds = Annotated[float, Bounds(-1e12, 1e12)]
 RawFrame = tuple[str, Int64, str]  # file, line and function; the agent adds the source text
 
 
-class RawError(TypedDict):
+class _ErrorDetails(TypedDict, total=False):
+    unused: list[str]
+
+
+class RawError(_ErrorDetails):
     type: str
     message: str
     frames: list[RawFrame]

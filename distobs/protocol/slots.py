@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 from distobs.protocol.compile_report import CompileReport
 from distobs.protocol.learning import RawData, RawLosses, RawUpdates
 from distobs.protocol.learning import RawNonFinite as RawNonFinite
-from distobs.protocol.shapes import Count, RawError, RawFrame
+from distobs.protocol.shapes import Count, Int64, RawError, RawFrame, Seconds
 
 Document = TypeVar("Document")
 
@@ -43,6 +43,7 @@ class IdentityFacts(TypedDict, total=False):
     setup: dict[str, str]  # versions and settings that should be the same on every rank
     capturing: bool  # a CUDA graph
     model: RawModel
+    timeouts: dict[str, Seconds]  # by group
 
 
 class RankIdentity(IdentityFacts):
@@ -83,6 +84,7 @@ class _MarkDetails(TypedDict, total=False):
     weights: tuple[float, float] | None
     gradients: tuple[float, float] | None
     hyperparameters: dict[str, float]
+    balances: dict[str, Int64]
 
 
 class RawMark(_MarkDetails):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from msgspec.structs import astuple
+
 from distobs.model.findings import CRITICAL, WARNING
 from distobs.model.gpu_health import GpuHealth
 from distobs.model.ranks import MAX_WORLD_SIZE, Runs
@@ -23,9 +25,12 @@ def check_state(state: RankState) -> None:
     check_position(state)
     if state.step_mode not in STEP_MODES:
         raise UnsoundError("steps are counted in no known way")
-    for window in state.windows:
-        spent = (window.seconds, window.wait, window.input, window.gc, window.compile)
-        _check_figures((*spent, window.forward, window.backward, window.optimizer, window.steps))
+    past = [state.past.usual, state.past.lately] if state.past else []
+    for window in (*state.windows, *filter(None, past)):
+        _check_figures(astuple(window))
+        if window.steps < 1:
+            raise UnsoundError("a window has no steps")
+    _check_figures((state.forward_age, *(astuple(state.writing) if state.writing else ())))
     for memory in state.memory:
         _check_figures((memory.free_bytes, *(figure for sample in memory.samples for figure in sample)))
     for each in state.recompiles:
@@ -33,6 +38,7 @@ def check_state(state: RankState) -> None:
     _check_figures((state.rss, *state.phase_seconds.values()))
     for group in state.groups.values():
         _check_runs(group.members)
+        _check_figures((group.timeout,))
     if state.gpu:
         _check_gpu(state.gpu)
 
@@ -89,6 +95,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
     if any(f.severity not in (WARNING, CRITICAL) for f in snapshot.proven):
         raise UnsoundError("a finding is of no known kind")
     check_ranks(snapshot.ranks.values(), snapshot.details.values())
+    _check_figures(habit.seconds for habit in snapshot.habits)
     for each in snapshot.singled_out:
         _check_runs(each.ranks)
         _check_runs(each.waiting)

@@ -4,7 +4,8 @@
 Each case runs under `distobs run` as an anonymous train.py. A fault passes when the first finding
 has the expected kind and culprits, nothing was critical before the fault, and no finding since has
 blamed only innocent ranks. Scored beside it: the cause (with the right severity, and no second
-finding) and the line, where the case states them. A healthy case passes when it ends with status 0,
+finding) and the line, where the case states them. The cause also takes the finding's words to match
+the pattern `says`, and not `never_says`. A healthy case passes when it ends with status 0,
 was seen healthy, and never had a finding above its allowed severity. A case's SETTINGS are
 variables for its job. Exits 0 when all is right.
 """
@@ -71,6 +72,9 @@ class Case:
         severity = self.expect.get("severity") or KIND_SEVERITY.get(finding["kind"], "any")
         cause = self.expect.get("cause") in (None, finding.get("cause"))
         cause &= severity in ("any", finding["severity"]) and len(findings) == 1
+        words = " ".join([finding["summary"], *finding["evidence"], finding["advice"] or ""])
+        cause &= bool(re.search(self.expect.get("says", ""), words))
+        cause &= "never_says" not in self.expect or not re.search(self.expect["never_says"], words)
         frames = (finding.get("where") or [])[:8]
         line = not self.lines or any(f["file"].endswith("train.py") and f["line"] in self.lines for f in frames)
         return Result(True, finding.get("summary", ""), cause, line, seconds)

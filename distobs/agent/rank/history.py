@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
 
 from distobs.agent.rank import recorder_history
 from distobs.agent.rank.file import RankFile, RawEvent
 from distobs.agent.rank.rank import Rank
-from distobs.model.snapshot import Call, Event, Group, Op, RankDetail
+from distobs.model.snapshot import Call, Event, Group, Op, RankDetail, Splits
 from distobs.protocol import layout, records, slots
 from distobs.protocol.records import CallRecord, TensorRecord
 
 RECENT_EVENTS = 200
 RECENT_CREATIONS = 64
 OLDEST_UNFINISHED = 32
+_NUMBERS_PER_OP = 8
 
 
 def detail(rank: Rank, most_ops: int) -> RankDetail:
@@ -54,9 +56,26 @@ def detail(rank: Rank, most_ops: int) -> RankDetail:
     result.calls = {number: _call(rank, calls[number]) for number in {op.call for op in result.ops}}
     for group in list(file.records(records.GROUP).values())[-RECENT_CREATIONS:]:
         result.creations[group["name"]] = Group(group["members"], group["label"], frames=rank.frames(group["frames"]))
+    result.splits = list(_splits(file, most_ops))
     result.failure = rank.error(file.slot(slots.FAILURE))
     recorder_history.complete_detail(rank, result, most_ops, OLDEST_UNFINISHED)
     return result
+
+
+def _splits(file: RankFile, most_ops: int) -> Iterator[Splits]:
+    """The latest of each channel, with about as many numbers as that many operations have."""
+    for ring in file.records(records.SPLITS).values():
+        count = ring["members"]
+        width = 2 * count + 1
+        whole = []
+        for start in range(
+            ring["cell"], min(ring["cell"] + ring["entries"] * width, layout.CELL_COUNT - width + 1), width
+        ):
+            entry = list(file.cells[start : start + width])
+            if entry[0] > 0 and entry[0] == file.cells[start] and all(0 <= value < 1 << 53 for value in entry):
+                whole.append([int(value) for value in entry])
+        for seq, *sizes in sorted(whole)[-max(2, _NUMBERS_PER_OP * most_ops // width) :]:
+            yield Splits(ring["channel"], seq, sizes[:count], sizes[count:])
 
 
 def _op(event: RawEvent, tensor: TensorRecord | None, reached: float | None, now: float) -> Op:
@@ -80,7 +99,9 @@ def _op(event: RawEvent, tensor: TensorRecord | None, reached: float | None, now
 def _call(rank: Rank, raw: CallRecord) -> Call:
     frames = rank.frames(raw["frames"])
     handling = rank.error(raw.get("handling"))
-    return Call(raw["op"], raw["channel"], raw["peer"], frames, raw["via"], raw["api"], handling)
+    return Call(
+        raw["op"], raw["channel"], raw["peer"], frames, raw["via"], raw["api"], handling, raw.get("reduction", "")
+    )
 
 
 def _event(event: RawEvent, file: RankFile, calls: dict[int, CallRecord], now: float) -> Event:

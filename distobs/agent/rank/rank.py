@@ -19,13 +19,15 @@ from distobs.agent.rank.ending import add_status, read_crash
 from distobs.agent.rank.file import RankFile
 from distobs.agent.rank.learning import LearningRecord
 from distobs.agent.rank.recorded import Recorded
+from distobs.agent.rank.signs_of_work import SignsOfWork
 from distobs.agent.rank.stderr_file import StderrFile
-from distobs.agent.rank.trends import Growth, Pace
+from distobs.agent.rank.trends import CpuDelays, Growth, Pace
 from distobs.export.prometheus import Exemplars
-from distobs.host import source_text
+from distobs.host import procfs, source_text
 from distobs.host.process import RankProcess, memory_of
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.model.frames.origin import USER, origin
+from distobs.model.frames.worker_errors import worker_error
 from distobs.model.gpu_health import GpuHealth
 from distobs.model.masking import secrets
 from distobs.model.snapshot import GIL_HELD_SECONDS, DeviceState, Ending, Error, Frames, Mark, Model, Stacks, Thread
@@ -54,7 +56,10 @@ class Rank:
         self.secrets = secrets.secret_values(os.environ | self.process.environ)
         self.secrets += secrets.secret_arguments(self.process.command)
         secrets.remember(self.secrets)
-        self.pace = Pace()
+        self.pace = Pace(lambda: (step.value for step in self.file.steps()))
+        self.signs = SignsOfWork(self.process, self.cells)
+        self.rivals: list[Rank] = []  # other processes that have joined under its number
+        self.connected_store = ""
         self.device_pace = DevicePace()
         self.learning = LearningRecord(self.file, self.frames)
         self.exemplars = Exemplars(STEP_BUCKETS)
@@ -65,7 +70,7 @@ class Rank:
         self._worker = HandlerClient(path)
         self.growth = Growth()
         self.device_growth = Growth()
-        self.stopped_at: float | None = None
+        self._has_ended_an_epoch = False
         self.died_at: float | None = None
         self._final_ending: Ending | None = None
         self._stderr_file = StderrFile(self.process.pid)
@@ -92,6 +97,10 @@ class Rank:
     @property
     def gone(self) -> bool:
         return self._final_ending is not None
+
+    @property
+    def stopped_at(self) -> float | None:
+        return self.signs.stopped_at
 
     @property
     def marks(self) -> list[Mark]:
@@ -159,16 +168,19 @@ class Rank:
         if raw is None:
             return None
         message, *causes = (secrets.mask_text(text, self.secrets) for text in (raw["message"], *raw["causes"]))
-        return Error(raw["type"], message, self.frames(raw["frames"]), tuple(causes), raw["step"])
+        frames = self.frames(raw["frames"])
+        if inner := worker_error(message):
+            frames = self.frames(inner.frames) + frames
+            return Error(inner.type, inner.message, frames, tuple(causes), raw["step"], inner.raised_in)
+        unused = tuple(secrets.mask_text(name, self.secrets) for name in raw.get("unused", ()))
+        return Error(raw["type"], message, frames, tuple(causes), raw["step"], unused=unused)
 
-    def observe(self, now: float) -> None:
+    def observe(self, now: float, throttled_seconds: float = 0.0) -> None:
         """Take the samples that trends are made of. Called once a second."""
         if self.gone:
             return
         self._read_sources_early()
         self.learning.observe(now)
-        stopped = self.process.state() in ("T", "t")
-        self.stopped_at = (self.stopped_at or now) if stopped else None
         used = self.process.thread_cpu_seconds(self.thread)
         if used is not None:
             self._cpu.append(_CpuSample(now, used))
@@ -179,7 +191,14 @@ class Rank:
         children = list(filter(None, map(memory_of, self._children)))
         self.rss = own.resident if own else None
         self.children_rss = sum(child.resident for child in children)
-        if self.pace.update(self.cells, now, self.waits_on_device) and own:
+        delays = CpuDelays(procfs.runnable_seconds(self.process.pid, self.thread), throttled_seconds)
+        has_stepped = self.pace.update(self.cells, now, self.waits_on_device, delays)
+        self.signs.observe(now, self.thread, has_stepped)
+        if self.cells[layout.EPOCHS] and not self._has_ended_an_epoch:  # what grew until now may have been a cache
+            self._has_ended_an_epoch = True
+            self.growth.restart()
+            self.device_growth.restart()
+        if has_stepped and own:
             self.device_pace.update(self.file)
             self.growth.add(now, own.anonymous + sum(child.anonymous for child in children))
             if device := self.file.slot(slots.DEVICE):

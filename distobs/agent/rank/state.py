@@ -6,9 +6,11 @@ import time
 
 import msgspec
 
+from distobs.agent.joining import joining
 from distobs.agent.rank import recorder_history
 from distobs.agent.rank.rank import Rank
 from distobs.host.process import FreeMemory
+from distobs.model.channel_names import HOST_HALF
 from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Channel, Group, Memory, RankState, Recompiles
 from distobs.protocol import layout, records, slots
@@ -48,7 +50,9 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         waiting=(call["channel"], int(cells[layout.WAIT_SEQ])) if call else None,
         channels=channels,
         groups={
-            group["name"]: Group(group["members"], group["label"], group["prior"])
+            group["name"]: Group(
+                group["members"], group["label"], group["prior"], timeout=_timeout(rank, group["name"])
+            )
             for group in rank.file.records(records.GROUP).values()
             if group["name"] in used
         },
@@ -65,9 +69,18 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         device_windows=rank.device_pace.windows,
         issues_on_device=rank.device_pace.issues_on_device,
         gpu=rank.gpu,
+        past=rank.pace.past,
+        joining=joining(rank),
+        forward_age=None if rank.signs.forward_at is None else max(0.0, now - rank.signs.forward_at),
+        writing=rank.signs.writing,
+        inspected=rank.signs.inspected,
     )
     recorder_history.complete_state(rank, result, now)
     return result
+
+
+def _timeout(rank: Rank, group: str) -> float | None:
+    return rank.identity.get("timeouts", {}).get(group.replace(HOST_HALF, ""))
 
 
 def _channels(rank: Rank) -> dict[str, Channel]:
@@ -104,6 +117,6 @@ def _recompiles(rank: Rank, raw: slots.RawRecompiles, now: float) -> Recompiles:
         "frame": rank.frames([raw["frame"]])[0],
         "frames": rank.frames(raw["frames"]),
         "reason": mask_text(raw.get("reason", "")),  # a guard quotes the values that it compares
-        "age": now - raw["at"],
+        "age": max(0.0, now - raw["at"]),
     }
     return msgspec.convert({**raw, **completed}, Recompiles)

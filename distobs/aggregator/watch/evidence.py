@@ -7,7 +7,7 @@ from collections import Counter
 
 from distobs.aggregator.job import Job
 from distobs.diagnosis.analysis.view import View
-from distobs.diagnosis.rules.running import straggler
+from distobs.diagnosis.rules.running import job_slowed, straggler
 from distobs.diagnosis.triage.focus import find_focus, is_confirmed
 from distobs.diagnosis.triage.suspicion import Suspicion, suspicion
 from distobs.diagnosis.wording import own_frames
@@ -20,6 +20,7 @@ FETCH_SECONDS = 3.0
 EAGER_SECONDS = 7.0  # most thresholds fall within this; afterwards the pauses double
 LONGEST_PAUSE_SECONDS = 60.0
 SAMPLES = 20
+HOT_SHARE = 0.15  # of the samples
 MOST_TIMEOUT_FACTOR = 4  # times as long, once some nodes of a large job have been late
 # Stalls that come and go, as in a job with long steps, may take this share of the agents' time.
 _BUSY_SHARE = 0.2
@@ -34,6 +35,7 @@ class Evidence:
         self._details: dict[int, RankDetail] = {}
         self._singled_out: list[SingledOut] = []
         self._hot_spots: dict[int, list[Frames]] = {}
+        self._has_slowed = False  # those are of a job that has slowed, and not of stragglers
         self._began_at = 0.0  # when the suspicion last changed
         self._refresh_at = 0.0  # when the details are out of date even if it has not
         self._rested_at = 0.0  # before this, only a death is a reason to fetch them
@@ -94,21 +96,43 @@ class Evidence:
             snapshot.details.setdefault(rank, RankDetail()).hot_spots = self._hot_spots[rank]
 
     async def find_slow_lines(self, snapshot: Snapshot, findings: list[Finding]) -> bool:
-        """Samples a new straggler beside a typical rank. True if that added anything to the snapshot."""
+        """Samples a new straggler beside a typical rank, or a rank of a job that has slowed.
+
+        True if that added anything to the snapshot.
+        """
         slow = {f.ranks[0]: f.waiting_ranks[:1] for f in findings if straggler.KIND.matches(f)}
+        has_slowed = any(map(job_slowed.KIND.matches, findings))
+        if has_slowed != self._has_slowed:
+            self._hot_spots = {}
+        self._has_slowed = has_slowed
+        if has_slowed:
+            slow = {job_slowed.trainers(View(snapshot))[0].rank: []}
         self._hot_spots = {rank: spots for rank, spots in self._hot_spots.items() if rank in slow}
         new = next((rank for rank in slow if rank not in self._hot_spots), None)
         if new is None:
             return False
         gathered = await self._job.fan_out.ask(SampleStacks(SAMPLES), [new, *slow[new]], FETCH_SECONDS)
-        shares = {
-            rank: Counter({frames: count / len(samples) for frames, count in Counter(map(own_frames, samples)).items()})
-            for rank, samples in gathered.result.items()
-        }
-        excess = shares.pop(new, Counter()) - next(iter(shares.values()), Counter())
-        self._hot_spots[new] = [frames for frames, share in excess.most_common(2) if frames and share >= 0.15]
+        own = gathered.result.pop(new, [])
+        self._hot_spots[new] = (
+            _commonest(own) if has_slowed else _in_excess(own, next(iter(gathered.result.values()), []))
+        )
         self._add_hot_spots(snapshot)
         return True
+
+
+def _shares(samples: list[Frames]) -> Counter[Frames]:
+    return Counter({frames: count / len(samples) for frames, count in Counter(map(own_frames, samples)).items()})
+
+
+def _in_excess(own: list[Frames], typical: list[Frames]) -> list[Frames]:
+    excess = _shares(own) - _shares(typical)
+    return [frames for frames, share in excess.most_common(2) if frames and share >= HOT_SHARE]
+
+
+def _commonest(samples: list[Frames]) -> list[Frames]:
+    """A whole stack for each line, since torch's own frames tell the phase."""
+    examples = {own_frames(frames): frames for frames in samples}
+    return [examples[frames] for frames, share in _shares(samples).most_common() if frames and share >= HOT_SHARE]
 
 
 def _rest_seconds(fetch_seconds: float, world_size: int) -> float:

@@ -91,6 +91,7 @@ class Watch:
 
     async def _judge(self, snapshot: Snapshot, over: bool) -> None:
         snapshot.proven = self.proven
+        snapshot.habits = self._job.habits.learn(snapshot)
         verdict = diagnose(snapshot)
         if await self._evidence.find_slow_lines(snapshot, verdict.findings):
             verdict = diagnose(snapshot)
@@ -125,7 +126,8 @@ class Watch:
     async def _save(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
         job = self._job
         if not snapshot.details:
-            snapshot = msgspec.structs.replace(await self._evidence.everything(), proven=snapshot.proven)
+            whole = await self._evidence.everything()
+            snapshot = msgspec.structs.replace(whole, proven=snapshot.proven, habits=snapshot.habits)
         elif not any(detail.stacks for detail in snapshot.details.values()):  # the rules needed none, but people do
             stacks = {n: each.stacks for n, each in (await self._evidence.everything()).details.items()}
             details = {n: msgspec.structs.replace(each, stacks=stacks.get(n)) for n, each in snapshot.details.items()}

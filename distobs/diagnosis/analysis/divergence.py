@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.alignment import Shift, find_shift
 from distobs.diagnosis.analysis.source_lines import guard_of
+from distobs.diagnosis.analysis.split_sizes import BadSplit, bad_splits, to_blame
 from distobs.diagnosis.analysis.view import Issued, Stream, View, group_by, is_routine
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS, WaitGraph
 from distobs.model.channel_names import channel_name
@@ -31,6 +32,7 @@ class Divergence:
     proven: bool = True
     hangs: bool = True
     outlived: bool = False  # the ranks have gone on for several steps since
+    splits: Sequence[BadSplit] = ()
 
 
 class _Strayed(IntEnum):
@@ -54,6 +56,21 @@ def divergences(view: View, graph: WaitGraph) -> list[Divergence]:
 
 def first_divergence(view: View, graph: WaitGraph) -> Divergence | None:
     return next(iter(divergences(view, graph)), None)
+
+
+def aborted_inside(view: View, rank: int) -> Issued | None:
+    """The operation on the CPU that the rank waited in when a native thread aborted it, as gloo's does on bad sizes."""
+    state = view.ranks[rank]
+    if not state.was_aborted or state.device is not None or not state.ending or state.ending.exit_frames:
+        return None
+    last = view.history(rank)[-1:]
+    if state.waiting:
+        last = [each for each in view.history(rank) if (each.call.channel, each.op.seq) == state.waiting]
+    elif state.phase != "wait" and not any(state.phase == "backward" and each.op.step == state.steps for each in last):
+        return None
+    channel = view.channel(last[0]) if last else None
+    is_on_host = channel is not None and channel.kind != "create" and not last[0].op.on_device
+    return last[0] if is_on_host and not state.ending.watchdog_said else None
 
 
 def _contract(issued: Issued) -> Hashable:
@@ -94,22 +111,45 @@ def _conflict(view: View, graph: WaitGraph, name: str, streams: dict[int, Stream
     """The first operation that the ranks have issued with different arguments, or the shift that led to it."""
     for seq in sorted(set().union(*streams.values())):
         ops = _ops_at(streams, seq)
-        parts = group_by(ops, lambda rank: _contract(ops[rank]))  # noqa: B023
-        if len(parts) == 1:
+        parts = _parts(ops)
+        if len(parts) > 1:
+            # Ranks that are still on their way may change which side is the larger.
+            coming = [rank for rank in streams if view.ranks[rank].alive and view.count(rank, name) < seq]
+            undecided = len(parts[0]) - len(parts[1]) <= len(coming)
+            if undecided and coming and max(issued.op.age for issued in ops.values()) < 2 * LEAST_WAIT_SECONDS:
+                return None
+            shift = find_shift(streams[parts[1][0]], streams[parts[0][0]], until=seq)
+            divergence = _take_sides(ops, parts, streams, shift)
+            if shift:
+                divergence.ops = _ops_at(streams, shift.seq)
+        elif ops[parts[0][0]].call.op == "all_to_all" and (bad := bad_splits(view, ops)):
+            divergence = _over_splits(view, bad, ops, streams)
+        else:
             continue
-        # Ranks that are still on their way may change which side is the larger.
-        coming = [rank for rank in streams if view.ranks[rank].alive and view.count(rank, name) < seq]
-        undecided = len(parts[0]) - len(parts[1]) <= len(coming)
-        if undecided and coming and max(issued.op.age for issued in ops.values()) < 2 * LEAST_WAIT_SECONDS:
-            return None
-        shift = find_shift(streams[parts[1][0]], streams[parts[0][0]], until=seq)
-        divergence = _take_sides(ops, parts, streams, shift)
-        if shift:
-            divergence.ops = _ops_at(streams, shift.seq)
         divergence.hangs = not all(view.ranks[rank].alive and view.count(rank, name) > seq + 1 for rank in ops)
         divergence.outlived = all(_is_long_past(view, graph, issued) for issued in ops.values())
         return divergence
     return None
+
+
+def _parts(ops: dict[int, Issued]) -> list[list[int]]:
+    """The ranks by what they have issued. Reductions are compared only if all of them are known."""
+    parts = group_by(ops, lambda rank: _contract(ops[rank]))
+    if len(parts) == 1 and all(issued.call.reduction for issued in ops.values()):
+        return group_by(ops, lambda rank: ops[rank].call.reduction)
+    return parts
+
+
+def _over_splits(view: View, bad: list[BadSplit], ops: dict[int, Issued], streams: dict[int, Stream]) -> Divergence:
+    """Sizes that do not fit may only show that two different exchanges have been paired."""
+    sender, receiver, _, _ = bad[0]
+    if shift := find_shift(streams[sender], streams[receiver], until=ops[sender].op.seq):
+        shifted = _ops_at(streams, shift.seq)
+        parts = group_by(shifted, lambda rank: _follows(streams[rank], streams[sender], streams[receiver]))
+        return _take_sides(shifted, parts, streams, shift)
+    culprits = to_blame(view, bad, ops, streams)
+    suspect, reference = (sender, receiver) if sender in culprits else (receiver, sender)
+    return Divergence(ops, ops[suspect], ops[reference], culprits, splits=bad)
 
 
 def _is_long_past(view: View, graph: WaitGraph, issued: Issued) -> bool:
@@ -196,6 +236,11 @@ def _how_strayed(own: Issued, other: Issued, streams: dict[int, Stream], shift: 
     stream = streams[own.rank]
     earlier = [issued for seq, issued in stream.items() if seq < own.op.seq]
     if own.site == other.site and own.position == other.position:
+        if _contract(own) == _contract(other):  # the reductions differ, and one line may well issue several
+            place = sum(issued.op.step == own.op.step for issued in earlier)
+            last_time = [issued for issued in earlier if issued.op.step == own.op.step - 1][place : place + 1]
+            has_changed = any(each.site == own.site and each.call.reduction != own.call.reduction for each in last_time)
+            return _Strayed.PERHAPS if has_changed else _Strayed.NO
         usual = {_contract(issued) for issued in earlier if issued.site == own.site}
         return _Strayed.PERHAPS if usual and _contract(own) not in usual else _Strayed.NO
     if own.op.epochs > other.op.epochs:

@@ -22,6 +22,7 @@ from distobs.model.snapshot import (
     RankDetail,
     RankState,
     Snapshot,
+    Splits,
     Thread,
     Thresholds,
 )
@@ -50,6 +51,8 @@ class Issued:
 
 Stream = dict[int, Issued]  # one rank's operations on one channel, by number
 
+Line = tuple[str, int]  # a file, and a line of it
+
 
 def is_routine(issued: Issued, stream: Stream) -> bool:
     """Whether the rank whose stream this is has lately issued operations from the same site."""
@@ -73,6 +76,7 @@ class View:
         self._member_names = cache(lambda runs: name_ranks(from_runs(runs)))
         self._histories: dict[int, list[Issued]] = {}
         self._streams: dict[int, dict[str, Stream]] = {}
+        self._splits: dict[int, dict[tuple[str, int], Splits]] = {}
 
     @cached_property
     def living(self) -> list[RankState]:
@@ -87,17 +91,24 @@ class View:
         return {rank for node in self.snapshot.lost for rank in node.ranks}
 
     @cached_property
+    def habits(self) -> dict[Line, float]:
+        return {(habit.file, habit.line): habit.seconds for habit in self.snapshot.habits}
+
+    @cached_property
     def pace(self) -> float | None:
         """The typical step time."""
         paces = [state.step_seconds for state in self.ranks.values() if state.step_seconds is not None]
         return statistics.median_high(paces) if paces else None
 
     def pace_of(self, rank: int) -> float | None:
-        """The step time. In a job that neither trains nor runs a model, the longest recent gap between operations."""
+        """The job's step time, or this rank's own if its role gives it a longer one.
+
+        In a job that neither trains nor runs a model, the longest recent gap between its operations.
+        """
         ages = [issued.op.age for issued in self.history(rank)[-50:]]
         if self.pace is None and self.ranks[rank].step_mode == "forward" and len(ages) >= _OPERATIONS_FOR_A_PACE:
             return max(earlier - later for earlier, later in pairwise(ages[1:]))
-        return self.pace
+        return self.pace and max(self.pace, self.ranks[rank].step_seconds or 0.0)
 
     def longest_idle(self, ranks: Iterable[int]) -> float:
         return max((self.ranks[rank].idle for rank in ranks), default=0.0)
@@ -176,6 +187,11 @@ class View:
             for issued in self.history(rank):
                 self._streams[rank].setdefault(issued.call.channel, {})[issued.op.seq] = issued
         return self._streams[rank].get(channel, {})
+
+    def splits(self, issued: Issued) -> Splits | None:
+        if issued.rank not in self._splits:
+            self._splits[issued.rank] = {(each.channel, each.seq): each for each in self.detail(issued.rank).splits}
+        return self._splits[issued.rank].get((issued.call.channel, issued.op.seq))
 
     def before(self, issued: Issued) -> Issued | None:
         return self.stream(issued.rank, issued.call.channel).get(issued.op.seq - 1)

@@ -10,6 +10,7 @@ from distobs.model.findings import Finding
 
 MODULES = [
     "distobs.diagnosis.rules.stopped.rank_died",
+    "distobs.diagnosis.rules.stopped.rendezvous",
     "distobs.diagnosis.rules.stopped.group_creation",
     "distobs.diagnosis.rules.stopped.collective_mismatch",
     "distobs.diagnosis.rules.stopped.deadlock",
@@ -17,6 +18,7 @@ MODULES = [
     "distobs.diagnosis.rules.stopped.rank_stuck",
     "distobs.diagnosis.rules.stopped.node_unreachable",
     "distobs.diagnosis.rules.stopped.rank_missing",
+    "distobs.diagnosis.rules.stopped.stuck_at_exit",
     "distobs.diagnosis.rules.stopped.job_stalled",
     "distobs.diagnosis.rules.stopped.unexplained_death",
     "distobs.diagnosis.rules.running.non_finite",
@@ -26,6 +28,7 @@ MODULES = [
     "distobs.diagnosis.rules.running.loss_spike",
     "distobs.diagnosis.rules.running.recompile_storm",
     "distobs.diagnosis.rules.running.straggler",
+    "distobs.diagnosis.rules.running.job_slowed",
     "distobs.diagnosis.rules.running.memory_growth",
     "distobs.diagnosis.rules.running.gpu_fault",
     "distobs.diagnosis.rules.running.environment_mismatch",

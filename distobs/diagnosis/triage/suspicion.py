@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS
+from distobs.model.channel_names import BALANCE_MODULUS
 from distobs.model.snapshot import Snapshot
 
 
@@ -80,4 +81,19 @@ def _uneven(view: View) -> Hashable:
             uneven.add(name)
         if step is not None and counts.setdefault((name, step), issued) != issued:
             uneven.add(name)
-    return tuple(sorted(uneven))
+    return tuple(sorted(uneven | _unbalanced(view)))
+
+
+def _unbalanced(view: View) -> set[str]:
+    """Channels on which, up to a sampled step, the ranks have sent each other more or less than they expected."""
+    balances: dict[tuple[str, int, Hashable], list[int]] = {}
+    sizes: dict[Hashable, int] = {}
+    for state in view.ranks.values():
+        for mark in state.marks:
+            for name, balance in mark.balances.items():
+                if group := state.groups.get(name):
+                    members = tuple(group.members)
+                    balances.setdefault((name, mark.step, members), []).append(balance)
+                    sizes[members] = len(view.members(state.rank, name))
+    whole = ((name, each) for (name, _, members), each in balances.items() if len(each) == sizes[members])
+    return {name for name, each in whole if sum(each) % BALANCE_MODULUS}

@@ -78,8 +78,15 @@ def message(error: BaseException) -> str:
 
 def _own_message(error: BaseException) -> str:
     with interrupts.suppress(Exception):
-        return str.__str__(str(error))[:MAX_MESSAGE]
+        return _shortened(str.__str__(str(error)))
     return ""
+
+
+def _shortened(text: str) -> str:
+    """The end is kept too: a message that quotes a traceback has the real error there."""
+    if len(text) <= MAX_MESSAGE:
+        return text
+    return f"{text[: MAX_MESSAGE // 4]}\n...\n{text[-(MAX_MESSAGE * 3 // 4 - 5) :]}"
 
 
 def _is_plain(value: Any, depth: int = 3) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import passive
 from distobs.probe.hooks.stand_ins import listen
-from distobs.probe.shm import call_sites
+from distobs.probe.shm import call_sites, unused_parameters
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
@@ -87,6 +87,8 @@ class Exits(Source):
             ending = self._ending
             if error is not None and not passive.is_a(error, SystemExit):
                 ending["error"] = call_sites.describe_error(error, int(recorder.cells[layout.STEPS]), fatal=fatal)
+                if fatal and (unused := unused_parameters.names_in(error, ending["error"]["message"])):
+                    ending["error"]["unused"] = unused
             if code is not None:
                 stack = call_sites.stack(caller)
                 frames = call_sites.relevant_frames(stack) if call_sites.relevant_frames(stack[:1]) else []

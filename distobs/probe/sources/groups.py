@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial
 from itertools import islice
 from threading import get_ident
@@ -32,6 +33,8 @@ from distobs.probe.sources.collectives.membership import described, members_of
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout
 
+MAX_TIMEOUTS = 64
+_ENDLESS_SECONDS = 1e9
 _RENDEZVOUS = "rendezvous"  # as an operation, and as the name of a group with another job until that has its own
 _Note = Callable[[dict[str, Any], FrameType], None]  # given a call's arguments by name, and its caller
 
@@ -58,6 +61,7 @@ class Groups(Source):
         super().__init__()
         # Some trainers meet their engine anew in every step, which would fill the table with equal calls.
         self._foreign_calls: dict[tuple[object, ...], int] = {}
+        self._timeouts: dict[str, float] = {}  # by group
 
     def install(self) -> None:
         if not dist.is_available():
@@ -93,6 +97,21 @@ class Groups(Source):
 
             return call
 
+        def timing(original: Any) -> Any:
+            def call(timeout: Any, group: Any = None) -> Any:
+                result = original(timeout, group)
+                self._timeout_changed(timeout, dist.group.WORLD if group is None else group)
+                return result
+
+            return call
+
+        if hasattr(c10d, "set_timeout"):  # from torch 2.14, where the private name calls it
+            public = getattr(dist, "set_timeout", None) is c10d.set_timeout
+            wrap(c10d, "set_timeout", timing)
+            if public:
+                vars(dist)["set_timeout"] = c10d.set_timeout
+        elif hasattr(c10d, "_set_pg_timeout"):
+            wrap(c10d, "_set_pg_timeout", timing)
         wrap(c10d, "rendezvous", meeting)
         wrap(c10d, "_new_process_group_helper", partial(creating, self._note_creation))
         wrap_inside(c10d, "split_group", partial(creating, self._note_split))
@@ -188,6 +207,22 @@ class Groups(Source):
         elif recorder.cells[layout.MEMBERSHIP] != layout.JOINING and given["group_rank"] >= 0:
             position = RankPosition(given["group_rank"], given["group_size"])
             self._join(position, _address(given["store"]), frame)
+        if channels.members.get(channels.group_key(given["group_name"])):
+            self._note_timeout(given["group_name"], given.get("timeout"))
+
+    @opaque
+    def _timeout_changed(self, timeout: object, group: Any) -> None:
+        try:
+            if self.on and type(group) is dist.ProcessGroup:
+                self._note_timeout(group.group_name, timeout)
+        except Exception as error:
+            self.fail(error)
+
+    def _note_timeout(self, name: str, timeout: object) -> None:
+        key = channels.group_key(name)
+        if type(timeout) is timedelta and (key in self._timeouts or len(self._timeouts) < MAX_TIMEOUTS):
+            self._timeouts[key] = min(timeout.total_seconds(), _ENDLESS_SECONDS)
+            attachment.publish_identity({"timeouts": dict(self._timeouts)})
 
     def _note_split(self, given: dict[str, Any], frame: FrameType) -> None:
         """The new group is described when it is first used."""

@@ -18,7 +18,7 @@ from distobs.diagnosis.analysis.device_lateness import (
 )
 from distobs.diagnosis.analysis.idle_servers import may_train
 from distobs.diagnosis.analysis.peers import peer_sets
-from distobs.diagnosis.analysis.view import View
+from distobs.diagnosis.analysis.view import LEAST_STALL_SECONDS, View
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.running import recompile_storm
 from distobs.diagnosis.wording import subject, table, where
@@ -66,6 +66,12 @@ COMPUTE = Slowdown(
     "Look for a throttled GPU or CPU, another process on that device, or more work per step on that rank.",
     doing="computing",
 )
+OUTSIDE_THE_MODEL = Slowdown(
+    KIND,
+    "compute",
+    "Look at what that rank alone does between its steps, such as logging, or for a busy CPU on its host.",
+    doing="outside the model",
+)
 SLOW_GPU = Slowdown(
     KIND,
     "compute",
@@ -83,7 +89,8 @@ HOST_NOT_AHEAD = Slowdown(
 WINDOWS = 6
 LEAST_SLOW_WINDOWS = 3
 LEAST_SPAN = 5  # windows from the first slow one to the last
-_COLUMNS: dict[str, Figure] = {
+_MORE_PASSES = 1.05  # than its peers make in a step, and a rank is taken to evaluate
+COLUMNS: dict[str, Figure] = {
     "input": lambda w: w.input,
     "forward": lambda w: w.forward,
     "backward": lambda w: w.backward,
@@ -91,7 +98,7 @@ _COLUMNS: dict[str, Figure] = {
     "other": lambda w: max(0.0, w.seconds - w.input - w.forward - w.backward - w.optimizer - w.wait),
     "waiting": lambda w: w.wait,
 }
-_PLACES = {
+PLACES = {
     "input": "while it loads input",
     "forward": "in forward",
     "backward": "in backward",
@@ -105,8 +112,8 @@ def _by_phase(field: str, at: int) -> DeviceFigure:
     return lambda window: int(getattr(window, field)[at])
 
 
-_WORK = {phase: _by_phase("work", WORK_PHASES.index(phase)) for phase in _PLACES}
-_BUSY = {phase: _by_phase("busy", WORK_PHASES.index(phase)) for phase in _PLACES}
+_WORK = {phase: _by_phase("work", WORK_PHASES.index(phase)) for phase in PLACES}
+_BUSY = {phase: _by_phase("busy", WORK_PHASES.index(phase)) for phase in PLACES}
 _DEVICE_COLUMNS: dict[str, DeviceFigure] = {**_WORK, "waiting": lambda w: w.wait}
 _ON_THE_HOST: dict[Slowdown, DeviceFigure] = {GC: lambda w: w.gc, COMPILE: lambda w: w.compile, INPUT: _WORK["input"]}
 
@@ -160,7 +167,11 @@ def _is_lasting(view: View, delays: list[float], step_seconds: list[float]) -> b
     slow = [at for at, delay in enumerate(delays) if delay >= max(share * step_seconds[at], LEAST_DELAY_SECONDS)]
     if len(slow) < LEAST_SLOW_WINDOWS or slow[-1] - slow[0] + 1 < LEAST_SPAN or slow[-1] < len(delays) - 3:
         return False
-    return statistics.fmean(delay / step for delay, step in zip(delays, step_seconds, strict=True) if step) >= share
+    return _share(delays, step_seconds) >= share
+
+
+def _share(delays: list[float], step_seconds: list[float]) -> float:
+    return statistics.fmean(delay / step if step else 0.0 for delay, step in zip(delays, step_seconds, strict=True))
 
 
 def _slow_ranks(view: View, states: list[RankState]) -> list[Finding]:
@@ -173,14 +184,37 @@ def _slow_ranks(view: View, states: list[RankState]) -> list[Finding]:
     if not slow:
         return []
     others = _without(states, slow)
-    delay = statistics.median(statistics.fmean(delays[state.rank]) for state in slow)
+    # A mean of the windows' delays would be ruled by the one with a checkpoint, on whichever rank that was.
+    share = statistics.median(_share(delays[state.rank], step_seconds) for state in slow)
+    delay = share * statistics.median(step_seconds)
     cause = _cause_of(slow, others, delay)
-    in_model = _excess(slow, others, _COLUMNS["forward"]) >= delay / 2
+    in_model = _excess(slow, others, COLUMNS["forward"]) >= delay / 2
     if cause is COMPUTE and not in_model and _take_requests(view, slow, others):
         return []
+    if cause is COMPUTE and _excess(slow, others, COLUMNS["other"]) >= delay / 2:
+        cause = OUTSIDE_THE_MODEL
+    if all(_only_does_chores(view, state, others, cause, delays[state.rank], step_seconds) for state in slow):
+        return []
     ranks = [state.rank for state in slow]
-    share = delay / statistics.fmean(step_seconds)
     return [_finding(view, cause, slow, others, _spends_more(ranks, delay, cause.doing, share), share)]
+
+
+def _only_does_chores(
+    view: View, state: RankState, others: list[RankState], cause: Slowdown, delays: list[float], lengths: list[float]
+) -> bool:
+    """Its delay lies in a few long steps, in which it evaluates, saves or fetches work for the others."""
+    paused = _per_step(state, lambda w: w.paused)
+    rest = [delay - pause for delay, pause in zip(delays, paused, strict=True)]
+    usual_lengths = [max(length - pause, length / 100) for length, pause in zip(lengths, paused, strict=True)]
+    # What is left of a window that is nearly all pause is too little to measure, so the median has its say too.
+    if not any(paused) or (_is_lasting(view, rest, usual_lengths) and statistics.median(rest) > 0):
+        return False
+    evaluates = _typical([state], lambda w: w.forwards) > _typical(others, lambda w: w.forwards) * _MORE_PASSES
+    windows = state.windows[-WINDOWS:]
+    mean_pause = sum(window.paused for window in windows) / max(1, sum(window.pauses for window in windows))
+    # A longer pause has been a wait of its own, and judged as one. Shorter ones are the first rank's by convention.
+    is_chore = state.rank == 0 or mean_pause >= LEAST_STALL_SECONDS
+    return (evaluates and cause not in (GC, COMPILE)) or (cause is OUTSIDE_THE_MODEL and is_chore)
 
 
 def _spends_more(ranks: list[int], delay: float, doing: str, share: float) -> str:
@@ -237,7 +271,7 @@ def _moving_pauses(view: View, states: list[RankState]) -> list[Finding]:
 def _finding(
     view: View, cause: Slowdown, slow: list[RankState], others: list[RankState], summary: str, share: float
 ) -> Finding:
-    columns = dict(_COLUMNS)
+    columns = dict(COLUMNS)
     if cause.figure and cause.name not in columns:  # in brackets, since it is part of the other columns
         columns[f"({cause.name})"] = cause.figure
     ranks = [state.rank for state in slow]
@@ -281,7 +315,7 @@ def _device_excess(late: Lateness, peers: TimedSteps, figure: DeviceFigure) -> f
 
 def _lost_by_phase(late: Lateness, peers: TimedSteps, own: dict[str, DeviceFigure]) -> dict[str, float]:
     """By how much its own figure exceeds all that a peer spends in that phase."""
-    return {phase: max(0.0, late.mean(own[phase]) - peers.typical(late, _WORK[phase])) for phase in _PLACES}
+    return {phase: max(0.0, late.mean(own[phase]) - peers.typical(late, _WORK[phase])) for phase in PLACES}
 
 
 def _device_cause(late: Lateness, peers: TimedSteps) -> Slowdown:
@@ -296,9 +330,9 @@ def _device_cause(late: Lateness, peers: TimedSteps) -> Slowdown:
 def _places(late: list[Lateness], peers: TimedSteps, own: dict[str, DeviceFigure]) -> str:
     """As `in forward and in backward`."""
     each_rank = [_lost_by_phase(each, peers, own) for each in late]
-    lost = {phase: sum(by_phase[phase] for by_phase in each_rank) for phase in _PLACES}
+    lost = {phase: sum(by_phase[phase] for by_phase in each_rank) for phase in PLACES}
     least = min(_NAMED_SHARE * sum(lost.values()), max(lost.values()))
-    return " and ".join(place for phase, place in _PLACES.items() if lost[phase] and lost[phase] >= least)
+    return " and ".join(place for phase, place in PLACES.items() if lost[phase] and lost[phase] >= least)
 
 
 def _device_finding(

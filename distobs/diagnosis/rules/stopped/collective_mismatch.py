@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distobs.diagnosis.analysis.divergence import Divergence
+from distobs.diagnosis.analysis.divergence import Divergence, aborted_inside
 from distobs.diagnosis.analysis.source_lines import guard_of, is_outside_loop
-from distobs.diagnosis.analysis.view import Issued, View
+from distobs.diagnosis.analysis.view import Issued, View, group_by
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.wording import at, in_step, name_op, op_rows, own_frames, step_of, subject, table, verb, where
@@ -55,7 +55,7 @@ SKIPPED_STEP = MismatchCause(
 EXTRA_COLLECTIVE = MismatchCause(
     KIND,
     "extra_collective",
-    "Make every rank issue it, or none. On one rank alone, call model.module, not the DDP wrapper.",
+    "Make every rank issue it, or none.",
     lambda suspect, reference, others: f"issued an extra {name_op(suspect)} that {name_ranks(others)} did not",
 )
 SKIPPED_COLLECTIVE = MismatchCause(
@@ -91,18 +91,90 @@ UNUSED_PARAMETERS = MismatchCause(
         f"left gradients unreduced{in_step(step_of(reference))}, as happens when parameters go unused"
     ),
 )
-UNKNOWN = MismatchCause(
+REDUCE_OP = MismatchCause(
     KIND,
-    None,
-    "Every rank of a group must issue the same operations with the same arguments, in the same order.",
+    "reduce_op",
+    "Give every rank the same reductions in the same order. If they come from a dict or a set, sort its keys.",
+    lambda suspect, reference, others: (
+        f"gave {suspect.call.op} the reduction {suspect.call.reduction}, "
+        f"where {name_ranks(others)} gave {reference.call.reduction}"
+    ),
+)
+ROOT = MismatchCause(
+    KIND,
+    "root",
+    "Give every rank the same src or dst. It is a rank of the whole job, not this rank's own number or a local one.",
     lambda suspect, reference, others: (
         f"gave {suspect.call.op} the root {suspect.call.peer}, where {name_ranks(others)} gave {reference.call.peer}"
     ),
 )
+SPLIT_SIZES = MismatchCause(
+    KIND,
+    "split_sizes",
+    "Exchange the sizes after their last change, such as padding or dropping tokens, and receive by those.",
+    lambda suspect, reference, others: f"gave all_to_all split sizes that do not fit those of {name_ranks(others)}",
+)
+TWO_THREADS = MismatchCause(
+    KIND,
+    "two_threads",
+    "Threads reach a group in no fixed order. Give the other thread a group of its own, from dist.new_group().",
+    lambda suspect, reference, others: (
+        f"issued {name_op(suspect)} from {_thread_of(suspect)} where {name_ranks(others)} issued "
+        f"{name_op(reference)} from {_thread_of(reference)}: two threads use one group"
+    ),
+)
+UNKNOWN = MismatchCause(
+    KIND,
+    None,
+    "Every rank of a group must issue the same operations with the same arguments, in the same order.",
+    lambda suspect, reference, others: f"issued a {name_op(suspect)} that does not fit that of {name_ranks(others)}",
+)
+ABORTED = Cause(
+    KIND,
+    None,
+    "Compare the ranks' tensors at this line. The end of that rank's log has the back end's own message.",
+)
+# What to do about an operation that torch has issued on one rank alone, by the part of torch.
+_ON_ONE_RANK = {
+    "DDP": "On one rank alone, call model.module, not the DDP wrapper.",
+    "FSDP": "A sharded model needs every rank for a forward pass or a state dict: call it on all, and use it on one.",
+    "DTensor": "Reading a sharded tensor, as full_tensor() does, needs every rank: read it on all, and use it on one.",
+    "checkpoint": "torch.distributed.checkpoint saves and loads on all ranks together.",
+    "SyncBatchNorm": "SyncBatchNorm communicates in training mode: call model.eval() first.",
+}
+_ASYNC_SAVE = "Give async_save a group of its own: process_group=dist.new_group(backend='gloo')."
+_ASPECTS = {SHAPE: "size of the tensor", DTYPE: "dtype of the tensor", REDUCE_OP: "reduction", ROOT: "root"}
+_BAD_SPLITS_SHOWN = 3
 
 
 def _find(facts: Facts) -> list[Finding]:
-    return [mismatch(facts.view, facts.graph, facts.divergence)] if facts.divergence else []
+    if facts.divergence:
+        return [mismatch(facts.view, facts.graph, facts.divergence)]
+    aborted = (aborted_inside(facts.view, state.rank) for state in facts.view.failed)
+    return [_abort(facts.view, issued) for issued in aborted if issued][:1]
+
+
+def _abort(view: View, issued: Issued) -> Finding:
+    """The back end has refused what it got, and nothing that is recorded shows from whom."""
+    channel = view.channel(issued)
+    suspects = view.members(issued.rank, channel.group) if channel else []
+    if issued.call.is_transfer and issued.call.peer is not None:
+        suspects = [issued.call.peer]
+    ranks = sorted({issued.rank, *suspects})
+    theirs = (view.stream(rank, issued.call.channel).get(issued.op.seq) for rank in ranks)
+    return ABORTED.finding(
+        critical=True,
+        ranks=ranks,
+        waiting_ranks=sorted(view.ranks.keys() - set(ranks)),
+        step=step_of(issued),
+        summary=f"Rank {issued.rank} was aborted inside {name_op(issued)}, as gloo does when data do not fit.",
+        evidence=[
+            *table(op_rows(view, filter(None, theirs), tensors=True)),
+            "The rank that aborts is the one that received the data. Nothing recorded shows which rank's were wrong.",
+        ],
+        where=where((issued.rank, issued.call.frames)),
+        lost_share=1.0,
+    )
 
 
 def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: MismatchCause | None = None) -> Finding:
@@ -112,6 +184,12 @@ def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: Mismat
     reference = divergence.reference
     others = sorted(set(divergence.ops) - set(divergence.culprits))
     evidence = table(op_rows(view, divergence.ops.values(), tensors=cause in (SHAPE, DTYPE, UNKNOWN)))
+    evidence += [
+        f"Rank {each.sender} sends rank {each.receiver} {plural(each.sent, 'element')}, for {each.expected} expected."
+        for each in divergence.splits[:_BAD_SPLITS_SHOWN]
+    ]
+    if cause in (REDUCE_OP, ROOT):
+        evidence += _arguments(cause, divergence)
     sites = [(suspect.rank, suspect.call.frames), (reference.rank, reference.call.frames)]
     if cause in (SKIPPED_COLLECTIVE, UNUSED_PARAMETERS):
         sites.reverse()
@@ -138,6 +216,12 @@ def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: Mismat
         evidence=evidence,
         where=where(*sites),
     )
+    if cause is EXTRA_COLLECTIVE and suspect.call.via in _ON_ONE_RANK:
+        finding.advice = f"{cause.advice} {_ON_ONE_RANK[suspect.call.via]}"
+    elif cause is TWO_THREADS and any(
+        each.op.background and each.call.via == "checkpoint" for each in (suspect, reference)
+    ):
+        finding.advice = _ASYNC_SAVE
     if divergence.hangs:
         finding.waiting_ranks = sorted({*others, *graph.waiting_for(divergence.ops)} - set(divergence.culprits))
         finding.lost_share = 1.0
@@ -149,13 +233,32 @@ def _what_they_did(cause: MismatchCause, divergence: Divergence, others: list[in
     suspect = divergence.suspect
     reference = divergence.reference
     if not others:
-        aspect = {SHAPE: "size", DTYPE: "dtype"}.get(cause)
-        what = f"the {aspect} of the tensor in {name_op(suspect)}" if aspect else "which operation comes next"
+        if cause is TWO_THREADS:
+            return f"use one group from two threads, in different orders{in_step(step_of(reference))}"
+        aspect = "split sizes" if cause is SPLIT_SIZES else _ASPECTS.get(cause)
+        what = f"the {aspect} in {name_op(suspect)}" if aspect else "which operation comes next"
         return f"disagree on {what}{in_step(step_of(reference))}; no side is the odd one"
     if cause is UNEVEN_INPUTS and suspect.op.batch > reference.op.batch:
         have = "has" if len(divergence.culprits) == 1 else "have"
         return f"{have} more data than {name_ranks(others)}, which ran out after {_batches(reference)}"
     return cause.describe(suspect, reference, others)
+
+
+def _arguments(cause: MismatchCause, divergence: Divergence) -> list[str]:
+    """Who gave what, where the summary cannot say it all."""
+
+    def given(rank: int) -> str:
+        call = divergence.ops[rank].call
+        return call.reduction if cause is REDUCE_OP else f"root {call.peer}"
+
+    parts = group_by(divergence.ops, given)
+    if len(parts) == 2 and len(divergence.culprits) < len(divergence.ops):
+        return []
+    return table((name_ranks(part), f"gave {given(part[0])}") for part in parts)
+
+
+def _thread_of(issued: Issued) -> str:
+    return "another thread" if issued.op.background else "the training thread"
 
 
 def _batches(issued: Issued) -> str:
@@ -169,13 +272,28 @@ def _still_in(reference: Issued, others: list[int]) -> str:
 def _cause_of(view: View, divergence: Divergence) -> MismatchCause:
     suspect = divergence.suspect
     reference = divergence.reference
+    if suspect.op.background != reference.op.background and _is_shared_by_threads(view, suspect, reference):
+        return TWO_THREADS
+    if divergence.splits:
+        return SPLIT_SIZES
     if divergence.shift is not None:
         return EXTRA_COLLECTIVE if divergence.shift.surplus.rank == suspect.rank else SKIPPED_COLLECTIVE
     if not _are_meant_to_match(view, suspect, reference):
         return cause_in_loop(view, suspect, reference) or _extra_or_skipped(view, suspect, reference)
     if suspect.op.dtype != reference.op.dtype:
         return DTYPE
-    return SHAPE if suspect.op.elements != reference.op.elements else UNKNOWN
+    if suspect.call.peer != reference.call.peer and not suspect.call.is_transfer:
+        return ROOT
+    if suspect.op.elements != reference.op.elements:
+        return SHAPE
+    return REDUCE_OP if suspect.call.reduction != reference.call.reduction else UNKNOWN
+
+
+def _is_shared_by_threads(view: View, *pair: Issued) -> bool:
+    """A rank may well leave a group to another thread. The fault is to use it from its training thread too."""
+    issued = next(each for each in pair if each.op.background)
+    stream = view.stream(issued.rank, issued.call.channel).values()
+    return any(not each.op.background and each.op.step >= issued.op.step - 2 for each in stream)
 
 
 def _are_meant_to_match(view: View, suspect: Issued, reference: Issued) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from distobs.diagnosis.analysis import endings
+from distobs.diagnosis.analysis.at_work import is_writing
+from distobs.diagnosis.analysis.habits import is_within, usual_stop
 from distobs.diagnosis.analysis.unseen_waits import UnseenWaits
 from distobs.diagnosis.analysis.view import View, group_by
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped import activities, rank_stuck
-from distobs.diagnosis.rules.stopped.activities import activity_of, relevant_stacks
+from distobs.diagnosis.rules.stopped.activities import activity_of, advice_for, relevant_stacks
 from distobs.diagnosis.wording import Site, at, during_step, in_step, name_op, op_rows, table, verb, where
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
@@ -25,6 +27,7 @@ GPUS = Cause(KIND, None, activities.AWAITING_GPU.advice)
 # The cause, by what every rank is doing.
 SHARED = {
     activities.INPUT: Cause(KIND, "input", activities.INPUT.advice),
+    activities.SHARED_MEMORY: Cause(KIND, "input", activities.SHARED_MEMORY.advice),
     activities.IO: Cause(KIND, "io", activities.IO.advice),
     activities.OUTSIDE: Cause(KIND, "io", activities.OUTSIDE.advice),
     activities.BLOCKED: Cause(KIND, "blocked", activities.BLOCKED.advice),
@@ -68,7 +71,10 @@ def _find(facts: Facts) -> list[Finding]:
         if cause is UNEXPLAINED:
             evidence.append("Whether every member's GPU has got as far as this operation is not known.")
     critical = gave_up or idle >= view.thresholds.hang_after
-    return [_finding(view, cause, critical, in_transit, what, evidence, [(issued.rank, issued.call.frames)], idle)]
+    finding = _finding(view, cause, critical, in_transit, what, evidence, [(issued.rank, issued.call.frames)], idle)
+    if not view.from_dumps and not any(state.device or "nccl" in state.setup for state in states):
+        finding.advice = finding.advice.replace("NCCL_DEBUG=INFO", "TORCH_CPP_LOG_LEVEL=INFO")
+    return [finding]
 
 
 def _held_by_gpus(view: View, graph: WaitGraph, unseen: UnseenWaits) -> list[Finding]:
@@ -104,6 +110,10 @@ def _stalled_by_themselves(view: View, graph: WaitGraph, everyone: list[int], id
     # A server that waits for requests, or a script that has finished its training, is idle by right.
     if all(view.ranks[rank].membership == "left" or _awaits_requests(view.ranks[rank]) for rank in everyone):
         return []
+    if outlasts_its_peers(view) or any(view.ranks[rank].inspected or is_writing(view, rank) for rank in everyone):
+        return []
+    if all(is_within(view.ranks[rank].idle, usual_stop(view, rank)) for rank in everyone):
+        return []
     doing = {rank: activity_of(view, graph, rank) for rank in everyone}
     distinct = set(doing.values())
     is_overdue = idle >= view.thresholds.hang_after
@@ -118,8 +128,13 @@ def _stalled_by_themselves(view: View, graph: WaitGraph, everyone: list[int], id
     critical = is_overdue and not may_go_on  # long work is no wait
     finding = _finding(view, SHARED.get(common, UNKNOWN), critical, everyone, what, table(rows), sites, idle)
     if common is not activities.UNKNOWN:
-        finding.advice = common.advice
+        finding.advice = advice_for(view, everyone[0], common)
     return [finding]
+
+
+def outlasts_its_peers(view: View) -> bool:
+    """One rank is left, as to save the model, and the others have finished."""
+    return len(view.living) == 1 < len(view.ranks) and not view.failed
 
 
 def _awaits_requests(state: RankState) -> bool:

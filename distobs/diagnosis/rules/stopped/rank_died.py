@@ -7,16 +7,16 @@ from collections.abc import Hashable
 
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.device_errors import device_error
-from distobs.diagnosis.analysis.divergence import Divergence
+from distobs.diagnosis.analysis.divergence import Divergence, aborted_inside
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.gpu.trouble import fatal_gpu_error
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped.collective_mismatch import UNUSED_PARAMETERS
-from distobs.diagnosis.wording import at, during_step, in_step, name_op, own_frames, subject, where
+from distobs.diagnosis.wording import at, during_step, in_step, library_frame, name_op, own_frames, subject, where
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Ending, Error, RankState
-from distobs.model.text import size
+from distobs.model.text import first_few, size
 
 KIND = Kind("rank_died", "a rank died", Category.STOPPED, order=10)
 EXCEPTION = Cause(KIND, "exception", "Fix this error; the other ranks' errors only follow from it.")
@@ -41,9 +41,30 @@ ABORTED = Cause(
 EXITED = Cause(KIND, "exited", "No rank may exit before the last operation that needs it.")
 UNKNOWN = Cause(KIND, None, "The launcher's log may say how it ended.")
 
+# Advice that takes the place of a cause's own, by the text of the error.
+_BETTER_ADVICE = (
+    (
+        re.compile(r"shared memory|killed by signal: Bus error|</torch_\w+>.*No space left", re.S),
+        "The loader's workers have run out of shared memory. Enlarge /dev/shm (docker's --shm-size, or a memory-backed "
+        "emptyDir), or lower num_workers or prefetch_factor.",
+    ),
+    (
+        re.compile(r"DataLoader worker .* killed by signal: Killed"),
+        "A loader's worker was killed, most often for lack of memory: see dmesg, and lower num_workers.",
+    ),
+    (
+        re.compile(r"(CUDA|HIP|XPU)( error:)? out of memory"),
+        "Lower the batch size or the sequence length, use activation checkpointing, or shard the model further.",
+    ),
+)
 _NO_MEMORY = re.compile(r"^(MemoryError|OutOfMemoryError)|out of memory|can't allocate memory|bad_alloc", re.I)
 _HARDWARE = re.compile(r"\bECC\b|uncorrectable NVLink|fallen off the bus", re.I)
 _UNREDUCED = "Expected to have finished reduction in the prior iteration"
+_UNUSED_EVERYWHERE = (
+    "If no step uses them, remove them or set requires_grad=False before wrapping the model. "
+    "If some steps do, pass find_unused_parameters=True to DDP."
+)
+_NAMES_SHOWN = 6
 _NATIVE_CRASHES = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 
 
@@ -53,6 +74,8 @@ def _find(facts: Facts) -> list[Finding]:
     suspects = [state for state in failed if not facts.graph.is_victim(state.rank)]
     dead = [state for state in suspects if not _ended_by_launcher(state, first_on_node[state.node])]
     if not dead or (facts.divergence and _crashed_on(facts.view, dead[0], facts.divergence)):
+        return []
+    if not facts.divergence and aborted_inside(facts.view, dead[0].rank):
         return []
     # Where many ranks raise at once, the launcher signals those that take longer to exit.
     named = {state.rank for state in dead}
@@ -141,7 +164,10 @@ def _what_happened(state: RankState, culprits: list[int], step: int | None) -> s
     on_device = device_error(state)
     if ending.error or on_device:
         what = f"failed with {on_device}" if on_device else f"raised {ending.error}"
-        return what.rstrip(".") + (f" (step {step})" if step else "")
+        remarks = [f"step {step}"] if step else []
+        if ending.error and ending.error.raised_in:
+            remarks.append(f"in {ending.error.raised_in}")
+        return what.rstrip(".") + (f" ({', '.join(remarks)})" if remarks else "")
     were = "was" if len(culprits) == 1 else "were"
     if ending.out_of_memory:
         what = f"{were} killed for lack of memory"
@@ -167,6 +193,8 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
     what = _what_happened(first, culprits, step)
     frames = ending.error.frames if ending.error else ending.exit_frames
     evidence = [f"{at((frame,))}: {frame.text}".rstrip(": ") for frame in own_frames(frames)[:3]]
+    if library_frame(frames):
+        evidence[0] = f"{at(frames)}: {own_frames(frames)[0].text}".rstrip(": ")
     if not frames and view.history(first.rank):
         last = view.history(first.rank)[-1]
         frames = last.call.frames
@@ -182,7 +210,9 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
         cause = UNUSED_PARAMETERS
         what = f"left some of DDP's parameters without a gradient{in_step(first.steps)}"
         evidence.insert(0, f"DDP raised in the next forward pass: {_UNREDUCED}.")
-    return (cause or _cause_of(first)).finding(
+        if ending.error.unused:
+            evidence.insert(0, f"No gradient reached {first_few(ending.error.unused, _NAMES_SHOWN)}.")
+    finding = (cause or _cause_of(first)).finding(
         critical=True,
         ranks=culprits,
         waiting_ranks=others,
@@ -192,6 +222,14 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
         where=where((first.rank, frames)),
         lost_share=1.0,
     )
+    if cause is UNUSED_PARAMETERS and not others:
+        finding.advice = _UNUSED_EVERYWHERE
+    elif cause is None and ending.error:
+        text = " ".join((ending.error.message, *ending.error.causes))
+        finding.advice = next((advice for words, advice in _BETTER_ADVICE if words.search(text)), finding.advice)
+        if not others and finding.advice == EXCEPTION.advice:
+            finding.advice = "Fix this error."
+    return finding
 
 
 RULE = Rule(KIND, _find)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from distobs.diagnosis.analysis.at_work import NEAR_TIMEOUT, is_writing, runs_its_model, timeout_of
+from distobs.diagnosis.analysis.habits import is_within, usual_stop, usual_wait
 from distobs.diagnosis.analysis.idle_servers import Idleness, idle_servers
 from distobs.diagnosis.analysis.unseen_waits import UnseenWaits, is_gpu_at_work
-from distobs.diagnosis.analysis.view import View, group_by
+from distobs.diagnosis.analysis.view import LEAST_STALL_SECONDS, Issued, View, group_by
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Facts, Rule
 from distobs.diagnosis.rules.stopped.activities import (
+    AT_WORK,
     AWAITING_GPU,
     BLOCKED,
     BUSY,
@@ -17,12 +22,16 @@ from distobs.diagnosis.rules.stopped.activities import (
     INPUT,
     KIND,
     NOT_ARRIVED,
+    RUNNING_MODEL,
+    SHARED_MEMORY,
     STEPPING,
     STOPPED,
     UNKNOWN,
     UNRECORDED,
+    WRITING,
     Activity,
     activity_of,
+    advice_for,
     relevant_stacks,
 )
 from distobs.diagnosis.wording import (
@@ -42,7 +51,7 @@ from distobs.diagnosis.wording import (
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import RankState
-from distobs.model.text import duration, plural
+from distobs.model.text import duration, plural, size
 
 STOPPED_SECONDS = 2.0
 BLOCKED_AT_START_SECONDS = 5.0
@@ -115,13 +124,19 @@ def _stuck(
     if is_on_gpu and not view.from_dumps:
         waited = min(waited, *(unseen.on_device.get(rank, state.idle) for rank in ranks))
     gave_up = [rank for rank in waiting if graph.is_victim(rank)]
-    if not is_on_gpu and all(_is_stepping(view, rank, waited) for rank in ranks):
-        cause = STEPPING
+    awaited = graph.awaited_by(direct)
+    if not is_on_gpu:
+        cause = _work_of(view, ranks, awaited, waited) or cause
+    timeout = timeout_of(view, awaited)
+    nears_timeout = timeout is not None and waited >= max(NEAR_TIMEOUT * timeout, LEAST_STALL_SECONDS)
+    usual = _usual_seconds(view, ranks, waiting, awaited, waited)
     if cause is STOPPED:
         if state.stopped_for < STOPPED_SECONDS:
             return None
-    elif not gave_up and waited < _patience(view, state.rank, cause, is_awaited=bool(waiting)):
-        return None
+    elif not gave_up and not nears_timeout:
+        patience = _patience(view, state.rank, cause, is_awaited=bool(waiting))
+        if waited < patience or usual.is_kept or any(view.ranks[rank].inspected for rank in ranks):
+            return None
     if cause is DEVICE and not gave_up and _may_work_through_its_queue(view, state, waited):
         cause = AWAITING_GPU
     if view.from_dumps:
@@ -138,9 +153,15 @@ def _stuck(
     if unasked := [rank for rank in waiting if rank not in graph.waits and rank not in unseen.waiting]:
         evidence.append(f"By their counts of operations, {plural(len(unasked), 'more rank')} cannot go on either.")
     evidence += _remarks(view, ranks, cause, sites, by_stacks=bool(behind) and not direct)
+    if usual.seconds and not usual.is_kept:
+        evidence.append(f"Earlier waits here ended within about {duration(usual.seconds)}.")
+    if timeout and nears_timeout and not gave_up:
+        evidence.append(f"The wait has lasted {duration(waited)}, and the group's timeout is {duration(timeout)}.")
     if gave_up:
         evidence.append(f"{subject(gave_up)} gave up waiting and ended; that is not the cause.")
-    if may_be_idle and not is_on_gpu:
+    if cause in AT_WORK or (usual.is_kept and not gave_up):
+        hung = False
+    elif may_be_idle and not is_on_gpu:
         hung = False
         evidence.append("These ranks do not train, so this may be a server that waits for its next request.")
     elif is_on_gpu or not direct:
@@ -167,8 +188,30 @@ def _stuck(
         lost_share=len(waiting) / view.snapshot.world_size if cause is STEPPING and not gave_up else 1.0,
         seconds=max(waited, state.stopped_for),
     )
-    finding.advice = finding.advice.replace("PID", str(state.pid))
+    finding.advice = advice_for(view, state.rank, cause)
     return finding
+
+
+def _work_of(view: View, ranks: list[int], awaited: list[Issued], waited: float) -> Activity | None:
+    if all(_is_stepping(view, rank, waited) for rank in ranks):
+        return STEPPING
+    if all(runs_its_model(view, rank, awaited) for rank in ranks):
+        return RUNNING_MODEL
+    return WRITING if all(is_writing(view, rank) for rank in ranks) else None
+
+
+class _Usual(NamedTuple):
+    seconds: float  # for which such a wait has lasted before; 0 if this is the first
+    is_kept: bool
+
+
+def _usual_seconds(view: View, ranks: list[int], waiting: list[int], awaited: list[Issued], waited: float) -> _Usual:
+    if not view.habits:
+        return _Usual(0.0, is_kept=False)
+    wait = usual_wait(view, awaited)
+    stops = {rank: usual_stop(view, rank, waiting, awaited) for rank in ranks}
+    is_kept = is_within(waited, wait) or all(is_within(view.ranks[rank].idle, stops[rank]) for rank in ranks)
+    return _Usual(max(wait, *stops.values()), is_kept)
 
 
 def _may_work_through_its_queue(view: View, state: RankState, waited: float) -> bool:
@@ -188,6 +231,11 @@ def _remarks(view: View, ranks: list[int], cause: Activity, sites: list[Site], b
     if cause is INPUT:
         places = dict.fromkeys(at(frames) for _, frames in sites[:-1] if own_frames(frames))
         remarks += [f"Its DataLoader worker is at {place}." for place in list(places)[:3]]
+    elif cause is SHARED_MEMORY:
+        remarks.append("Its workers have nothing left to do, so the batch was lost on its way from one of them.")
+        stacks = view.detail(ranks[0]).stacks
+        if stacks and stacks.shared_memory_free is not None:
+            remarks.append(f"/dev/shm has {size(stacks.shared_memory_free)} free now.")
     if error := view.ranks[ranks[0]].sticky_error:
         remarks.append(f"Its GPU has failed with {error}.")
     if by_stacks:
@@ -208,7 +256,9 @@ def _is_stepping(view: View, rank: int, waited: float) -> bool:
 def _patience(view: View, rank: int, cause: Activity, is_awaited: bool) -> float:
     """How long the others must have waited. Start-up has no pace yet, and is uneven by nature."""
     pace = view.pace_of(rank)
-    if view.thresholds.stall_after is not None:
+    if cause in AT_WORK:
+        least = view.thresholds.hang_after
+    elif view.thresholds.stall_after is not None:
         least = 0.0
     elif cause is AWAITING_GPU and not is_awaited:
         least = LONG_KERNEL_SECONDS

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from distobs.probe.hooks import device
+from distobs.probe.hooks import device, torch_requirements
 from distobs.probe.sources.collectives.channels import ChannelCounter, channels
 from distobs.probe.sources.collectives.membership import described
 from distobs.probe.sources.collectives.sites import NO_STACK, OTHER_SITES, Site
@@ -16,10 +16,14 @@ from distobs.protocol.layout import COLLECTIVES
 
 MAX_CALLS = 4096
 _WEIGHT_CHECKS = 8
+_REDUCTIONS = {
+    member.value: name
+    for name, member in torch_requirements.find("distributed.ReduceOp.RedOpType.__members__", {}).items()
+}
 
-# The site, the kind of operation, the group's name and generation, the peer, the tag, and whether it is on the host.
-# A plain tuple, as it is made on the hot path.
-CallKey = tuple[Site, int, str, int, int | None, int, bool]
+# The site, the kind of operation, the group's name and generation, the peer, the tag, whether it is on the host,
+# and the reduction. A plain tuple, as it is made on the hot path.
+CallKey = tuple[Site, int, str, int, int | None, int, bool, int]
 
 
 @dataclass(slots=True)
@@ -38,7 +42,7 @@ class KnownCalls:
 
     def add(self, key: CallKey, group: Any, frame: FrameType | None = None) -> KnownCall:
         """The call is described by this thread's stack, or by `frame` where its site is on another's."""
-        site, kind, name, _, peer, tag, on_host = key
+        site, kind, name, _, peer, tag, on_host, reduction = key
         frame = None if site in (NO_STACK, OTHER_SITES) else frame or sys._getframe(1)
         if len(self.by_key) >= MAX_CALLS and frame is not None:
             return self._without_stack(key, group)
@@ -52,13 +56,15 @@ class KnownCalls:
             channel = channels.channel(group_key, op, peer, tag)
         else:
             channel = channels.channel(group_key, "collective")
-        number = channels.describe_call(op, channel, peer, frame)
+        reduction = reduction if "reduce" in op else -1
+        number = channels.describe_call(op, channel, peer, frame, _REDUCTIONS.get(reduction, ""))
         if not number and frame is not None:
             number = self._without_stack(key, group).number
         self.by_key[key] = KnownCall(
             number,
             channel,
-            checksum_term=zlib.crc32(op.encode()) + (peer or 0),
+            # What C++ issues, with a reduction that is not known, counts as a sum: join() answers DDP from Python.
+            checksum_term=zlib.crc32(op.encode()) + (peer or 0) + (max(0, reduction) << 20),
             weight_checks_left=_WEIGHT_CHECKS if op == "all_reduce" else 0,
         )
         return self.by_key[key]

@@ -8,9 +8,11 @@ from types import FrameType
 
 from distobs.model.channel_names import channel_name, group_key, host_half
 from distobs.model.frames.op_origin import issuer
+from distobs.model.frames.origin import USER, origin
 from distobs.model.ranks import to_runs
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.collectives.thread_starts import thread_starts
 from distobs.protocol import records, slots
 from distobs.protocol.layout import STEPS
 
@@ -20,6 +22,7 @@ MAX_MARKED_CHANNELS = 32
 @dataclass(slots=True)
 class ChannelCounter:
     name: str
+    members: list[int]  # of its group
     cell: int  # its count; the next cell has its checksum
     issued: int = 0
     checksum: float = 0.0  # a whole number
@@ -72,12 +75,14 @@ class Channels:
             record = records.ChannelRecord(name=name, group=group, kind=kind, peer=peer, tag=tag, cell=cell)
             if not cell or not recorder.describe(records.CHANNEL, record, essential=True):
                 raise OverflowError("there are too many groups and pairs of ranks to follow")
-            self.by_name[name] = ChannelCounter(name, cell)
+            self.by_name[name] = ChannelCounter(name, self.members.get(group, []), cell)
             if kind == "collective":
                 self.collective.append(self.by_name[name])
         return self.by_name[name]
 
-    def describe_call(self, op: str, channel: ChannelCounter, peer: int | None, frame: FrameType | None) -> int:
+    def describe_call(
+        self, op: str, channel: ChannelCounter, peer: int | None, frame: FrameType | None, reduction: str = ""
+    ) -> int:
         """Returns 0 when the table is full."""
         frames = call_sites.stack(frame)
         own = call_sites.relevant_frames(frames)
@@ -85,7 +90,11 @@ class Channels:
         via, api = issuer(op, [each for each in below_own if "/distobs/probe/" not in each[0]])
         if via == "join":
             self.joins = True
+        if frame is not None and not any(origin(file) == USER for file, _, _ in own):
+            own = [*own, *thread_starts.of_this_thread()]
         record = records.CallRecord(op=op, channel=channel.name, peer=peer, frames=own, via=via, api=api)
+        if reduction:
+            record["reduction"] = reduction
         error = sys.exc_info()[1]
         if error is not None and frame is not None:
             record["handling"] = call_sites.describe_error(error, int(recorder.cells[STEPS]))

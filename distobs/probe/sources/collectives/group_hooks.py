@@ -27,8 +27,8 @@ from distobs.probe.sources.collectives.waits import latest, waits
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol.layout import COLLECTIVES
 
-# The hooks are told no tag and no barrier's device, and nothing at all of a monitored barrier.
-LEFT_TO_KERNELS = ("barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_")
+# The hooks are told no tag, no split sizes and no barrier's device, and nothing at all of a monitored barrier.
+LEFT_TO_KERNELS = ("barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_", "alltoall_", "alltoall_base_")
 _HOOK_ID = int.from_bytes(b"distobs", "big")
 _REGISTRY_CHANGES = ("_register_process_group", "_unregister_process_group", "_unregister_all_process_groups")
 _sites = Sites()
@@ -39,7 +39,7 @@ class _Operation(NamedTuple):
 
     number: int  # its place in COLLECTIVES, or -1 if it is not for the hooks to record
     sends_outputs: bool = False  # only the root has inputs
-    agreed: str | None = "sent"  # the tensors whose size all ranks must agree on
+    agreed: str = "sent"  # the tensors whose size all ranks must agree on
     has_root: bool = False
 
 
@@ -53,7 +53,6 @@ _OPERATIONS = {
     "REDUCE": _Operation(COLLECTIVES.index("reduce"), has_root=True),
     "GATHER": _Operation(COLLECTIVES.index("gather"), has_root=True),
     "SCATTER": _Operation(COLLECTIVES.index("scatter"), sends_outputs=True, has_root=True),
-    "ALLTOALL": _Operation(COLLECTIVES.index("all_to_all"), agreed=None),
 }
 _BY_VALUE = {
     member.value: next((each for start, each in _OPERATIONS.items() if name.startswith(start)), _NOT_OURS)
@@ -92,7 +91,7 @@ class HookedGroup:
                 site = _sites.find()
                 number, sends_outputs, agreed, has_root = site.operation or _operation_of(site, call)
                 if number >= 0 and (sent := call.output_tensors if sends_outputs else call.input_tensors):
-                    sized = sent if agreed == "sent" else call.output_tensors if agreed else None
+                    sized = sent if agreed == "sent" else call.output_tensors
                     peer = call.root if has_root else None
                     operations.record(site, number, self.group, self._name, sent, sized, peer, 0, call)
             return

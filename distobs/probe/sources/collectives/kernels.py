@@ -20,6 +20,7 @@ from distobs.probe.hooks.patching import opaque
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.operations import operations, take_back
 from distobs.probe.sources.collectives.sites import Site, Sites
+from distobs.probe.sources.collectives.splits import splits
 from distobs.probe.sources.collectives.waits import UNKNOWN, latest, waits
 from distobs.protocol.layout import COLLECTIVES
 
@@ -142,6 +143,7 @@ def _noting(operator: Any, op: str, sent_at: int, agreed_at: int | None) -> Note
     tag_at = _position_of(names, "tag")
     async_at = _position_of(names, "async_op")
     blocks = "wait_all_ranks" in names
+    has_splits = op == "all_to_all"
     number = COLLECTIVES.index(op)
     unbox = dist.ProcessGroup.unbox
     record = operations.record
@@ -158,6 +160,8 @@ def _noting(operator: Any, op: str, sent_at: int, agreed_at: int | None) -> Note
         mode = _SYNCHRONOUS if synchronous else _ASYNCHRONOUS
         earlier = latest.issued
         record(site, number, group, group.group_name, sent, agreed, peer, tag, mode)
+        if has_splits and latest.issued is not earlier and (channel := latest.issued[3]):
+            splits.note(channel, latest.issued[1], args)
         if blocks and latest.issued is not earlier:
             waits.enter_call(latest.issued, timed=True)
 

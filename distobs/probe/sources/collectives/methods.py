@@ -1,6 +1,7 @@
 """Wrappers on the methods by which Python issues operations and waits for them.
 
-They know which operation each Work stands for, and hear of a call that raises, as a group's hooks do not.
+They know which operation each Work stands for, and hear of a call that raises, as a group's hooks do not. They also
+see the reduction, which neither those hooks nor the kernels of older releases can read.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ _RETURN_WORK = (
     "gather_single", "gather_into_tensor", "allgather_into_tensor_coalesced", "all_gather_single_coalesced",
     "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced",
 )  # fmt: skip
+_OPTIONS_WITH_REDUCTION = ("AllreduceOptions", "AllreduceCoalescedOptions", "ReduceOptions", "ReduceScatterOptions")
 _tracing = torch.compiler.is_dynamo_compiling
 _works: dict[int, Issued] = {}  # by id, because holding a Work would keep its tensors alive
 
@@ -48,6 +50,7 @@ def _failed(error: BaseException, earlier: Issued) -> None:
 def install(source: Source, hooked: Container[int] = (), meet: Callable[[Any], None] | None = None) -> None:
     """`meet` is told of a group whose id is not in `hooked`, before each of its operations."""
     plain_work = dist.Work
+    with_reduction = frozenset(getattr(torch._C._distributed_c10d, name, None) for name in _OPTIONS_WITH_REDUCTION)
 
     def issuing(original: Any) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +60,14 @@ def install(source: Source, hooked: Container[int] = (), meet: Callable[[Any], N
                 meet(self)
             earlier = latest.issued
             try:
+                if args and type(args[-1]) in with_reduction:
+                    latest.reduction = hash(args[-1].reduceOp)
                 work = original(self, *args, **kwargs)
             except BaseException as error:
                 _failed(error, earlier)
                 raise
+            finally:
+                latest.reduction = -1
             issued = latest.issued
             if work is not None and issued is not earlier:
                 if len(_works) > _MOST_WORKS:

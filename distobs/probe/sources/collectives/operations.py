@@ -18,6 +18,7 @@ from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, re
 from distobs.probe.sources.collectives.calls import CallKey, KnownCall, KnownCalls
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.collectives.sites import NO_STACK, Site, Sites
+from distobs.probe.sources.collectives.splits import splits
 from distobs.probe.sources.collectives.tensor_kinds import NO_TENSOR, TensorKinds, count_elements
 from distobs.probe.sources.collectives.waits import Issued, latest, waits
 from distobs.probe.sources.cuda.target import target
@@ -102,7 +103,7 @@ class Operations:
         began = thread_time() if self.metering else 0.0
         own_thread = get_ident() == clock.thread
         in_backward = clock.in_backward and (own_thread or torch._C._current_graph_task_id() != -1)
-        key = (site, number, group_name, channels.generation, peer, tag, on_host)
+        key = (site, number, group_name, channels.generation, peer, tag, on_host, latest.reduction)
         if in_backward and site is NO_STACK:
             call = self._training_threads_call(key, group)
         else:
@@ -190,6 +191,7 @@ def take_back(error: BaseException) -> None:
     if channel is not None:
         channel.issued = seq - 1
         channel.checksum = earlier
+        splits.take_back(channel, seq)
         recorder.cells[channel.cell] = seq - 1
         recorder.cells[channel.cell + 1] = earlier
 

@@ -11,6 +11,8 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives import group_hooks, methods
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.collectives.kernels import OPERATORS, Kernels
+from distobs.probe.sources.collectives.splits import splits
+from distobs.probe.sources.collectives.thread_starts import thread_starts
 from distobs.probe.sources.steps.clock import clock
 
 
@@ -45,6 +47,8 @@ class Collectives(Source):
         self._kernels = Kernels(self)
         self._kernels.install_on_functional_waits()
         clock.on_mark.append(channels.add_counts)
+        clock.on_mark.append(splits.add_balances)
+        thread_starts.install(self)
         if not group_hooks.are_available():
             self._kernels.install(OPERATORS)
             methods.install(self)

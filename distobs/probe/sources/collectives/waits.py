@@ -42,6 +42,7 @@ class _Latest(threading.local):
     """What this thread has issued last, and the call that it is in."""
 
     issued: Issued = UNKNOWN
+    reduction = -1  # torch's number for it, inside a method that reduces
     call: tuple[int, Callable[[], None] | None] | None = None  # the phase that it left, and what to do at its end
 
 
