@@ -169,10 +169,11 @@ class Joining(Struct, omit_defaults=True, gc=False):
 
 
 class Writing(Struct, array_like=True, gc=False):
-    """Bytes a second that went to files and pipes in the last few seconds."""
+    """The bytes that go to files and pipes."""
 
-    thread: float  # the one that trains
-    process: float
+    thread: float  # a second, lately, from the one that trains
+    process: float  # the same from all threads
+    since_step: float = 0.0  # from that thread since about its last step, beyond what it writes while it steps
 
 
 class Memory(Struct, omit_defaults=True, gc=False):
@@ -355,7 +356,7 @@ class Habit(Struct):
 
     file: str
     line: int
-    seconds: float  # the longest of the last few times
+    seconds: float  # how long that has lately taken
 
 
 class Snapshot(Struct, omit_defaults=True):

@@ -61,43 +61,66 @@ def checkpoints(run, count, seconds=5):
         run.show(training())
 
 
-def test_a_routine_warning_leaves_the_log_but_not_the_webhook_or_the_collector(run):
+def test_a_wait_that_has_ended_before_is_no_finding_again(run):
     checkpoints(run, 8)
+    assert [line.split()[0] for line in run.headlines] == ["WARNING", "cleared"]
+    assert [post["event"] for post in run.posts] == ["found", "cleared"]
+
+
+def test_a_warning_that_keeps_coming_leaves_the_log_but_not_the_webhook_or_the_collector(run):
+    for _ in range(8):
+        for second in range(1, 6):
+            without_stack = held_up(second, CHECKPOINT)  # so no habit can be learnt
+            without_stack.details[0].stacks.threads.clear()
+            run.show(without_stack)
+        run.show(training())
     assert [line.split()[0] for line in run.headlines] == ["WARNING", "cleared"] * REPEATS_FOR_ROUTINE
     assert "keeps coming back" in run.printed[-2][-1]
     assert [post["event"] for post in run.posts] == ["found", "cleared"] * 8
     assert len(run.logged) == 16
 
 
-@pytest.mark.parametrize("hang", [{"line": ELSEWHERE}, {"cpu": 1.0}, {"rank": 1}], ids=["line", "cause", "rank"])
-def test_another_stall_after_many_checkpoints_is_printed_at_once(run, hang):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_stall_at_another_line_after_many_checkpoints_is_printed_at_once(run, rank):
     checkpoints(run, 7)
     run.printed.clear()
-    stall(run, 3, **hang)
+    stall(run, 3, ELSEWHERE, rank=rank)
     assert [line.split()[0] for line in run.headlines] == ["WARNING"]
 
 
 def test_the_checkpoint_that_never_ends_is_printed_when_it_outlasts_the_others(run):
     checkpoints(run, 7, seconds=20)
     run.printed.clear()
-    stall(run, 25)
+    stall(run, 32)
     assert not run.printed
-    for second in range(26, 60):
+    for second in range(33, 60):
         run.show(held_up(second, CHECKPOINT))
-    assert len(run.printed) == 1
-    assert "usually passed within 20 s" in run.printed[0][-1]
+    (lines,) = run.printed
+    assert "  Earlier waits here ended within about 20 s." in lines
     run.show(held_up(601, CHECKPOINT), after=540)
     assert run.headlines[-1].startswith("CRITICAL")
     assert run.posts[-1]["finding"]["severity"] == "critical"
-    assert Path(run.posts[-1]["incident"]).exists()
+    saved = bundle.read(Path(run.posts[-1]["incident"])).snapshot
+    assert diagnose(saved).findings[0].evidence == run.posts[-1]["finding"]["evidence"]
 
 
-def test_one_long_stall_does_not_become_the_routine(run):
+def test_one_long_stall_does_not_become_the_routine_but_two_do(run):
     checkpoints(run, 6)
-    checkpoints(run, 1, seconds=60)
+    for expected in (["WARNING", "cleared"], ["WARNING", "cleared"], []):
+        run.printed.clear()
+        checkpoints(run, 1, seconds=60)
+        assert [line.split()[0] for line in run.headlines] == expected
+
+
+def test_a_rank_that_a_signal_had_stopped_teaches_no_habit(run):
+    for second in range(1, 20):
+        stopped = held_up(second, CHECKPOINT)
+        stopped.ranks[0].stopped_for = second
+        run.show(stopped)
+    run.show(training())
     run.printed.clear()
-    stall(run, 15)
-    assert len(run.printed) == 1
+    stall(run, 3)
+    assert [line.split()[0] for line in run.headlines] == ["WARNING"]
 
 
 @pytest.mark.parametrize("earlier", [0, 7])

@@ -60,6 +60,12 @@ def test_a_recorded_bundle_of_format_version_1(path):
     assert all(findings[0][part] for part in ("summary", "evidence", "advice"))
 
 
+def test_a_bundle_of_growth_that_all_ranks_share_in_their_first_epoch_opens_with_no_finding():
+    saved = bundle.read(TESTS / "bundles" / "now_healthy" / "first_epoch_grows.zip")
+    assert all(state.memory for state in saved.snapshot.ranks.values())
+    assert diagnose(saved.snapshot).findings == []
+
+
 def test_every_fault_is_run_or_recorded():
     faults = {name for name in CASES if not name.startswith("healthy")}
     assert faults <= {*REAL, *(path.stem for path in TESTS.glob("bundles/*.zip"))}

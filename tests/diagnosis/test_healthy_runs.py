@@ -41,7 +41,7 @@ def test_recordings_name_no_machine():
     ("name", "lowered", "kind"),
     [
         ("healthy_slow_steps", {"DISTOBS_STALL_AFTER": "2"}, "rank_stuck"),
-        ("healthy_sawtooth_memory", {"DISTOBS_GROWTH_AFTER": "5"}, "memory_growth"),
+        ("healthy_one_rank_caches", {"DISTOBS_GROWTH_AFTER": "5"}, "memory_growth"),
     ],
 )
 def test_a_lowered_threshold_raises_an_alarm_in_the_replay(name, lowered, kind, tmp_path):

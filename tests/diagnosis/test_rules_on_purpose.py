@@ -319,7 +319,6 @@ def test_a_bad_loss_that_makes_a_rank_leave_is_as_grave_as_that():
         (f"{LIBRARY}/http/client.py", "io"),
         (f"{PACKAGES}/botocore/client.py", "io"),
         ("/usr/lib/python3/dist-packages/urllib3/response.py", "io"),
-        (f"{PACKAGES}/torch/serialization.py", "io"),
     ],
 )
 def test_only_a_storage_library_makes_a_busy_rank_wait_for_io(file, cause):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import deque
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from distobs.host import procfs
@@ -12,6 +14,7 @@ from distobs.model.snapshot import Writing
 from distobs.protocol import layout
 
 _WRITING_SAMPLES = 3  # a second apart
+_STEPPING_SAMPLES = 7
 _RUNNING_SECONDS = 2.0  # a rank that moved so recently was running when it was paused
 
 
@@ -32,15 +35,26 @@ class SignsOfWork:
         self._cells = cells
         self._forward_seconds = 0.0
         self._written: deque[_Written] = deque(maxlen=_WRITING_SAMPLES)
+        self._while_stepping: deque[int] = deque(maxlen=_STEPPING_SAMPLES)  # the thread's total
 
     @property
     def writing(self) -> Writing | None:
-        if len(self._written) < 2 or self._written[-1].process == self._written[0].process:
+        if not self._written:
             return None
         first = self._written[0]
         last = self._written[-1]
         seconds = max(1.0, last.at - first.at)
-        return Writing((last.thread - first.thread) // seconds, (last.process - first.process) // seconds)
+        rates = ((last.thread - first.thread) // seconds, (last.process - first.process) // seconds)
+        since_step = self._since_step(last.thread)
+        return Writing(*rates, since_step) if any(rates) or since_step else None
+
+    def _since_step(self, total: int) -> int:
+        """The latest look that found a new step may have come after the write, so it counts from the one before."""
+        earlier = list(self._while_stepping)[:-1]
+        if not earlier:
+            return 0
+        usual = statistics.median_high([later - each for each, later in pairwise(earlier)] or [0])
+        return max(0, total - earlier[-1] - 3 * usual)
 
     def observe(self, now: float, thread: int, has_stepped: bool) -> None:
         progress_at = self._cells[layout.PROGRESS_AT]
@@ -49,13 +63,12 @@ class SignsOfWork:
         if forward_seconds != self._forward_seconds:
             self._forward_seconds = forward_seconds
             self.forward_at = progress_at
-        if has_stepped:
-            self._written.clear()
-            return
         by_thread = procfs.written_bytes(self._process.pid, thread)
-        by_process = procfs.written_bytes(self._process.pid)
-        if by_thread is not None and by_process is not None:
-            self._written.append(_Written(now, by_thread, by_process))
+        if has_stepped or by_thread is None:
+            self._written.clear()
+            self._while_stepping.append(by_thread or 0)
+        else:
+            self._written.append(_Written(now, by_thread, procfs.written_bytes(self._process.pid) or 0))
 
     def _observe_stop(self, now: float, progress_at: float) -> None:
         state = self._process.state()

@@ -11,7 +11,7 @@ from distobs.model.snapshot import Habit, RankState, Snapshot
 
 MAX_LINES = 512
 MAX_FOLLOWED_RANKS = 256
-KEPT_STOPS = 5  # of one line
+KEPT_STOPS = 8  # of one line
 LEAST_SECONDS = 1.0
 
 
@@ -49,7 +49,7 @@ class Habits:
         for line in list(self._ended)[:-MAX_LINES]:
             del self._ended[line]
         self._follow(snapshot)
-        return [Habit(file, line, round(max(stops), 2)) for (file, line), stops in self._ended.items()]
+        return [Habit(file, line, round(_usual(stops), 2)) for (file, line), stops in self._ended.items()]
 
     def _follow(self, snapshot: Snapshot) -> None:
         for rank, detail in snapshot.details.items():
@@ -59,6 +59,11 @@ class Habits:
                 stop = self._open.setdefault(rank, _Stop(state.pid, state.idle))
                 if len(stop.lines) < MAX_LINES:
                     stop.lines.update(lines_of(detail.stacks.training_frames))
+
+
+def _usual(stops: deque[float]) -> float:
+    """The longest, as an evaluation may come with a checkpoint every few times. Among many, a single one is chance."""
+    return sorted(stops)[-2 if len(stops) > 3 else -1]
 
 
 def _is_running(state: RankState) -> bool:

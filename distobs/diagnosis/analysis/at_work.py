@@ -10,6 +10,8 @@ from distobs.diagnosis.analysis.view import Issued, View
 
 CHECKPOINTING = re.compile(r"/torch/(serialization\.py|distributed/checkpoint/)|/safetensors/")
 WRITING_BYTES = 8 << 10  # a second; more than a loop that logs while it polls
+SAVED_BYTES = 4000  # more than a traceback
+SAVING_SECONDS = 20.0  # one write, fsync or upload shows no progress until it returns
 NEAR_TIMEOUT = 2 / 3
 _PREFETCHED_BATCHES = 3
 
@@ -22,13 +24,24 @@ def is_writing(view: View, rank: int) -> bool:
     if state.writing and state.writing.thread >= WRITING_BYTES:
         return True
     stacks = view.detail(rank).stacks
-    if stacks is None or not any(CHECKPOINTING.search(frame.file) for frame in stacks.training_frames):
+    if stacks is None or not _is_in_checkpointing_code(view, rank):
         return False
     # A rank that waits for its GPU spins too.
     prepares = (stacks.cpu or 0) >= SPINNING_SHARE and not state.gpu_has_work and not state.waiting
     return prepares or (
         state.writing is not None and (state.writing.thread > 0 or state.writing.process >= WRITING_BYTES)
     )
+
+
+def may_be_saving(view: View, rank: int) -> bool:
+    """It is in checkpointing code, or has written a file since its last step."""
+    state = view.ranks[rank]
+    has_written = state.writing is not None and state.writing.since_step >= SAVED_BYTES
+    return state.phase == "other" and (has_written or _is_in_checkpointing_code(view, rank))
+
+
+def _is_in_checkpointing_code(view: View, rank: int) -> bool:
+    return any(CHECKPOINTING.search(frame.file) for frame in view.stack(rank))
 
 
 def runs_its_model(view: View, rank: int, awaited: Sequence[Issued]) -> bool:

@@ -8,7 +8,7 @@ from distobs.diagnosis.analysis.view import Issued, Line, View
 from distobs.model.frames.origin import MACHINERY, origin
 from distobs.model.snapshot import Frames
 
-# A wait has outlasted its history once it takes this many times as long as the longest, and this many seconds more.
+# A wait has outlasted its history once it takes this many times as long as usual, and this many seconds more.
 OVERDUE_FACTOR = 1.5
 OVERDUE_SECONDS = 2.0
 _RANKS_COMPARED = 8

@@ -1,4 +1,4 @@
-"""Both ranks keep 8 MB of predictions every tenth step, so memory climbs in stairs and no rank stands out."""
+"""Both ranks keep 24 MB of predictions every tenth step, epoch after epoch, and no rank stands out."""
 
 import torch
 import toy
@@ -10,7 +10,8 @@ toy.join()
 model, optimizer = toy.ddp()
 predictions = []
 toy.fault_begins()
-for step, batch in enumerate(toy.batches(1500)):
-    toy.train_step(model, optimizer, batch)
-    if step % 10 == 9:
-        predictions.append(torch.ones(2 * 2**20))
+for epoch in range(24):
+    for step, batch in enumerate(toy.batches(40)):
+        toy.train_step(model, optimizer, batch)
+        if step % 10 == 9:
+            predictions.append(torch.ones(6 * 2**20))

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 import toy
 
-EXPECT = {"at_most": "warning"}
+EXPECT = {"at_most": "none"}
 
 rank = toy.join()
 model, optimizer = toy.ddp(toy.network(torch.nn.BatchNorm1d(32)))

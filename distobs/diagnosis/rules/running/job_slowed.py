@@ -162,8 +162,9 @@ def _finding(view: View, changes: list[_Change], cause: Cause, phase: str, delay
     elif cause is UNKNOWN:
         evidence.append("Waits for other ranks are not timed in this job, so they may be part of any phase.")
     lines = _lines_in(phase, view.detail(first.state.rank).hot_spots)
-    evidence += [f"Sampling finds it at {at(frames)}." for frames in lines]
-    place = PLACES.get(phase, "in communication")
+    if lines:
+        evidence.append(f"Sampling finds that time at {', and less at '.join(map(at, lines))}.")
+    place = {**PLACES, "input": "in loading input", "waiting": "in communication"}[phase]
     return cause.finding(
         critical=False,
         ranks=sorted(view.ranks),

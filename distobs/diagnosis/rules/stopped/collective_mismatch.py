@@ -185,8 +185,8 @@ def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: Mismat
     others = sorted(set(divergence.ops) - set(divergence.culprits))
     evidence = table(op_rows(view, divergence.ops.values(), tensors=cause in (SHAPE, DTYPE, UNKNOWN)))
     evidence += [
-        f"Rank {each.sender} sends rank {each.receiver} {plural(each.sent, 'element')}, for {each.expected} expected."
-        for each in divergence.splits[:_BAD_SPLITS_SHOWN]
+        f"Rank {sender} sends {plural(sent, 'element')} to rank {receiver}, which expects {expected}."
+        for sender, receiver, sent, expected in divergence.splits[:_BAD_SPLITS_SHOWN]
     ]
     if cause in (REDUCE_OP, ROOT):
         evidence += _arguments(cause, divergence)
@@ -241,7 +241,8 @@ def _what_they_did(cause: MismatchCause, divergence: Divergence, others: list[in
     if cause is UNEVEN_INPUTS and suspect.op.batch > reference.op.batch:
         have = "has" if len(divergence.culprits) == 1 else "have"
         return f"{have} more data than {name_ranks(others)}, which ran out after {_batches(reference)}"
-    return cause.describe(suspect, reference, others)
+    partners = {rank for each in divergence.splits for rank in (each.sender, each.receiver)}
+    return cause.describe(suspect, reference, [rank for rank in others if rank in partners] or others)
 
 
 def _arguments(cause: MismatchCause, divergence: Divergence) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distobs.diagnosis.analysis import endings
-from distobs.diagnosis.analysis.at_work import is_writing
+from distobs.diagnosis.analysis.at_work import SAVING_SECONDS, is_writing, may_be_saving
 from distobs.diagnosis.analysis.habits import is_within, usual_stop
 from distobs.diagnosis.analysis.unseen_waits import UnseenWaits
 from distobs.diagnosis.analysis.view import View, group_by
@@ -55,6 +55,8 @@ def _find(facts: Facts) -> list[Finding]:
     everyone = sorted(state.rank for state in states)
     pace = view.pace_of(everyone[0])
     least = AT_START_SECONDS if pace is None and not in_transit else 2 * view.stall_seconds(pace)
+    if not in_transit and any(may_be_saving(view, rank) for rank in everyone):
+        least = max(least, SAVING_SECONDS)
     if not gave_up and idle < min(view.thresholds.stall_after or least, view.thresholds.hang_after):
         return []
     if not in_transit:

@@ -224,7 +224,7 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
     )
     if cause is UNUSED_PARAMETERS and not others:
         finding.advice = _UNUSED_EVERYWHERE
-    elif cause is None and ending.error:
+    elif cause is None and ending.error and _cause_of(first) in (EXCEPTION, OUT_OF_MEMORY):
         text = " ".join((ending.error.message, *ending.error.causes))
         finding.advice = next((advice for words, advice in _BETTER_ADVICE if words.search(text)), finding.advice)
         if not others and finding.advice == EXCEPTION.advice:

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from distobs.diagnosis.analysis.at_work import NEAR_TIMEOUT, is_writing, runs_its_model, timeout_of
+from distobs.diagnosis.analysis.at_work import (
+    NEAR_TIMEOUT,
+    SAVING_SECONDS,
+    is_writing,
+    may_be_saving,
+    runs_its_model,
+    timeout_of,
+)
 from distobs.diagnosis.analysis.habits import is_within, usual_stop, usual_wait
 from distobs.diagnosis.analysis.idle_servers import Idleness, idle_servers
 from distobs.diagnosis.analysis.unseen_waits import UnseenWaits, is_gpu_at_work
@@ -222,8 +229,12 @@ def _may_work_through_its_queue(view: View, state: RankState, waited: float) -> 
 
 def _stack_rows(view: View, ranks: list[int], doing: str) -> list[tuple[str, str, str]]:
     parts = group_by(ranks, lambda rank: at(view.stack(rank)))
-    places = [f"{at(view.stack(part[0]))}, for {duration(view.ranks[part[0]].idle)}" for part in parts]
-    return [(name_ranks(part), doing, place) for part, place in zip(parts, places, strict=True)]
+    return [(name_ranks(part), doing, _place(view, part[0])) for part in parts]
+
+
+def _place(view: View, rank: int) -> str:
+    idle = view.ranks[rank].idle
+    return at(view.stack(rank)) + (f", for {duration(idle)}" if idle >= 1 else "")
 
 
 def _remarks(view: View, ranks: list[int], cause: Activity, sites: list[Site], by_stacks: bool) -> list[str]:
@@ -260,6 +271,8 @@ def _patience(view: View, rank: int, cause: Activity, is_awaited: bool) -> float
         least = view.thresholds.hang_after
     elif view.thresholds.stall_after is not None:
         least = 0.0
+    elif may_be_saving(view, rank):
+        least = SAVING_SECONDS
     elif cause is AWAITING_GPU and not is_awaited:
         least = LONG_KERNEL_SECONDS
     elif pace is not None:
