@@ -170,7 +170,7 @@ class Settings:
     )
     straggler_share: float = _setting(
         0.2, number(float, 0.01, 1), "a number from 0.01 to 1",
-        "The share of a step that peers must spend waiting for a rank to make it a straggler.",
+        "The share of a step that must be lost for a straggler, or a job that has slowed, to be reported.",
     )  # fmt: skip
     growth_after: float = _duration(24.0, 5, "How long memory must grow steadily to be reported.")
     abort_after: float | None = _duration(

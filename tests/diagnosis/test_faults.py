@@ -1,6 +1,7 @@
 """Real jobs, judged by the scorer; and the recorded evidence of the other faults. See also test_healthy_runs.py."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -19,7 +20,8 @@ CASES = {path.stem: path for path in TESTS.glob("faults/**/*.py") if score.is_ca
 REAL = {
     "killed": 3, "gil_held": 2, "silent_skip": 3, "send_before_recv": 2, "stream_dries_up": 3, "slow_forward": 2,
     "recompiles": 3, "memory_leak": 2, "nan_on_one_rank": 3, "nccl_settings_differ": 3, "no_sync_around_forward": 2,
-    "healthy_late_averaging": 2,
+    "healthy_late_averaging": 2, "storage_slows_for_all": 2, "sends_fewer_tokens": 3, "local_rank_as_rank": 3,
+    "nobody_hosts_the_store": 2, "dead_layer_on_all": 3, "shared_memory_runs_out": 2,
 }  # fmt: skip
 
 
@@ -58,6 +60,7 @@ def test_a_recorded_bundle_of_format_version_1(path):
     assert saved.manifest.version == 1
     assert result and result.cause and result.line, findings
     assert all(findings[0][part] for part in ("summary", "evidence", "advice"))
+    assert not re.search(r"(?<![\w.])-\d+(\.\d+)? (ms|s|min)\b", json.dumps(findings))
 
 
 def test_a_bundle_of_growth_that_all_ranks_share_in_their_first_epoch_opens_with_no_finding():

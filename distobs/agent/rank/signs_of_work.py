@@ -44,9 +44,8 @@ class SignsOfWork:
         first = self._written[0]
         last = self._written[-1]
         seconds = max(1.0, last.at - first.at)
-        rates = ((last.thread - first.thread) // seconds, (last.process - first.process) // seconds)
-        since_step = self._since_step(last.thread)
-        return Writing(*rates, since_step) if any(rates) or since_step else None
+        by_thread = (last.thread - first.thread) // seconds
+        return Writing(by_thread, (last.process - first.process) // seconds, self._since_step(last.thread))
 
     def _since_step(self, total: int) -> int:
         """The latest look that found a new step may have come after the write, so it counts from the one before."""

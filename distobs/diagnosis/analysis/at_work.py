@@ -36,8 +36,9 @@ def is_writing(view: View, rank: int) -> bool:
 def may_be_saving(view: View, rank: int) -> bool:
     """It is in checkpointing code, or has written a file since its last step."""
     state = view.ranks[rank]
-    has_written = state.writing is not None and state.writing.since_step >= SAVED_BYTES
-    return state.phase == "other" and (has_written or _is_in_checkpointing_code(view, rank))
+    if state.writing is None or state.phase != "other":  # a bundle from before writes were measured keeps its verdict
+        return False
+    return state.writing.since_step >= SAVED_BYTES or _is_in_checkpointing_code(view, rank)
 
 
 def _is_in_checkpointing_code(view: View, rank: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from distobs.model.channel_names import BALANCE_MODULUS
 from support.jobs import PATIENT, RELEASE, Job, torchrun_of_release
 
 # A rank reads its own file, as the agent would.
@@ -38,6 +39,10 @@ READER = """
 
 ON_THE_HOST = """
     import torch.distributed._functional_collectives as functional
+    from concurrent.futures import ThreadPoolExecutor
+    from datetime import timedelta
+    from distobs.probe.attachment import attachment
+    from distobs.probe.sources.collectives.splits import splits
 
     rank = toy.join()
     world, other, ones, said = dist.group.WORLD, 1 - rank, torch.ones, {}
@@ -64,6 +69,31 @@ ON_THE_HOST = """
     said["forms"] = {name: list(map(fields, recorded(form))) for name, form in forms.items()}
     said["kernel"] = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
     said["has_hooks"] = hasattr(world, "register_pre_hook")
+
+    def reductions():
+        for op in (dist.ReduceOp.MAX, dist.ReduceOp.SUM, dist.ReduceOp.MAX):
+            dist.all_reduce(ones(1), op)
+        dist.reduce(ones(1), 0, dist.ReduceOp.MIN)
+        functional.all_reduce(ones(3), "max", world).wait()
+
+    said["reductions"] = [call.get("reduction") for call in recorded(reductions)]
+
+    def exchange(sends, receives):
+        dist.all_to_all_single(ones(sum(receives), 5), ones(sum(sends), 5), receives, sends)
+        splits.add_balances(mark := {})
+        start = splits._rings["0"].cell + channels.by_name["0"].issued % splits._rings["0"].entries * 5
+        return [list(recorder.cells[start + 1 : start + 5]), mark["balances"]["0"]]
+
+    said["splits"] = [exchange([[1, 2], [3, 4]][rank], [[1, 3], [2, 4]][rank]), exchange([1, 1], [1, 1 + other])]
+
+    def in_a_pool():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(dist.all_reduce, ones(1)).result()
+
+    said["pool"] = [frame[2] for frame in recorded(in_a_pool)[0]["frames"]]
+    short = dist.new_group(timeout=timedelta(seconds=500))
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=700))
+    said["timeouts"] = attachment.identity["timeouts"]
 
     def helper(*_):
         dist.all_reduce(ones(1))
@@ -223,6 +253,25 @@ def test_each_form_is_recorded_once_with_what_the_ranks_must_agree_on(on_the_hos
             "functional": [["all_reduce", "0", None, 3]],
             "meta": [],
         }
+
+
+def test_a_reduction_is_recorded_where_python_issues_it(on_the_host):
+    assert on_the_host[0]["reductions"] == ["MAX", "SUM", "MAX", "MIN", None]
+
+
+def test_split_sizes_are_recorded_in_elements_and_balance_only_while_they_fit(on_the_host):
+    fitting, too_few = zip(*(said["splits"] for said in on_the_host), strict=True)
+    assert [sizes for sizes, _ in fitting] == [[5, 10, 5, 15], [15, 20, 10, 20]]
+    assert sum(balance for _, balance in fitting) % BALANCE_MODULUS == 0
+    assert sum(balance for _, balance in too_few) % BALANCE_MODULUS != 0
+
+
+def test_an_operation_of_a_pools_thread_has_the_line_that_started_the_thread(on_the_host):
+    assert on_the_host[0]["pool"][0] == "in_a_pool"
+
+
+def test_each_groups_timeout_is_known_also_after_it_has_changed(on_the_host):
+    assert sorted(on_the_host[0]["timeouts"].values()) == [500, 700]
 
 
 def test_a_torch_whose_groups_take_hooks_gets_no_kernel_on_its_collectives(on_the_host):

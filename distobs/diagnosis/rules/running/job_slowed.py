@@ -71,7 +71,8 @@ def _find(facts: Facts) -> list[Finding]:
     delay = grown(_seconds)
     # One slow rank slows them all, but the others only wait longer.
     own = [change.growth(lambda w: w.seconds - w.wait) for change in changes]
-    if delay <= 0 or (max(own) >= delay / 4 and min(own) < max(own) / 3):
+    now = statistics.median(change.now(_seconds) for change in changes)
+    if delay <= view.thresholds.straggler_share * now or (max(own) >= delay / 4 and min(own) < max(own) / 3):
         return []
     phase = max(COLUMNS, key=lambda name: grown(COLUMNS[name]))
     if phase == "waiting" and max(own) >= delay / 4:  # they take turns at being late

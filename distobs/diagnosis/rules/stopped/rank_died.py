@@ -38,6 +38,12 @@ ABORTED = Cause(
     "signal",
     "Read the end of its log: torch's watchdog aborts a rank in this way after a CUDA error.",
 )
+ABORTED_ON_THE_HOST = Cause(
+    KIND,
+    "signal",
+    "It left no Python stack, so read the end of its log. Gloo aborts a rank that receives more than it expects: "
+    "then the sender may be to blame.",
+)
 EXITED = Cause(KIND, "exited", "No rank may exit before the last operation that needs it.")
 UNKNOWN = Cause(KIND, None, "The launcher's log may say how it ended.")
 
@@ -146,8 +152,8 @@ def _cause_of(state: RankState) -> Cause:
     if ending.error:
         return EXCEPTION
     # Without a Python stack, the abort came from a native thread.
-    if state.was_aborted and state.device is not None and not ending.exit_frames:
-        return ABORTED
+    if state.was_aborted and not ending.exit_frames:
+        return ABORTED_ON_THE_HOST if state.device is None else ABORTED
     if ending.signal:
         return CRASHED if ending.signal in _NATIVE_CRASHES else KILLED
     return UNKNOWN if ending.code is None else EXITED

@@ -1,0 +1,144 @@
+"""A job against its own past, pauses that are no straggler, and memory that all ranks gain, on written-out snapshots."""
+
+import pytest
+from msgspec.structs import replace
+
+from distobs.diagnosis import diagnose
+from distobs.model.snapshot import Frame, Memory, Past, RankDetail, RankState, Snapshot, Window
+
+MIB = 1 << 20
+USUAL = Window(20, 2.0, wait=0.2, input=0.4, forward=0.4, backward=0.6, forwards=20, samples=160)
+
+
+def job(*ranks):
+    common = {"steps": 500, "step_mode": "optimizer", "step_seconds": 0.1, "step_age": 0.1}
+    return Snapshot("run", len(ranks), ranks={rank: RankState(rank, **common | own) for rank, own in enumerate(ranks)})
+
+
+def verdict(*ranks):
+    return [(finding.kind, finding.cause, finding.ranks) for finding in diagnose(job(*ranks)).findings]
+
+
+def slower(by, phase=None, windows=8, lately=False, **fields):
+    """Its last windows take `by` seconds more."""
+    grown = {phase: getattr(USUAL, phase) + by} if phase else {}
+    window = replace(USUAL, seconds=USUAL.seconds + by, **grown, **fields)
+    return {"windows": [USUAL] * (8 - windows) + [window] * windows, "past": Past(USUAL, window if lately else None)}
+
+
+@pytest.mark.parametrize(
+    ("rank", "cause"),
+    [
+        (slower(3, "input"), "input"),
+        (slower(3, "forward"), "compute"),
+        (slower(3), "compute"),
+        (slower(3, "wait"), "communication"),
+        (slower(3, gc=2.5), "gc"),
+        (slower(3, "forward", runnable=2.0), "cpu_contention"),
+        (slower(3, "forward", throttled=2.0), "cpu_contention"),
+        (slower(3, "input", paused=3.0, pauses=2), "input"),
+        (slower(3) | {"issues_on_device": True}, None),
+    ],
+)
+def test_a_job_that_has_slowed_is_told_what_grew(rank, cause):
+    assert verdict(rank, rank, rank) == [("job_slowed", cause, [0, 1, 2])]
+
+
+@pytest.mark.parametrize(("by", "windows", "lately"), [(2.2, 4, False), (1.2, 8, False), (0.6, 8, True)])
+def test_the_slower_it_is_the_sooner_it_is_told(by, windows, lately):
+    assert verdict(slower(by, windows=windows, lately=lately))
+    assert not verdict(slower(by, windows=windows - 1))
+
+
+@pytest.mark.parametrize(
+    "rank",
+    [
+        slower(6, "input", samples=640),
+        slower(6, "forward", forwards=80),
+        slower(6, paused=6.0, pauses=1),
+        slower(6, "forward", compile=6.0),
+        slower(6) | {"step_mode": "forward"},
+        slower(6) | {"past": None},
+    ],
+    ids=["a larger batch", "more accumulation", "checkpoints", "compiling", "a server", "no past"],
+)
+def test_steps_may_take_longer_by_right(rank):
+    assert not verdict(rank, rank)
+
+
+@pytest.mark.parametrize("windows", [4, 8])
+def test_a_job_that_waits_for_one_rank_has_not_slowed_as_a_whole(windows):
+    waiting = slower(3, "wait", windows)
+    assert verdict(waiting, slower(3, "forward", windows), waiting) == [("straggler", "compute", [1])] * (windows == 8)
+
+
+def test_the_lines_are_those_of_the_phase_that_grew():
+    loading = (Frame("/src/data.py", 5, "read"), Frame("/lib/site-packages/torch/utils/data/dataloader.py", 1, "next"))
+    result = job(slower(3), slower(3))
+    result.details[0] = RankDetail(hot_spots=[loading, (Frame("/src/train.py", 9, "summarise"),)])
+    assert [place.line for place in diagnose(result).findings[0].where] == [9]
+
+
+def pausing(rank, seconds, phase=None, **fields):
+    """One step of every window is that much longer."""
+    pause = {"paused": seconds, "pauses": 1}
+    ranks = [slower(seconds, "wait", **pause)] * 3
+    ranks[rank] = slower(seconds, phase, **pause, **fields)
+    return ranks
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [pausing(0, 1.0), pausing(2, 4.0), pausing(2, 1.0, "forward", forwards=60), pausing(2, 1.0, "input", forwards=60)],
+    ids=["the first rank saves", "a wait of its own", "it evaluates", "it loads data to evaluate"],
+)
+def test_chores_make_no_straggler(ranks):
+    assert not verdict(*ranks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cause", "culprit"),
+    [
+        (pausing(2, 1.0), "compute", 2),
+        (pausing(0, 4.0, "forward"), "compute", 0),
+        (pausing(0, 4.0, "input"), "input", 0),
+    ],
+)
+def test_other_pauses_do(ranks, cause, culprit):
+    assert verdict(*ranks) == [("straggler", cause, [culprit])]
+
+
+def test_time_lost_outside_the_model_is_not_put_down_to_the_gpu():
+    (finding,) = diagnose(job(slower(1), slower(1, "wait"), slower(1, "wait"))).findings
+    assert "outside the model" in finding.summary
+    assert "GPU" not in finding.advice
+
+
+def test_another_ranks_checkpoint_makes_no_stragglers_delay_negative():
+    slow, other = slower(2, "forward"), slower(2, "wait")
+    slow["windows"][4] = replace(USUAL, seconds=100, wait=98)
+    saving = other | {"windows": [*other["windows"][:4], replace(USUAL, seconds=100), *other["windows"][5:]]}
+    (finding,) = diagnose(job(saving, slow, saving)).findings
+    assert finding.ranks == [1]
+    assert 0.2 < finding.lost_share < 0.5
+
+
+def growing(rate, room, epochs=0):
+    samples = [(30.0 - at, 500 * MIB + rate * MIB * at) for at in range(31)]
+    return {"memory": [Memory(samples, room * MIB, "cgroup")], "epochs": epochs}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "culprits"),
+    [
+        ([growing(10, 10_000)] * 2, []),
+        ([growing(10, 2_000)] * 2, [0, 1]),
+        ([growing(10, 10_000, epochs=1)] * 2, [0, 1]),
+        ([growing(2, 170_000, epochs=1)] * 2, []),
+        ([growing(10, 100_000), {}], [0]),
+        ([growing(2, 100_000), growing(2, 100_000), growing(10, 100_000)], [2]),
+    ],
+    ids=["a cache may fill", "the limit is near", "past the first epoch", "half a day away", "alone", "faster"],
+)
+def test_growth_is_reported_when_it_will_matter_or_a_rank_is_unlike_its_peers(ranks, culprits):
+    assert verdict(*ranks) == [("memory_growth", None, culprits)] * bool(culprits)
