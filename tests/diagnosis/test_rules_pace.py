@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from distobs.diagnosis import diagnose
-from distobs.model.snapshot import Frame, Memory, Past, RankDetail, RankState, Snapshot, Window
+from distobs.model.snapshot import Channel, Frame, Group, Memory, Model, Past, RankDetail, RankState, Snapshot, Window
 
 MIB = 1 << 20
 USUAL = Window(20, 2.0, wait=0.2, input=0.4, forward=0.4, backward=0.6, forwards=20, samples=160)
@@ -106,6 +106,23 @@ def test_chores_make_no_straggler(ranks):
 )
 def test_other_pauses_do(ranks, cause, culprit):
     assert verdict(*ranks) == [("straggler", cause, [culprit])]
+
+
+def in_role(state, members=(0, 4, 1), signature="same", line=9, **fields):
+    """It meets all ranks in every step, and trains with `members` under DDP."""
+    groups = {"0": Group([(0, 4, 1)]), "ddp": Group([members])}
+    model = Model(signature, "ddp", frames=(Frame("/src/train.py", line, "main"),))
+    return state | {"model": model, "groups": groups, "channels": {"0": Channel("0", "collective", 500)}} | fields
+
+
+@pytest.mark.parametrize(
+    ("role", "is_compared"),
+    [({}, True), ({"signature": "critic"}, False), ({"line": 30}, False), ({"steps": 100}, False)],
+    ids=["the same work", "another model", "another loop", "another pace"],
+)
+def test_ranks_with_different_roles_are_not_compared(role, is_compared):
+    waiting, slow = in_role(slower(1, "wait"), (0, 2, 1)), in_role(slower(1, "forward"), (2, 4, 1), **role)
+    assert verdict(waiting, waiting, slow, slow) == [("straggler", "compute", [2, 3])] * is_compared
 
 
 def test_time_lost_outside_the_model_is_not_put_down_to_the_gpu():

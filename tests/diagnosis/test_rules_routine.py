@@ -109,6 +109,11 @@ def test_a_rank_with_longer_steps_than_its_peers_has_its_own_pace():
     assert verdict(awaited(31, step_seconds=10.0))
 
 
+def test_a_rank_that_its_peers_have_trained_without_is_still_starting():
+    assert not verdict(awaited(10, cpu=1.0, steps=0, step_seconds=None))
+    assert verdict(awaited(16, cpu=1.0, steps=0, step_seconds=None))
+
+
 def test_a_rank_that_py_spy_has_paused_is_not_stuck():
     assert not verdict(awaited(10, inspected=True))
 

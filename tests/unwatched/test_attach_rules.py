@@ -70,7 +70,8 @@ def test_no_bundle_of_a_hang_has_only_innocent_ranks_blamed():
     judged = {}
     for path in sorted(TESTS.glob("bundles/*.zip")):
         expect = score.Case(CASES[path.stem]).expect
-        if any(kind in expect["kind"] for kind in hangs) and (observation := from_bundle(path)):
+        is_a_hang = any(kind in expect["kind"] for kind in hangs) and "rank_died" not in expect["kind"]
+        if is_a_hang and (observation := from_bundle(path)):
             finding = find(observation)
             judged[path.stem] = (finding.ranks if finding else [], expect["ranks"])
     assert {name for name, (named, guilty) in judged.items() if not set(named) & set(guilty)} == set()

@@ -70,7 +70,6 @@ class Evidence:
             snapshot.details = {rank: detail for rank, detail in self._details.items() if rank in snapshot.ranks}
             snapshot.singled_out = self._singled_out
         self._suspicion = current
-        self._add_hot_spots(snapshot)
         return snapshot
 
     async def everything(self, with_stacks: bool = True) -> Snapshot:
@@ -91,7 +90,7 @@ class Evidence:
         snapshot.singled_out = focus.singled_out
         return snapshot if is_confirmed(snapshot) else None
 
-    def _add_hot_spots(self, snapshot: Snapshot) -> None:
+    def add_hot_spots(self, snapshot: Snapshot) -> None:
         for rank in self._hot_spots.keys() & snapshot.ranks.keys():
             snapshot.details.setdefault(rank, RankDetail()).hot_spots = self._hot_spots[rank]
 
@@ -116,7 +115,7 @@ class Evidence:
         self._hot_spots[new] = (
             _commonest(own) if has_slowed else _in_excess(own, next(iter(gathered.result.values()), []))
         )
-        self._add_hot_spots(snapshot)
+        self.add_hot_spots(snapshot)
         return True
 
 

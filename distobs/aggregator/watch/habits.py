@@ -28,11 +28,12 @@ class Habits:
     """Owns the stops that have ended, by line, and those that go on. It outlives an attempt. Used by the watch loop."""
 
     def __init__(self) -> None:
+        self.known: list[Habit] = []
         self._ended: dict[Line, deque[float]] = {}
         self._open: dict[int, _Stop] = {}
 
-    def learn(self, snapshot: Snapshot) -> list[Habit]:
-        """Takes in one round, and returns all that is known."""
+    def learn(self, snapshot: Snapshot) -> None:
+        """Takes in one round."""
         longest: dict[Line, float] = {}
         for rank, stop in list(self._open.items()):
             state = snapshot.ranks.get(rank)
@@ -49,7 +50,8 @@ class Habits:
         for line in list(self._ended)[:-MAX_LINES]:
             del self._ended[line]
         self._follow(snapshot)
-        return [Habit(file, line, round(_usual(stops), 2)) for (file, line), stops in self._ended.items()]
+        if longest:
+            self.known = [Habit(file, line, round(_usual(stops), 2)) for (file, line), stops in self._ended.items()]
 
     def _follow(self, snapshot: Snapshot) -> None:
         for rank, detail in snapshot.details.items():

@@ -89,9 +89,15 @@ class Watch:
                 await self._judge(snapshot, over)
             self._schedule.note_round(digests)
 
-    async def _judge(self, snapshot: Snapshot, over: bool) -> None:
+    def add_memory(self, snapshot: Snapshot) -> None:
+        """Adds what earlier rounds have found out, so that any bundle gets the verdict that the live job has."""
         snapshot.proven = self.proven
-        snapshot.habits = self._job.habits.learn(snapshot)
+        snapshot.habits = self._job.habits.known
+        self._evidence.add_hot_spots(snapshot)
+
+    async def _judge(self, snapshot: Snapshot, over: bool) -> None:
+        self._job.habits.learn(snapshot)
+        self.add_memory(snapshot)
         verdict = diagnose(snapshot)
         if await self._evidence.find_slow_lines(snapshot, verdict.findings):
             verdict = diagnose(snapshot)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from distobs.diagnosis.analysis.view import View, group_by
 from distobs.model.snapshot import Channel, RankState
 
+_MORE_STEPS = 1.5  # times as many
+
 
 def peer_sets(view: View, states: dict[int, RankState]) -> list[list[RankState]]:
     """Ranks that meet in collectives, directly or through others, and have the same role.
@@ -15,14 +17,45 @@ def peer_sets(view: View, states: dict[int, RankState]) -> list[list[RankState]]
     """
     stage = _stages(view, states)
     circle = _circles(states)
+    models = _models(states)
 
     def role(rank: int) -> Hashable:
         state = states[rank]
         # A rank that meets no other in collectives may have replicas in other pipelines. Their shapes tell.
         company = (circle[rank], state.loss is None) if rank in circle else _signature(state)
-        return stage[rank], state.step_mode, company
+        return stage[rank], state.step_mode, company, _training_line(state), models.get(_replicas(state))
 
-    return [[states[rank] for rank in ranks] for ranks in group_by(states, role) if len(ranks) > 1]
+    alike = [part for ranks in group_by(states, role) for part in _by_pace([states[rank] for rank in ranks])]
+    return [part for part in alike if len(part) > 1]
+
+
+def _training_line(state: RankState) -> Hashable:
+    return tuple((frame.function, frame.line) for frame in state.model.frames[:1]) if state.model else None
+
+
+def _replicas(state: RankState) -> Hashable:
+    """The members of its DDP wrapper's group."""
+    group = state.groups.get(state.model.replica_group or "") if state.model else None
+    return tuple(group.members) if group else None
+
+
+def _models(states: dict[int, RankState]) -> dict[Hashable, Hashable]:
+    """What each set of DDP's replicas trains. An actor and a critic differ; the copies of one model do not."""
+    signatures: dict[Hashable, set[str]] = {}
+    for state in states.values():
+        if replicas := _replicas(state):
+            signatures.setdefault(replicas, set()).add(_signature(state))
+    return {replicas: frozenset(each) for replicas, each in signatures.items()}
+
+
+def _by_pace(states: list[RankState]) -> list[list[RankState]]:
+    """Ranks that wait for each other in every step have taken as many. Those that have not each have their own pace."""
+    parts: list[list[RankState]] = []
+    for state in sorted(states, key=lambda state: state.steps):
+        if not parts or state.steps > _MORE_STEPS * parts[-1][-1].steps + 2:
+            parts.append([])
+        parts[-1].append(state)
+    return [sorted(part, key=lambda state: state.rank) for part in parts]
 
 
 def _linked_to(start: int, neighbours: Callable[[int], Iterable[int]]) -> set[int]:

@@ -89,7 +89,7 @@ async def incident(request: web.Request) -> web.Response:
     Query(request.query, ())
     context = request.app[CONTEXT]
     snapshot = await context.job.detailed_snapshot(5.0)
-    snapshot.proven = context.watch.proven
+    context.watch.add_memory(snapshot)
     content = await saving.gather(context.job, snapshot, diagnose(snapshot))
     context.job.count_dump("incident", len(content))
     return download(content, "application/zip", "incident.zip")

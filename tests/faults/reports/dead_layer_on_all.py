@@ -3,12 +3,7 @@
 import toy
 from torch import nn
 
-EXPECT = {
-    "ranks": [0, 1, 2],
-    "kind": ["rank_died", "collective_mismatch"],
-    "cause": "unused_parameters",
-    "says": "pooler",
-}
+EXPECT = {"ranks": [0, 1, 2], "kind": ["rank_died", "collective_mismatch"], "cause": "unused_parameters", "says": "pooler"}  # fmt: skip
 
 
 class Encoder(nn.Module):

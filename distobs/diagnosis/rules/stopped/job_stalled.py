@@ -53,7 +53,8 @@ def _find(facts: Facts) -> list[Finding]:
         return _held_by_gpus(view, graph, facts.unseen)
     idle = min(state.idle for state in states)
     everyone = sorted(state.rank for state in states)
-    pace = view.pace_of(everyone[0])
+    slowest = max(states, key=lambda state: state.step_seconds or 0.0)
+    pace = view.pace_of(slowest.rank)
     least = AT_START_SECONDS if pace is None and not in_transit else 2 * view.stall_seconds(pace)
     if not in_transit and any(may_be_saving(view, rank) for rank in everyone):
         least = max(least, SAVING_SECONDS)

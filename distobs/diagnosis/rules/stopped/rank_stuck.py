@@ -15,7 +15,7 @@ from distobs.diagnosis.analysis.at_work import (
 from distobs.diagnosis.analysis.habits import is_within, usual_stop, usual_wait
 from distobs.diagnosis.analysis.idle_servers import Idleness, idle_servers
 from distobs.diagnosis.analysis.unseen_waits import UnseenWaits, is_gpu_at_work
-from distobs.diagnosis.analysis.view import LEAST_STALL_SECONDS, Issued, View, group_by
+from distobs.diagnosis.analysis.view import LEAST_STALL_SECONDS, STALL_STEPS, Issued, View, group_by
 from distobs.diagnosis.analysis.wait_graph import WaitGraph
 from distobs.diagnosis.rule import Facts, Rule
 from distobs.diagnosis.rules.stopped.activities import (
@@ -64,6 +64,8 @@ STOPPED_SECONDS = 2.0
 BLOCKED_AT_START_SECONDS = 5.0
 WORKING_SECONDS = 7.0
 START_UP_SECONDS = 15.0
+MAYBE_IDLE_SECONDS = 25.0  # a server that polls for its next request looks like a rank that hangs
+_START_UP_OPERATIONS = 10
 IMPORT_SECONDS = 120.0  # some launchers start the other ranks only when the first is ready to join
 LONG_KERNEL_SECONDS = 20.0  # healthy GPU work between two of the probe's events may well take this long
 
@@ -142,6 +144,8 @@ def _stuck(
             return None
     elif not gave_up and not nears_timeout:
         patience = _patience(view, state.rank, cause, is_awaited=bool(waiting))
+        if may_be_idle and not is_on_gpu and view.thresholds.stall_after is None:
+            patience = max(patience, MAYBE_IDLE_SECONDS)
         if waited < patience or usual.is_kept or any(view.ranks[rank].inspected for rank in ranks):
             return None
     if cause is DEVICE and not gave_up and _may_work_through_its_queue(view, state, waited):
@@ -267,6 +271,9 @@ def _is_stepping(view: View, rank: int, waited: float) -> bool:
 def _patience(view: View, rank: int, cause: Activity, is_awaited: bool) -> float:
     """How long the others must have waited. Start-up has no pace yet, and is uneven by nature."""
     pace = view.pace_of(rank)
+    has_no_pace_yet = not view.ranks[rank].steps and not view.history(rank)[_START_UP_OPERATIONS:]
+    if has_no_pace_yet and any(state.steps > STALL_STEPS for state in view.living):  # the others' is not its role's
+        pace = None
     if cause in AT_WORK:
         least = view.thresholds.hang_after
     elif view.thresholds.stall_after is not None:
