@@ -131,6 +131,11 @@ def test_time_lost_outside_the_model_is_not_put_down_to_the_gpu():
     assert "GPU" not in finding.advice
 
 
+def test_a_straggler_that_gets_no_cpu_is_told_so():
+    (finding,) = diagnose(job(slower(1, "forward", runnable=0.9), slower(1, "wait"), slower(1, "wait"))).findings
+    assert (finding.cause, "waiting for a free CPU" in finding.summary) == ("compute", True)
+
+
 def test_another_ranks_checkpoint_makes_no_stragglers_delay_negative():
     slow, other = slower(2, "forward"), slower(2, "wait")
     slow["windows"][4] = replace(USUAL, seconds=100, wait=98)

@@ -170,7 +170,7 @@ def _finding(view: View, changes: list[_Change], cause: Cause, phase: str, delay
         critical=False,
         ranks=sorted(view.ranks),
         step=first.state.steps,
-        summary=f"Steps take {duration(before + delay)}, up from {duration(before)}; most of the rise is {place}.",
+        summary=f"Steps take {duration(before + delay)}, up from {duration(before)}; the largest rise is {place}.",
         evidence=evidence,
         where=where(*((first.state.rank, frames) for frames in lines)),
         lost_share=delay / (before + delay),

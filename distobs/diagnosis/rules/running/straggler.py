@@ -66,6 +66,13 @@ COMPUTE = Slowdown(
     "Look for a throttled GPU or CPU, another process on that device, or more work per step on that rank.",
     doing="computing",
 )
+NO_CPU = Slowdown(
+    KIND,
+    "compute",
+    "The kernel shows it ready to run without a CPU. Look for other processes on its cores, or too many threads.",
+    doing="waiting for a free CPU",
+    figure=lambda window: window.runnable,
+)
 OUTSIDE_THE_MODEL = Slowdown(
     KIND,
     "compute",
@@ -273,7 +280,7 @@ def _finding(
 ) -> Finding:
     columns = dict(COLUMNS)
     if cause.figure and cause.name not in columns:  # in brackets, since it is part of the other columns
-        columns[f"({cause.name})"] = cause.figure
+        columns["(no CPU)" if cause is NO_CPU else f"({cause.name})"] = cause.figure
     ranks = [state.rank for state in slow]
     rows = [("per step", *columns)]
     for label, states in ((name_ranks(ranks), slow), ("typical rank", others)):

@@ -204,7 +204,7 @@ def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: Mismat
         evidence.append(f"One of the calls is under `{guard}`.")
     if not divergence.hangs:
         evidence.append(NOTHING_HANGS)
-    elif divergence.shift:
+    elif divergence.shift and (suspect.call.op, suspect.op.elements) == (reference.call.op, reference.op.elements):
         evidence.append("These fitted each other by chance, so the job stopped only at a later operation.")
     if aborted := [rank for rank in others if view.ranks[rank].was_aborted]:
         evidence.append(f"The back end aborted {name_ranks(aborted)} because of this; that crash is not the cause.")
