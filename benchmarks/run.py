@@ -2,6 +2,7 @@
 
 import sys
 
+from big_logs import big_logs
 from chaos import chaos
 from diff import diffing
 from dumper import dumping
@@ -28,6 +29,7 @@ BENCHMARKS = {
         diffing,
         overview_size,
         recordings,
+        big_logs,
         scale,
         chaos,
     )

@@ -1,13 +1,17 @@
-"""What a reporting command looks at: a live job, a bundle, flight-recorder dumps, or a job's processes.
+"""What a reporting command looks at: a live job, a bundle, flight-recorder dumps, logs, or a job's processes.
 
 Each kind loads its own code: a live job needs no rules here, and the others need no HTTP client.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
+import stat
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +25,15 @@ from distobs.model.text import plural
 if TYPE_CHECKING:
     from distobs.aggregator.incidents.bundle import Bundle
     from distobs.cli.live_jobs import LiveJob
+    from distobs.unwatched.logs import LogVerdict
+
+# How long a pipe may stay silent. Scripts and ssh leave one open that never brings a log.
+PIPE_SECONDS = 10.0
+PIPE_SECONDS_BESIDE_A_JOB = 1.0
+
+
+class _NothingSaved(CannotTell):
+    """There is no bundle and no dump, as opposed to a damaged one."""
 
 
 @dataclass
@@ -32,6 +45,74 @@ class Subject:
     snapshot: Snapshot | None = None
     job: LiveJob | None = None
     notes: list[str] = field(default_factory=list)
+    heading: str = ""  # this and the next replace the usual ones, where those would claim too much
+    remark: str = ""
+
+
+def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Settings) -> Subject:
+    """Whatever `find_subject` takes is taken as it does. Logs are what is left."""
+    if pid is not None:
+        return find_subject(targets[0] if targets else None, pid, settings)
+    if not targets:
+        return _from_logs(["-"]) if _is_given_a_log() else find_subject(None, None, settings)
+    if len(targets) > 1 or targets[0] == "-" or Path(targets[0]).is_fifo():
+        return _from_logs(targets)
+    if os.path.exists(targets[0]):
+        return _from_disk_or_logs(Path(targets[0]))
+    return find_subject(targets[0], None, settings)
+
+
+def _is_given_a_log() -> bool:
+    """Whether standard input is a file or a pipe with something in it."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        descriptor = sys.stdin.fileno()
+        status = os.fstat(descriptor)
+        if not stat.S_ISFIFO(status.st_mode):
+            return stat.S_ISREG(status.st_mode) and status.st_size > 0
+        poll = select.poll()
+        poll.register(descriptor, select.POLLIN)
+        events = poll.poll(0)
+        if not events:
+            from distobs.cli.live_jobs import local_jobs
+
+            events = poll.poll(1000 * (PIPE_SECONDS_BESIDE_A_JOB if local_jobs() else PIPE_SECONDS))
+        return any(event & select.POLLIN for _, event in events)
+    return False
+
+
+def _from_disk_or_logs(path: Path) -> Subject:
+    from distobs.unwatched import logs
+
+    if path.is_file() and _is_plainly_a_log(path):
+        return _from_logs([str(path)])
+    try:
+        return _from_disk(path)
+    except _NothingSaved:
+        with contextlib.suppress(logs.LogError):
+            found = logs.examine([str(path)])
+            if found.is_of_a_job:
+                return _of_logs(found)
+        raise
+
+
+def _is_plainly_a_log(path: Path) -> bool:
+    from distobs.aggregator.incidents import bundle_search
+    from distobs.unwatched import flight_recorder, logs
+
+    if not logs.is_log(path) or bundle_search.is_meant_as_bundle(path):
+        return False
+    return bool({".log", ".out", ".err"}.intersection(path.suffixes)) or not flight_recorder.holds_dumps(path)
+
+
+def _from_logs(targets: Sequence[str]) -> Subject:
+    from distobs.unwatched import logs
+
+    with exit_on(logs.LogError):
+        return _of_logs(logs.examine(targets))
+
+
+def _of_logs(found: LogVerdict) -> Subject:
+    return Subject(found.diagnosis, found.source, notes=found.notes, heading=found.heading, remark=found.remark)
 
 
 def find_subject(target: str | None, pid: int | None, settings: Settings) -> Subject:
@@ -77,7 +158,7 @@ def _from_disk(path: Path) -> Subject:
         if saved := _newest_bundle(path):
             return _from_bundle(saved)
         if not path.is_dir():
-            raise CannotTell(f"{path} is not an incident bundle, and holds none. Unpack flight-recorder dumps first.")
+            raise CannotTell(f"{path} is not an incident bundle, and holds none. Unpack logs and dumps first.")
     from distobs.unwatched import flight_recorder
 
     with exit_on(flight_recorder.RecordingError):
@@ -87,7 +168,7 @@ def _from_disk(path: Path) -> Subject:
     saved = None if path.is_dir() else _newest_bundle(path)
     if saved:
         return _from_bundle(saved)
-    raise CannotTell(f"there is no incident bundle under {path}, and no flight-recorder dump")
+    raise _NothingSaved(f"there is no incident bundle under {path}, no flight-recorder dump and no job's log")
 
 
 def _newest_bundle(path: Path) -> Bundle | None:

@@ -11,6 +11,7 @@ from distobs.model.text import printable
 WARNING = "warning"
 CRITICAL = "critical"
 MAX_WHERE = 8
+NO_RANK = -1  # of a place in a log that does not say whose it is
 
 
 class Place(Struct, frozen=True):

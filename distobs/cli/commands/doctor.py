@@ -11,7 +11,8 @@ import click
 from distobs.cli.errors import CannotTell
 from distobs.cli.options import pid_option, resolve, setting_flags
 from distobs.config import Settings
-from distobs.model.text import printable, sentence
+from distobs.model.findings import NO_RANK
+from distobs.model.text import first_few, printable, sentence
 
 if TYPE_CHECKING:
     from distobs.cli.live_jobs import LiveJob
@@ -19,18 +20,24 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("target", required=False)
+@click.argument("targets", metavar="[TARGET | LOG...]", nargs=-1)
 @pid_option
 @click.option("--json", "as_json", is_flag=True, help="Print the document of /api/v1/diagnosis.")
 @click.option("--html", type=click.Path(path_type=Path), help="Also write the incident to this file, as one page.")
 @click.option("--save", is_flag=True, help="Also save an incident bundle of the live job.")
 @setting_flags(["dir", "token"])
-def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None, save: bool, **flags: object) -> None:
+def doctor(
+    targets: tuple[str, ...], pid: int | None, as_json: bool, html: Path | None, save: bool, **flags: object
+) -> None:
     """Say what is wrong with a job.
 
     TARGET is a run id, a host or address, an incident bundle (also unzipped, gzipped or tarred), a folder or archive
     of bundles (the newest counts) or a folder of torch's flight-recorder dumps. Without it, the job that you are
-    running on this machine. Exits with 0 if all is well, 1 on a finding, 2 if it cannot tell.
+    running on this machine.
+
+    LOG is a text log of one job, which needs no distobs: a file (also gzipped), a folder, or - for standard input.
+
+    Exits with 0 if all is well, 1 on a finding, 2 if it cannot tell.
 
     \b
     Examples:
@@ -39,11 +46,13 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
       distobs doctor ~/.local/state/distobs --html incident.html
       distobs doctor --pid 4242
       distobs doctor ~/.cache/torch
+      distobs doctor slurm-123.out
+      kubectl logs -l job-name=train --prefix --tail=-1 | distobs doctor -
     """
     from distobs.cli import subjects, terminal
 
     settings = resolve(flags)
-    subject = subjects.find_subject(target, pid, settings)
+    subject = subjects.find_subject_or_logs(targets, pid, settings)
     if save and subject.job is None:
         raise CannotTell("--save is for a live job under distobs; --html keeps the evidence of any other")
     if subject.job is not None and (save or html):
@@ -53,7 +62,7 @@ def doctor(target: str | None, pid: int | None, as_json: bool, html: Path | None
         if html:
             subject = subjects.with_evidence(subject, content)
     if as_json:
-        terminal.show_json(subject.diagnosis, subject.notes)
+        terminal.show_json(subject.diagnosis, filter(None, [subject.remark, *subject.notes]))
     else:
         _show(subject)
     if html:
@@ -77,7 +86,7 @@ def _save(content: bytes, job: LiveJob, run_id: str, settings: Settings, own_fol
 def _write_page(subject: Subject, path: Path) -> None:
     from distobs.web.views.incident_page import incident_page
 
-    origin = " ".join([f"{sentence(subject.source)}.", *subject.notes])
+    origin = " ".join([f"{sentence(subject.source)}.", subject.remark, *subject.notes])
     page = incident_page(subject.diagnosis, subject.snapshot, origin)
     try:
         if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
@@ -100,15 +109,19 @@ def _show(subject: Subject) -> None:
         lines.append(Text(terminal.one_line(text).rstrip(), style))
 
     diagnosis = subject.diagnosis
-    add(terminal.heading(diagnosis, subject.source))
+    add(subject.heading or terminal.heading(diagnosis, subject.source))
     for finding in diagnosis.findings:
         add()
         add(*terminal.headline(finding))
         for text in finding.lines()[1:]:
             add(text)
+        if subject.heading and finding.hosts:  # of logs, whose reader has no page to look them up on
+            add(f"  {'Host' if len(finding.hosts) == 1 else 'Hosts'}: {first_few(finding.hosts, 8)}")
         for place in finding.where:
-            add(f"    rank {place.rank}  {place.file}:{place.line}  {place.text}")
-    if remark := terminal.remark(diagnosis):
+            add(f"    rank {'?' if place.rank == NO_RANK else place.rank}  {place.file}:{place.line}  {place.text}")
+    if subject.remark:
+        add(subject.remark, terminal.STYLES[diagnosis.status])
+    elif remark := terminal.remark(diagnosis):
         if diagnosis.findings:
             add()
         add(*remark)

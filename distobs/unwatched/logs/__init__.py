@@ -1,0 +1,39 @@
+"""A verdict from a job's text logs. Imports no torch, and runs in the calling thread.
+
+`scanning` picks the lines, `formats` turns them into clues, `identities` gives those their ranks, and `findings` weighs
+them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distobs.unwatched.logs.clues import ClueStore, Moment
+from distobs.unwatched.logs.files import STANDARD_INPUT, LogError, choose, is_log
+from distobs.unwatched.logs.formats.ras import RasReader
+from distobs.unwatched.logs.reading import LogCourse, LogReader
+from distobs.unwatched.logs.verdict import LogVerdict, judge
+
+__all__ = ["STANDARD_INPUT", "LogError", "LogVerdict", "examine", "is_log"]
+
+EDGE_BYTES = 256 << 10  # of each end of a log; several logs share them
+LEAST_EDGE_BYTES = 8 << 10
+
+
+def examine(targets: Sequence[str]) -> LogVerdict:
+    """Of files, folders and standard input, all taken to be of one job."""
+    files, notes = choose(targets)
+    store = ClueStore()
+    ras = RasReader()
+    courses: list[LogCourse] = []
+    for number, log in enumerate(files):
+        start = Moment(number, courses[-1].end.line if courses else 0, 0, 0, 0)
+        courses.append(LogReader(log, start, store, ras).read(max(LEAST_EDGE_BYTES, EDGE_BYTES // len(files))))
+    if not courses:
+        raise LogError(f"there is no text log at {' or '.join(targets[:3])}")
+    if all(each.is_empty for each in courses):
+        name = courses[0].log.name
+        raise LogError(f"{name} cannot be read: {courses[0].problem}" if courses[0].problem else f"{name} is empty")
+    verdict = judge(store, courses, ras.reports, targets)
+    verdict.notes += notes
+    return verdict
