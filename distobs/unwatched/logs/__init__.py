@@ -16,8 +16,10 @@ from distobs.unwatched.logs.verdict import LogVerdict, judge
 
 __all__ = ["STANDARD_INPUT", "LogError", "LogVerdict", "examine", "is_log"]
 
-EDGE_BYTES = 256 << 10  # of each end of a log; several logs share them
-LEAST_EDGE_BYTES = 8 << 10
+# Several logs share both of these, but each has the least.
+SMALL_BYTES = 4 << 20  # up to this, every line is read
+EDGE_BYTES = 48 << 10  # of each end of a larger log
+LEAST_BYTES = 4 << 10
 
 
 def examine(targets: Sequence[str]) -> LogVerdict:
@@ -26,9 +28,10 @@ def examine(targets: Sequence[str]) -> LogVerdict:
     store = ClueStore()
     ras = RasReader()
     courses: list[LogCourse] = []
+    shares = [max(LEAST_BYTES, each // max(1, len(files))) for each in (SMALL_BYTES, EDGE_BYTES)]
     for number, log in enumerate(files):
         start = Moment(number, courses[-1].end.line if courses else 0, 0, 0, 0)
-        courses.append(LogReader(log, start, store, ras).read(max(LEAST_EDGE_BYTES, EDGE_BYTES // len(files))))
+        courses.append(LogReader(log, start, store, ras).read(*shares))
     if not courses:
         raise LogError(f"there is no text log at {' or '.join(targets[:3])}")
     if all(each.is_empty for each in courses):

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distobs.model.text import first_few, plural
-from distobs.unwatched.flight_recorder.decoding import GZIP
 
 STANDARD_INPUT = "-"
 MAX_DEPTH = 5
@@ -26,6 +25,7 @@ MAX_ENTRIES = 200_000
 MAX_ERROR_FILE_BYTES = 1 << 20
 SAME_RUN_SECONDS = 3600  # the nodes of one job end within their timeouts of each other
 DAMAGE = (OSError, EOFError, zlib.error, UnicodeError)
+_GZIP = b"\x1f\x8b"
 _HEAD_BYTES = 4096
 _LOG_NAME = re.compile(
     r"(\.(log|out|err|txt|stdout|stderr|[oe]\d+)|^(std(out|err)|log|output)[^.]*)([.-]\d+)*(\.gz)?$", re.I
@@ -61,7 +61,7 @@ def is_log(path: Path) -> bool:
         return path.is_fifo()
     with contextlib.suppress(*DAMAGE), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-        if head.startswith(GZIP):
+        if head.startswith(_GZIP):
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
         is_document = ".json" in path.suffixes and path.name != "error.json" and b'"nccl_version"' not in head
         return bool(head) and _is_text(head) and not is_document
@@ -150,7 +150,7 @@ def _run_id(folder: str) -> str:
 def chunks(log: LogFile, size: int) -> Generator[bytes, None, None]:
     """Its text as UTF-8, in pieces of about that size. Raises one of DAMAGE."""
     with open(log.path or sys.stdin.fileno(), "rb", closefd=log.path is not None) as raw:
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP) else raw
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
         if log.path and log.path.name == "error.json":
             yield _recorded_traceback(file.read(MAX_ERROR_FILE_BYTES)).encode(errors="replace")
             return

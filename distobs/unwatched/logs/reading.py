@@ -17,7 +17,7 @@ from distobs.unwatched.logs.formats.ras import RasReader
 from distobs.unwatched.logs.formats.slurm import SlurmReader
 from distobs.unwatched.logs.formats.tracebacks import HEADER, TracebackReader
 from distobs.unwatched.logs.formats.watchdog import WatchdogReader
-from distobs.unwatched.logs.scanning import BLOCK_BYTES, LineScanner
+from distobs.unwatched.logs.scanning import CHUNK_BYTES, LineScanner
 
 RESUMED_AFTER = 3  # advances of training, since a few lines may have been on their way
 MAX_RESTARTS = 1000
@@ -67,11 +67,11 @@ class LogReader:
         self._ended_at_progress: int | None = None
         self._restart_is_sure = False
 
-    def read(self, edge_bytes: int) -> LogCourse:
+    def read(self, small_bytes: int, edge_bytes: int) -> LogCourse:
         course = self._course
-        scanner = LineScanner(self._read_line, edge_bytes)
+        scanner = LineScanner(self._read_line, small_bytes, edge_bytes)
         self._store.meet(self._default)
-        scanner.scan(chunks(course.log, BLOCK_BYTES))
+        scanner.scan(chunks(course.log, CHUNK_BYTES))
         self._tracebacks.finish()
         course.problem = scanner.damage
         course.end = self._moment("")

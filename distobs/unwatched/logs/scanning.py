@@ -1,120 +1,112 @@
 """Picks the lines that are worth reading out of a log of any size.
 
-Its two ends are read line by line. In between, only the lines around a few markers are, since finding a marker costs
-about what `grep` does, and reading a line in Python a hundred times that.
+A small log is read line by line. Of a large one, only its two ends and the lines around a marker are, since reading a
+line in Python costs a thousand times as much as searching it.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from distobs.unwatched.logs.files import DAMAGE
+from distobs.unwatched.logs.markers import marker_positions
 
-BLOCK_BYTES = 1 << 18  # stays in the CPU's cache from one marker's search to the next
+CHUNK_BYTES = 1 << 18  # stays in the CPU's cache from one marker's search to the next
 MAX_LINE_BYTES = 8192  # a longer line is read as several
-BEFORE_BYTES = 1024
+BEFORE_BYTES = 1024  # of a marker
 QUIET_LINES = 40  # reading stops after this many lines that told nothing
-# Whatever ends a process or a job prints one of these. Each costs a pass over the log, and a short one the most.
-MARKERS = (
-    b" (most recent call ",
-    b" ProcessGroupNCCL",
-    b"/elastic/multiprocessing/",
-    b"terminate called ",
-    b" CANCELLED AT ",
-    b"srun: error: ",
-    b": Killed process ",
-)
-_RAREST_FIRST = b"KPGDAELNCT(/vbdgup"
-_TELLING_BYTES = {marker: sorted(set(marker) & set(_RAREST_FIRST), key=_RAREST_FIRST.index) for marker in MARKERS}
+
+
+class _Block(NamedTuple):
+    """Whole lines, as a range of the chunk that they came in: to copy them would cost as much as to search them."""
+
+    data: bytes
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 class LineScanner:
     """One pass over one file. `read_line` says whether the line was part of something that it knows."""
 
-    def __init__(self, read_line: Callable[[str], bool], edge_bytes: int) -> None:
+    def __init__(self, read_line: Callable[[str], bool], small_bytes: int, edge_bytes: int) -> None:
         self._read_line = read_line
+        self._small_bytes = small_bytes
         self._edge_bytes = edge_bytes
         self._lines_left = 0
-        self._bytes_seen = 0
+        self._bytes_passed = 0
         self.damage = ""  # why the file could not be read to its end
 
     def scan(self, chunks: Iterable[bytes]) -> None:
-        # Where the end begins is known only from the blocks that follow.
-        held: deque[bytes] = deque()
+        # Whether it is small, and where its end begins, is known only from the blocks that follow.
+        held: deque[_Block] = deque()
         held_bytes = 0
         for block in self._blocks(chunks):
             held.append(block)
-            held_bytes += len(block)
-            while held_bytes - len(held[0]) >= self._edge_bytes:
-                held_bytes -= len(held[0])
+            held_bytes += block.size
+            while self._bytes_passed + held_bytes > self._small_bytes and held_bytes - held[0].size >= self._edge_bytes:
+                held_bytes -= held[0].size
                 self._scan_block(held.popleft(), held_bytes)
+        if not self._bytes_passed:
+            self._edge_bytes = held_bytes
         for block in held:
-            held_bytes -= len(block)
+            held_bytes -= block.size
             self._scan_block(block, held_bytes)
 
-    def _blocks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """Each ends with a line, unless it holds no line's end."""
+    def _blocks(self, chunks: Iterable[bytes]) -> Iterator[_Block]:
         rest = b""
         try:
             for chunk in chunks:
-                end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r") + 1
-                if not end and len(rest) + len(chunk) < BLOCK_BYTES:
+                if b"\0" in chunk:  # as a file has after a crash, or when it was truncated while open
+                    chunk = chunk.replace(b"\0", b"")
+                ending = b"\n" if b"\n" in chunk else b"\r"
+                start = chunk.find(ending) + 1
+                end = chunk.rfind(ending) + 1
+                if start:
+                    yield _Block(rest + chunk[:start], 0, len(rest) + start)
+                    yield _Block(chunk, start, end)
+                    rest = chunk[end:]
+                else:
                     rest += chunk
-                    continue
-                end = end or max(0, len(chunk) - MAX_LINE_BYTES)
-                yield b"".join((rest, memoryview(chunk)[:end]))
-                rest = chunk[end:]
+                if len(rest) >= CHUNK_BYTES:  # an endless line. A marker across this cut is found before it
+                    yield _Block(rest, 0, len(rest) - BEFORE_BYTES)
+                    rest = rest[-BEFORE_BYTES:]
         except DAMAGE as error:
             self.damage = getattr(error, "strerror", None) or str(error)
-        yield rest
+        yield _Block(rest, 0, len(rest))
 
-    def _scan_block(self, block: bytes, bytes_after: int) -> None:
-        head_end = self._edge_bytes - self._bytes_seen
-        tail_start = len(block) + bytes_after - self._edge_bytes
-        self._bytes_seen += len(block)
-        position = self._read_from(block, 0, head_end)
-        for hit in _marker_positions(block, position, tail_start):
+    def _scan_block(self, block: _Block, bytes_after: int) -> None:
+        head_end = block.start + self._edge_bytes - self._bytes_passed
+        tail_start = min(block.end, block.end + bytes_after - self._edge_bytes)
+        self._bytes_passed += block.size
+        position = self._read_from(block, block.start, head_end)
+        for hit in marker_positions(block.data, position, tail_start):
             if hit >= position:
                 position = self._read_from(block, _line_start(block, position, hit - BEFORE_BYTES), hit + 1)
-        if tail_start < len(block):
-            self._read_from(block, _line_start(block, position, tail_start), len(block))
+        if tail_start < block.end:
+            self._read_from(block, _line_start(block, position, tail_start), block.end)
 
-    def _read_from(self, block: bytes, position: int, at_least_to: int) -> int:
+    def _read_from(self, block: _Block, position: int, at_least_to: int) -> int:
         """Reads on for as long as lines tell something. Returns where it stopped."""
-        if position < at_least_to:
-            self._lines_left = QUIET_LINES
-        while position < len(block) and (position < at_least_to or self._lines_left > 0):
+        data = block.data
+        while position < block.end and (position < at_least_to or self._lines_left > 0):
             limit = position + MAX_LINE_BYTES
-            end = block.find(b"\n", position, limit) + 1 or block.rfind(b"\r", position, limit) + 1 or limit
-            told = self._read_line(block[position:end].decode(errors="replace"))
+            end = data.find(b"\n", position, limit) + 1 or data.rfind(b"\r", position, limit) + 1
+            # A line without an end is cut before a prefix, which a rank's words begin with.
+            end = end or (data.rfind(b"[rank", position + 1, limit) if limit < len(data) else -1)
+            end = min(block.end, end if end > 0 else limit)
+            told = self._read_line(data[position:end].decode(errors="replace"))
             self._lines_left = QUIET_LINES if told or position < at_least_to else self._lines_left - 1
             position = end
         return position
 
 
-def _line_start(block: bytes, earliest: int, position: int) -> int:
+def _line_start(block: _Block, earliest: int, position: int) -> int:
     if position <= earliest:
         return earliest
-    return block.rfind(b"\n", max(earliest, position - BEFORE_BYTES), position) + 1 or position
-
-
-def _marker_positions(block: bytes, start: int, end: int) -> list[int]:
-    """The hot path. One byte is found ten times faster than a word, and most blocks lack some byte of each marker."""
-    positions: list[int] = []
-    if start >= end:
-        return positions
-    absent: set[int] = set()
-    for marker, telling in _TELLING_BYTES.items():
-        if not absent.isdisjoint(telling):
-            continue
-        for byte in telling:
-            if byte not in block:
-                absent.add(byte)
-                break
-        else:
-            position = block.find(marker, start)
-            while 0 <= position < end:
-                positions.append(position)
-                position = block.find(marker, position + len(marker))
-    return sorted(positions)
+    return block.data.rfind(b"\n", max(earliest, position - BEFORE_BYTES), position) + 1 or position

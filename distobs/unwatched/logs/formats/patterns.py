@@ -19,10 +19,10 @@ Handler = TypeVar("Handler", bound=Callable[[Any, LogLine, "re.Match[str]"], Non
 
 
 def on(word: str, pattern: str) -> Callable[[Handler], Handler]:
-    """The pattern is tried only on lines that hold the word, which is much the cheaper test."""
+    """The pattern is compiled and tried only on lines that hold the word, which is much the cheaper test."""
 
     def declare(method: Handler) -> Handler:
-        vars(method).setdefault("patterns", []).append((word, re.compile(pattern, re.ASCII)))
+        vars(method).setdefault("patterns", []).append((word, pattern))
         return method
 
     return declare
@@ -31,7 +31,7 @@ def on(word: str, pattern: str) -> Callable[[Handler], Handler]:
 class PatternReader:
     """A line goes to the first method whose pattern it matches."""
 
-    _patterns: ClassVar[list[tuple[str, re.Pattern[str], Callable[[Any, LogLine, re.Match[str]], None]]]]
+    _patterns: ClassVar[list[tuple[str, str, Callable[[Any, LogLine, re.Match[str]], None]]]]
 
     def __init_subclass__(cls) -> None:
         methods = vars(cls).values()
@@ -43,7 +43,7 @@ class PatternReader:
     def read(self, line: LogLine) -> bool:
         text = line.text
         for word, pattern, method in self._patterns:
-            if word in text and (found := pattern.search(text)):
+            if word in text and (found := re.search(pattern, text, re.ASCII)):
                 method(self, line, found)
                 return True
         return False
