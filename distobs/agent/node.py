@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from distobs.agent import dump_listing, handlers, recorders, sampling, stacks, tcp_store
 from distobs.agent.metrics.collectors import Collectors
-from distobs.agent.rank import state
+from distobs.agent.rank import state, stderr_file
 from distobs.agent.rank.history_limits import detail_among
 from distobs.agent.rank.rank import Rank
 from distobs.agent.rank_tracker import RankTracker
@@ -28,7 +28,7 @@ from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
 from distobs.protocol import control, requests
 from distobs.protocol.dump_listing import DumpListing
-from distobs.protocol.requests import BusyRank, RankEnvironment
+from distobs.protocol.requests import BusyRank, RankEnvironment, StderrTail
 from distobs.protocol.wire import Answer, Digest, Piece, Profile
 
 R = TypeVar("R")
@@ -197,6 +197,13 @@ class Node(RankTracker):
             )
             for rank in ranks
         }
+
+    @_answers(requests.ReadStderr)
+    async def _stderr(self, request: requests.ReadStderr, ranks: list[Rank], timeout: float) -> list[StderrTail]:
+        # Ranks that were not asked may write to the same file.
+        known = [secret for rank in self.ranks.values() for secret in rank.secrets]
+        places = {rank.number: rank._stderr_file.place(is_alive=not rank.gone) for rank in ranks}
+        return await stderr_file.tails(places, known, timeout)
 
 
 if _unanswered := [kind.__name__ for kind in requests.REQUESTS.values() if kind not in _ANSWERERS]:

@@ -4,6 +4,12 @@ import re
 from collections.abc import Sequence
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ESCAPES = re.compile(r"\x1b\[[0-?]{0,32}[ -/]?[@-~]|\x1b\][^\x07\x1b]{0,512}(?:\x07|\x1b\\)|\x1b\(B")
+
+
+def without_escapes(text: str) -> str:
+    """Takes out a terminal's colours, cursor movements and titles."""
+    return _ESCAPES.sub("", text)
 
 
 def printable(text: str) -> str:

@@ -244,6 +244,22 @@ class ReadEnvironment(PerRankRequest[RankEnvironment], frozen=True):
     method = "environment"
 
 
+class StderrTail(NamedTuple):
+    ranks: list[int]  # that write to this file
+    path: str
+    text: str  # or, in brackets, why there is none
+
+
+class ReadStderr(ListRequest[StderrTail], frozen=True):
+    """The last lines of each file that is a rank's stderr, masked. A pipe or a terminal gives none."""
+
+    method = "stderr"
+
+    def check(self, reply: list[StderrTail], asked: list[int]) -> None:
+        if not all(tail.ranks and set(tail.ranks) <= set(asked) for tail in reply):
+            raise UnsoundError("it speaks for a rank that was not asked")
+
+
 StoreKeys = list[tuple[str, str]] | str | None  # keys and values; or why they cannot be had; or there is no TCPStore
 
 

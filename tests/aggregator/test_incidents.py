@@ -53,8 +53,9 @@ def webhook():
 def test_a_finding_is_told_everywhere_once_and_again_when_it_clears(launch, webhook):
     url, posts = webhook
     command = [*torchrun(2), "--hub-token", "flag-secret"]
+    script = "    print('signed in with', os.environ['HF_TOKEN'], file=sys.stderr)" + SCRIPT
     job = launch(
-        SCRIPT.replace("    dist.barrier()", "    gate()"), command, DISTOBS_WEBHOOK=url, HF_TOKEN="variable-secret"
+        script.replace("    dist.barrier()", "    gate()"), command, DISTOBS_WEBHOOK=url, HF_TOKEN="variable-secret"
     )
     job.reached("halfway", 2)
     job.until(lambda: job.finding("rank_stuck")["step"] == 11)
@@ -69,6 +70,7 @@ def test_a_finding_is_told_everywhere_once_and_again_when_it_clears(launch, webh
         files = {name: archive.read(name).decode() for name in archive.namelist()}
     assert {"findings.json", "stacks.txt", "environment.json", "flight_recorder/rank_0.json"} <= files.keys()
     assert json.loads(files["environment.json"])["1"]["variables"]["HF_TOKEN"] == "***"
+    assert files["stderr.txt"].startswith("=== ranks 0-1: /") and "signed in with ***" in files["stderr.txt"]
     assert not [name for name, text in files.items() if "-secret" in text or url in text]
     assert json.loads(files["snapshot.json"])["details"]["1"]["events"]
 

@@ -217,3 +217,13 @@ def test_doctor_and_stacks_load_neither_rules_nor_http_before_they_know_their_su
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "distobs.cli.subjects" in loaded
     assert {"distobs.diagnosis", "requests"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("wrap", [zipped, tarred])
+def test_a_bundles_stderr_is_shown_as_text_on_its_page(wrap, tmp_path):
+    (tmp_path / "incident").write_bytes(wrap(members() | {"stderr.txt": b"<b>disk full</b>\x1b[2J\xff"}))
+    page = tmp_path / "page.html"
+    result = CliRunner().invoke(main, ["doctor", str(tmp_path / "incident"), "--html", str(page)])
+    assert (result.exit_code, "stderr.txt" in result.output) == (1, True)
+    assert "&lt;b&gt;disk full&lt;/b&gt;\\x1b[2J" in page.read_text()
+    assert "stderr.txt" not in CliRunner().invoke(main, ["doctor", str(SAMPLE)]).output

@@ -40,6 +40,7 @@ EXCHANGES = {  # the request, its label in the metrics, and a reply
         "environment",
         {1: requests.RankEnvironment(["python"], {"RANK": "1"})},
     ),
+    "stderr": (requests.ReadStderr(), "stderr", [requests.StderrTail([1], "/logs/job.err", "step 3")]),
     "store": (requests.ListStore(), "store", [("key", "value")]),
     "spans": (requests.StepSpans(("run", 0, "optimizer"), [3], None, export=True), "spans", [SPANS]),
     "busiest": (requests.Busiest(3), "busiest", [requests.BusyRank(0.5, 1)]),

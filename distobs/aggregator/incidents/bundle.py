@@ -24,6 +24,8 @@ VERSION = 1
 MAX_FILE_BYTES = 256 << 20
 MAX_SNAPSHOT_BYTES = 1 << 30
 MAX_ATTACHED_BYTES = 128 << 20
+MAX_STDERR_BYTES = 2 << 20
+STDERR = "stderr.txt"
 Document = TypeVar("Document")
 _Members = zipfile.ZipFile | Path
 
@@ -45,6 +47,7 @@ class Bundle:
     manifest: Manifest
     snapshot: Snapshot
     paths: list[Path] = field(default_factory=list)
+    stderr: str = ""  # the last lines of the ranks' files
 
 
 def pack(manifest: Manifest, snapshot: Snapshot, diagnosis: Diagnosis, attachments: dict[str, bytes]) -> bytes:
@@ -70,13 +73,14 @@ def read(path: Path, shown: Path | None = None) -> Bundle:
     with _opened(path, shown) as members:
         manifest = _manifest(members, shown)
         snapshot = _document(members, "snapshot.json", Snapshot, MAX_SNAPSHOT_BYTES, shown)
+        stderr = _stderr(members)
     try:
         check_snapshot(snapshot)
         if any(finding.kind not in all_kinds() for finding in snapshot.proven):
             raise UnsoundError("a finding is of no known kind")
     except UnsoundError as error:
         raise BundleError(f"{shown} is damaged: its snapshot contradicts itself ({error})") from None
-    return Bundle(manifest, snapshot, [shown])
+    return Bundle(manifest, snapshot, [shown], stderr)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -151,6 +155,19 @@ def _document(members: _Members, name: str, kind: type[Document], limit: int, sh
         raise BundleError(f"{shown} is damaged: in {name}, {error}") from None
 
 
+def _stderr(members: _Members) -> str:
+    """The verdict does not need it, so a damaged one is left out."""
+    with contextlib.suppress(KeyError, OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        if isinstance(members, Path):
+            is_readable = _has(members, STDERR)
+        else:
+            is_readable = members.getinfo(STDERR).compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if is_readable:
+            with (members / STDERR).open("rb") if isinstance(members, Path) else members.open(STDERR) as member:
+                return member.read(MAX_STDERR_BYTES).decode(errors="replace")
+    return ""
+
+
 def merge(bundles: list[Bundle]) -> Bundle:
     """Joins what agents saved on their own after they lost the aggregator. The newest comes first, and wins."""
     first = bundles[0]
@@ -163,4 +180,5 @@ def merge(bundles: list[Bundle]) -> Bundle:
         if unknown := [rank for rank in node.ranks if rank not in snapshot.ranks]:
             snapshot.lost.append(LostNode(node.host, unknown, node.silent_for))
     snapshot.partial = len(snapshot.ranks) + sum(len(node.ranks) for node in snapshot.lost) < snapshot.world_size
-    return Bundle(first.manifest, snapshot, [path for bundle in bundles for path in bundle.paths])
+    stderr = "\n".join(bundle.stderr for bundle in bundles if bundle.stderr)[:MAX_STDERR_BYTES]
+    return Bundle(first.manifest, snapshot, [path for bundle in bundles for path in bundle.paths], stderr)

@@ -17,7 +17,7 @@ from distobs.aggregator.incidents.bundle import Bundle, BundleError
 MAX_FOLDER_DEPTH = 3
 MAX_LAYERS = 4  # of archives in archives
 _NAME = re.compile(r"incident-\d+(-\w+|)")
-_MEMBERS = ("manifest.json", "snapshot.json", "findings.json", "stacks.txt", "environment.json")
+_MEMBERS = ("manifest.json", "snapshot.json", "findings.json", "stacks.txt", "environment.json", bundle.STDERR)
 
 
 @dataclass

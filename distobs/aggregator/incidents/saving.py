@@ -21,7 +21,7 @@ from distobs.model.findings import Diagnosis
 from distobs.model.frames.stacks import as_traceback, group_stacks
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
-from distobs.protocol.requests import ReadEnvironment
+from distobs.protocol.requests import ReadEnvironment, ReadStderr, StderrTail
 
 MAX_RANKS_ATTACHED = 64
 MAX_KEPT_BYTES = 1 << 30
@@ -43,13 +43,14 @@ class Saved:
 
 
 async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
-    """Makes a bundle. Flight recorders and environments are taken from the culprits first, then from other ranks."""
+    """Makes a bundle. What is attached is taken from the culprits first, then from other ranks."""
     named = [rank for finding in diagnosis.findings for rank in (*finding.ranks[:32], *finding.waiting_ranks[:8])]
     known = [rank for rank in dict.fromkeys([*named, *snapshot.ranks]) if rank in snapshot.ranks]
     ranks = sorted(known[:MAX_RANKS_ATTACHED])
     living = [rank for rank in ranks if snapshot.ranks[rank].ending is None]
-    environments, gloo, nccl = await asyncio.gather(
+    environments, tails, gloo, nccl = await asyncio.gather(
         job.fan_out.ask(ReadEnvironment(), ranks, _FETCH_SECONDS),
+        job.fan_out.ask(ReadStderr(), ranks, _FETCH_SECONDS),
         job.fan_out.handler("fr_trace_json", living, _FETCH_SECONDS),
         job.fan_out.handler("dump_nccl_trace_json", living, _FETCH_SECONDS),
     )
@@ -61,6 +62,8 @@ async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
         ).encode(),
         "environment.json": msgspec.json.format(msgspec.json.encode(by_rank)),
     }
+    if tails.result:
+        attachments[bundle.STDERR] = _stderr_text(tails.result, snapshot, named).encode(errors="replace")
     for folder, answers in (("flight_recorder", gloo), ("flight_recorder_nccl", nccl)):
         attachments |= {
             f"{folder}/rank_{rank}.json": answer.body for rank, answer in answers.items() if not answer.reason
@@ -68,6 +71,16 @@ async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
     created = datetime.now(timezone.utc).isoformat(timespec="seconds")
     manifest = bundle.Manifest(bundle.FORMAT, bundle.VERSION, created, f"distobs {__version__}")
     return await asyncio.to_thread(bundle.pack, manifest, snapshot, diagnosis, attachments)
+
+
+def _stderr_text(tails: list[StderrTail], snapshot: Snapshot, named: list[int]) -> str:
+    """The culprits' files come first."""
+    places = {rank: place for place, rank in enumerate(dict.fromkeys(named))}
+    sections = []
+    for tail in sorted(tails, key=lambda tail: (min(places.get(rank, len(places)) for rank in tail.ranks), tail.ranks)):
+        host = snapshot.ranks[tail.ranks[0]].host
+        sections.append(f"=== {name_ranks(tail.ranks)}: {tail.path} on {host} ===\n{tail.text}\n")
+    return "\n".join(sections)
 
 
 def run_folder(root: str, run_id: str) -> Path:

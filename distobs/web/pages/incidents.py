@@ -58,7 +58,9 @@ async def one(request: web.Request) -> web.Response:
         return download(await _read(folder, path.read_bytes), "application/zip", name)
     found = await _read(folder, lambda: bundle.read(path))
     source = f"From {name}, saved {found.manifest.created}."
-    text = await asyncio.to_thread(lambda: incident_page(diagnose(found.snapshot), found.snapshot, source))
+    text = await asyncio.to_thread(
+        lambda: incident_page(diagnose(found.snapshot), found.snapshot, source, found.stderr)
+    )
     # The file brings its own policy; a header alone can forbid framing.
     headers = {"Content-Security-Policy": "frame-ancestors 'none'"}
     return web.Response(text=text, content_type="text/html", headers=headers)
