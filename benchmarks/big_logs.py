@@ -21,24 +21,29 @@ def plain(step, noise):
 def busy(step, noise):
     """Lines as a large job's are: long, behind srun's labels, and with nearly every letter in any few of them."""
     rank = noise.randrange(8)
-    return noise.choice(
-        [
-            f"{rank}:  [2026-12-03 10:41:{step % 60:02}] iteration {step:8}/  500000 | consumed samples: {step * 512} | "
-            f"elapsed time per iteration (ms): {noise.uniform(900, 999):.1f} | throughput per GPU (TFLOP/s/GPU): 412.3 | "
-            f"learning rate: 3.0E-04 | lm loss: {noise.uniform(1, 3):.6E} | grad norm: {noise.random():.3f} |\n",
-            f"{rank}: node-a:51{rank}0:52{rank}0 [{rank}] NCCL INFO AllReduce: opCount {step:x} sendbuff "
-            f"0x{noise.getrandbits(48):x} count 6553600 datatype 7 op 0 root 0 comm 0x55d0 [nranks=8] via NET/IB/0/GDRDMA\n",
-            f"{rank}: Epoch 3:  41%|████      | {step}/500000 [12:01<17:20,  1.41it/s, val_error={noise.random():.3f}]\r",
-            f"{rank}: WARNING: Keeping the last batch of /data/shards/{noise.getrandbits(32):08x}.tar (recoverable error)\n",
-        ]
-    )
+    figures = [
+        f"[2026-12-03 10:41:{step % 60:02}] iteration {step:8}/  500000",
+        f"consumed samples: {step * 512}",
+        f"elapsed time per iteration (ms): {noise.uniform(900, 999):.1f}",
+        "throughput per GPU (TFLOP/s/GPU): 412.3",
+        f"lm loss: {noise.uniform(1, 3):.6E}",
+    ]
+    lines = [
+        f" {' | '.join(figures)} |\n",
+        f"node-a:51{rank}0:52{rank}0 [{rank}] NCCL INFO AllReduce: opCount {step:x} "
+        f"sendbuff 0x{noise.getrandbits(48):x} count 6553600 datatype 7 op 0 [nranks=8] via NET/IB/0/GDRDMA\n",
+        f"Epoch 3:  41%|████      | {step}/500000 [12:01<17:20,  1.41it/s, val_error={noise.random():.3f}]\r",
+        f"WARNING: Keeping the last batch of /data/JPEG/{noise.getrandbits(32):08x}.tar (recoverable error)\n",
+    ]
+    return f"{rank}: {noise.choice(lines)}"
 
 
 def write_log(path, line):
     noise = random.Random(0)
     text = "".join(line(step, noise) for step in range(50_000)).encode()
     failure = (
-        f'\n[rank{CULPRIT}]: Traceback (most recent call last):\n[rank{CULPRIT}]:   File "/src/train.py", line 58, in main\n'
+        f"\n[rank{CULPRIT}]: Traceback (most recent call last):\n"
+        f'[rank{CULPRIT}]:   File "/src/train.py", line 58, in main\n'
         f"[rank{CULPRIT}]: KeyError: 'labels'\nsrun: error: node-a: task {CULPRIT}: Exited with exit code 1\n"
     )
     with path.open("wb") as file:

@@ -47,6 +47,7 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     heading: str = ""  # this and the next replace the usual ones, where those would claim too much
     remark: str = ""
+    stderr: str = ""  # of a bundle
 
 
 def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Settings) -> Subject:
@@ -138,7 +139,8 @@ def with_evidence(subject: Subject, content: bytes) -> Subject:
         file.flush()
         with exit_on(bundle.BundleError):
             saved = bundle.read(Path(file.name))
-    return Subject(diagnose(saved.snapshot), f"{subject.source}, {saved.manifest.created}", saved.snapshot, subject.job)
+    source = f"{subject.source}, {saved.manifest.created}"
+    return Subject(diagnose(saved.snapshot), source, saved.snapshot, subject.job, stderr=saved.stderr)
 
 
 def _from_processes(pid: int) -> Subject:
@@ -186,4 +188,5 @@ def _from_bundle(saved: Bundle) -> Subject:
         diagnosis = diagnose(saved.snapshot)
     except Exception as error:
         raise CannotTell(f"the rules cannot be run on {saved.paths[0]}, which may be damaged: {error!r}") from None
-    return Subject(diagnosis, f"as saved at {saved.manifest.created} in {saved.paths[0]}{others}", saved.snapshot)
+    source = f"as saved at {saved.manifest.created} in {saved.paths[0]}{others}"
+    return Subject(diagnosis, source, saved.snapshot, stderr=saved.stderr)

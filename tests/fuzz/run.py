@@ -24,6 +24,7 @@ TARGETS = {
     "replies": ("replies", "seeds"),
     "bundles": ("evidence", "bundle_seeds"),
     "flight_recorders": ("evidence", "recording_seeds"),
+    "logs": ("logs", "seeds"),
     "filters": ("texts", "filter_seeds"),
     "rank_ranges": ("texts", "range_seeds"),
     "dump_names": ("texts", "name_seeds"),
@@ -59,6 +60,8 @@ def fuzz(name, seconds, out, scratch):
 
     def mutate(data, most, seed):
         noise, tree = random.Random(seed), trees.decode(data)
+        if name == "logs" and data and noise.random() < 0.7:
+            return module.damaged([data, noise.choice(module.seeds())], noise)[:most]
         if TARGETS[name][0] == "texts" or not isinstance(tree, dict | list) or noise.random() < 0.1:
             return atheris.Mutate(data, min(most, 2 * len(data) + 64))
         return trees.encode(trees.mutate(tree, noise))[:most]

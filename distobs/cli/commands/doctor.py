@@ -18,16 +18,25 @@ if TYPE_CHECKING:
     from distobs.cli.live_jobs import LiveJob
     from distobs.cli.subjects import Subject
 
+_HAS_STDERR = "The last lines of the ranks' stderr are in the bundle, as stderr.txt. --html shows them too."
+
 
 @click.command()
-@click.argument("targets", metavar="[TARGET | LOG...]", nargs=-1)
+@click.argument("target", metavar="[TARGET | LOG]", required=False)
+@click.argument("more_logs", metavar="[LOG]...", nargs=-1)
 @pid_option
 @click.option("--json", "as_json", is_flag=True, help="Print the document of /api/v1/diagnosis.")
 @click.option("--html", type=click.Path(path_type=Path), help="Also write the incident to this file, as one page.")
 @click.option("--save", is_flag=True, help="Also save an incident bundle of the live job.")
 @setting_flags(["dir", "token"])
 def doctor(
-    targets: tuple[str, ...], pid: int | None, as_json: bool, html: Path | None, save: bool, **flags: object
+    target: str | None,
+    more_logs: tuple[str, ...],
+    pid: int | None,
+    as_json: bool,
+    html: Path | None,
+    save: bool,
+    **flags: object,
 ) -> None:
     """Say what is wrong with a job.
 
@@ -52,7 +61,7 @@ def doctor(
     from distobs.cli import subjects, terminal
 
     settings = resolve(flags)
-    subject = subjects.find_subject_or_logs(targets, pid, settings)
+    subject = subjects.find_subject_or_logs([] if target is None else [target, *more_logs], pid, settings)
     if save and subject.job is None:
         raise CannotTell("--save is for a live job under distobs; --html keeps the evidence of any other")
     if subject.job is not None and (save or html):
@@ -87,7 +96,7 @@ def _write_page(subject: Subject, path: Path) -> None:
     from distobs.web.views.incident_page import incident_page
 
     origin = " ".join([f"{sentence(subject.source)}.", subject.remark, *subject.notes])
-    page = incident_page(subject.diagnosis, subject.snapshot, origin)
+    page = incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr)
     try:
         if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
             raise CannotTell(f"{path} exists and is no .html file; --html takes the name of the page to write")
@@ -125,9 +134,10 @@ def _show(subject: Subject) -> None:
         if diagnosis.findings:
             add()
         add(*remark)
-    if subject.notes:
+    notes = [*subject.notes, _HAS_STDERR] if subject.stderr else subject.notes
+    if notes:
         add()
-    for note in subject.notes:
+    for note in notes:
         for text in note.splitlines():
             add(text)
     terminal.show(lines)

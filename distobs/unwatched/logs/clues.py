@@ -54,7 +54,7 @@ class Clue:
         return _BYTES_PER_CLUE
 
 
-class Role(Enum):
+class Blame(Enum):
     """What an error says about whose fault it is."""
 
     OWN = auto()
@@ -79,7 +79,7 @@ class Printed(Enum):
 @dataclass(slots=True)
 class Raised(Clue):
     error: Error  # the real one of its chain
-    role: Role
+    blame: Blame
     printed: Printed
     led_to: Error | None = None  # the last of its chain, if that is another
     op: str = ""  # the call of torch.distributed that it came out of
@@ -88,9 +88,10 @@ class Raised(Clue):
     is_native: bool = False  # a C++ exception, which ends in SIGABRT
     of_launcher: bool = False
     times: int = 1
+    begins_at_top: bool = False
 
     def identity(self) -> Hashable:
-        return (self.error.type, self.error.frames[:1] or self.error.message[:80], self.role, self.printed)
+        return (self.error.type, self.error.frames[:1] or self.error.message[:80], self.blame, self.printed)
 
     def size(self) -> int:
         errors = (self.error, self.led_to) if self.led_to else (self.error,)
@@ -191,12 +192,13 @@ class ClueStore:
     """All that the logs have told. When it is full, the clues in the middle go: a cause is early, or near the end."""
 
     def __init__(self) -> None:
-        self._clues: dict[Hashable, Clue] = {}
+        self._clues: dict[tuple[object, ...], Clue] = {}
         self._bytes = 0
         self.overflowed = False
         self.speakers: set[Speaker] = set()
         self.hosts: dict[int, str] = {}  # by rank
         self.pids: dict[tuple[str, int], int] = {}  # the rank, by host and pid
+        self.last_steps: dict[int, int] = {}  # the last line with progress that a rank's own prefix stands before
         self.world_size = 0  # the largest that a line has stated
         self.node_sizes: dict[Speaker, int] = {}  # how many workers a launcher had at least
         self.has_launcher = False  # then Slurm's tasks are launchers, and no ranks

@@ -41,17 +41,18 @@ class LogError(Exception):
 
 
 @dataclass(frozen=True)
-class LogFile:
+class JobLog:
     path: Path | None  # None for standard input
     name: str  # as it is shown
     node: str  # equal for the files of one torchrun
     attempt: int | None = None  # this and the next come from torchrun's --log-dir layout
     local_rank: int | None = None
     rank: int | None = None  # by its name
+    number: int | None = None  # the last in its name, which may be a rank
 
 
 class Chosen(NamedTuple):
-    files: list[LogFile]
+    files: list[JobLog]
     notes: list[str]
 
 
@@ -64,7 +65,7 @@ def is_log(path: Path) -> bool:
         if head.startswith(_GZIP):
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
         is_document = ".json" in path.suffixes and path.name != "error.json" and b'"nccl_version"' not in head
-        return bool(head) and _is_text(head) and not is_document
+        return _is_text(head) and not is_document and (bool(head) or not path.stat().st_size)
     return False
 
 
@@ -74,12 +75,12 @@ def _is_text(head: bytes) -> bool:
 
 def choose(targets: Sequence[str]) -> Chosen:
     """Every file that is named, and of each folder the logs of its newest job."""
-    files: list[LogFile] = []
+    files: list[JobLog] = []
     notes: list[str] = []
     for target in dict.fromkeys(targets):
         path = Path(target)
         if target == STANDARD_INPUT:
-            files.append(LogFile(None, "standard input", target))
+            files.append(JobLog(None, "standard input", target))
         elif path.is_dir():
             found = [_described(each, str(each.relative_to(path))) for each in _logs_under(path)]
             newest = _of_newest_job(found)
@@ -93,7 +94,7 @@ def choose(targets: Sequence[str]) -> Chosen:
             raise LogError(f"{target} does not exist")
         elif not os.access(path, os.R_OK):
             raise LogError(f"{target} cannot be read: permission denied")
-        elif is_log(path) or not path.stat().st_size:
+        elif is_log(path):
             files.append(_described(path, target))
         else:
             notes.append(f"{target} is no text log, and was skipped.")
@@ -111,18 +112,21 @@ def _logs_under(root: Path) -> Iterator[Path]:
         for name in sorted(names):
             path = Path(folder, name)
             is_wanted = _LOG_NAME.search(name) or name == "error.json" or ("." not in name and _NAMED_RANK.search(name))
-            if is_wanted and not name.startswith(".") and path.is_file() and (is_log(path) or not path.stat().st_size):
+            if is_wanted and not name.startswith(".") and path.is_file() and is_log(path):
                 yield path
 
 
-def _described(path: Path, name: str) -> LogFile:
+def _described(path: Path, name: str) -> JobLog:
     if layout := _TORCHRUN_FILE.fullmatch(str(path.absolute())):
-        return LogFile(path, name, layout["run"], int(layout["attempt"]), int(layout["local_rank"]))
+        return JobLog(path, name, layout["run"], int(layout["attempt"]), int(layout["local_rank"]))
     named = _NAMED_RANK.search(path.name) or _NAMED_RANK.fullmatch(path.parent.name)
-    return LogFile(path, name, str(path), rank=int(named[1]) if named else None)
+    numbers = re.findall(r"(?<![0-9])[0-9]{1,6}(?![0-9])", path.name)
+    return JobLog(
+        path, name, str(path), rank=int(named[1]) if named else None, number=int(numbers[-1]) if numbers else None
+    )
 
 
-def _of_newest_job(files: list[LogFile]) -> list[LogFile]:
+def _of_newest_job(files: list[JobLog]) -> list[JobLog]:
     slurm_jobs = {file: int(job[1]) for file in files if file.path and (job := _SLURM_FILE.match(file.path.name))}
     written: dict[str, float] = {}
     last_attempt: dict[str, int] = {}
@@ -133,7 +137,7 @@ def _of_newest_job(files: list[LogFile]) -> list[LogFile]:
     newest_job = max(slurm_jobs.values(), default=0)
     newest_run = max(written, key=written.__getitem__, default="")
 
-    def is_newest(file: LogFile) -> bool:
+    def is_newest(file: JobLog) -> bool:
         if file.attempt is None:
             return slurm_jobs.get(file, newest_job) == newest_job
         is_recent = written[newest_run] - written[file.node] <= SAME_RUN_SECONDS
@@ -147,7 +151,7 @@ def _run_id(folder: str) -> str:
     return re.sub(r"_\w{8}$", "", os.path.basename(folder)) if re.search(r"_\w{8}$", folder) else ""
 
 
-def chunks(log: LogFile, size: int) -> Generator[bytes, None, None]:
+def chunks(log: JobLog, size: int) -> Generator[bytes, None, None]:
     """Its text as UTF-8, in pieces of about that size. Raises one of DAMAGE."""
     with open(log.path or sys.stdin.fileno(), "rb", closefd=log.path is not None) as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from distobs.unwatched.logs.clues import Clue, ClueStore, ProcessExit, Speaker
-from distobs.unwatched.logs.files import LogFile
+from distobs.unwatched.logs.files import JobLog
 from distobs.unwatched.logs.formats.slurm import SRUN
 
 MAX_NODE_SIZE = 256
@@ -15,12 +15,13 @@ MAX_NODE_SIZE = 256
 class Identities:
     """Who is who in one job's logs. It gives None or an empty string where they do not tell."""
 
-    def __init__(self, store: ClueStore, clues: list[Clue], files: list[LogFile]) -> None:
+    def __init__(self, store: ClueStore, clues: list[Clue], files: list[JobLog]) -> None:
         self._store = store
         self._by_node: dict[Speaker, set[int]] = defaultdict(set)
         self._by_label: dict[Speaker, set[int]] = defaultdict(set)
         self._offsets: dict[Speaker, set[int]] = defaultdict(set)  # the ranks of local rank 0
         self._sizes: dict[Speaker, int] = defaultdict(int, store.node_sizes)
+        self._found_offsets: dict[Speaker, int | None] = {}
         self._by_pid: dict[int, dict[str, int]] = defaultdict(dict)
         self.has_taken_local_ranks = False  # for global ones, as they are on one node
         for (host, pid), rank in store.pids.items():
@@ -29,6 +30,7 @@ class Identities:
         for speaker in speakers:
             self._learn(speaker)
         self._by_file = self._ranks_in_names(files)
+        self.has_file_per_rank = len(set(self._by_file.values())) > 1
         exits = [clue for clue in clues if isinstance(clue, ProcessExit)]
         self._task_hosts = {each.speaker.task: each.host for each in exits if each.told_by == SRUN}
         self.tasks_are_ranks = self._are_tasks_ranks()
@@ -49,18 +51,23 @@ class Identities:
         if speaker.rank is None:
             return
         self._by_node[node].add(speaker.rank)
-        if speaker.pid is not None:
+        # A collector's prefix before a launcher's lines has the launcher's pid.
+        if speaker.pid is not None and (speaker.local_rank is not None or not self._store.has_launcher):
             self._by_label[node._replace(pid=speaker.pid)].add(speaker.rank)
         if speaker.local_rank is not None and speaker.local_rank <= speaker.rank:
             self._offsets[node].add(speaker.rank - speaker.local_rank)
 
-    def _ranks_in_names(self, files: list[LogFile]) -> dict[str, int]:
+    def _ranks_in_names(self, files: list[JobLog]) -> dict[str, int]:
         """A file such as rank_1.log may be that of node 1, with all of its ranks."""
         others = {node.source for node, size in self._sizes.items() if size}
         by_source: dict[str, set[int]] = defaultdict(set)
         for node, ranks in self._by_node.items():
             by_source[node.source] |= ranks
         named = {file.node: file.rank for file in files if file.rank is not None and file.node not in others}
+        if not named:  # any number in the names will do, once two files bear it out
+            numbered = {file.node: file.number for file in files if file.number is not None}
+            is_borne_out = sum(by_source[source] == {number} for source, number in numbered.items()) >= 2
+            named = {source: number for source, number in numbered.items() if is_borne_out and source not in others}
         return named if all(by_source[source] <= {rank} for source, rank in named.items()) else {}
 
     def _are_tasks_ranks(self) -> bool:
@@ -71,9 +78,8 @@ class Identities:
     def _place_nodes(self, exits: list[ProcessExit]) -> None:
         """A launcher's workers have consecutive ranks, so one of them places the others, also the silent ones."""
         for node in [node for node, size in self._sizes.items() if size]:
-            known = self._offsets.get(node) or {self._offset(node)}
-            for offset in known - {None}:
-                assert offset is not None
+            inferred = self._offset(node)
+            for offset in self._offsets.get(node) or ([] if inferred is None else [inferred]):
                 for rank in range(offset, offset + min(self._sizes[node], MAX_NODE_SIZE)):
                     self.present.add(rank)
                     self._hosts[rank] = self._hosts.get(rank) or self.node_host(node)
@@ -105,11 +111,17 @@ class Identities:
         return self._by_file.get(speaker.source)
 
     def _offset(self, node: Speaker) -> int | None:
+        if node not in self._found_offsets:
+            self._found_offsets[node] = self._find_offset(node)
+        return self._found_offsets[node]
+
+    def _find_offset(self, node: Speaker) -> int | None:
+        """The rank of its local rank 0. Nodes have equally many workers, so theirs begin at multiples of that."""
         if offsets := self._offsets.get(node):
             return min(offsets) if len(offsets) == 1 else None
         seen = self._by_node.get(node)
         if not seen:
-            is_only_node = not self._by_node and list(self._sizes) == [node] and not node.task
+            is_only_node = not self._by_node and len(self._sizes) == 1 and not node.task
             self.has_taken_local_ranks |= is_only_node
             return 0 if is_only_node else None
         size = self._store.node_sizes.get(node, 0)
@@ -126,9 +138,6 @@ class Identities:
     def ranks_on(self, host: str) -> list[int]:
         """Slurm has a host's short name, and torchrun may have its long one."""
         return sorted(rank for rank, own in self._hosts.items() if host in (own, own.partition(".")[0]))
-
-    def ranks_of_node(self, node: Speaker) -> set[int]:
-        return self._by_node.get(node, set())
 
     @property
     def is_world_size_stated(self) -> bool:

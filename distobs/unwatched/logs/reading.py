@@ -6,8 +6,8 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from distobs.unwatched.logs.clues import ClueStore, Moment, Speaker
-from distobs.unwatched.logs.files import LogFile, chunks
+from distobs.unwatched.logs.clues import MAX_SPEAKERS, ClueStore, Moment, Speaker
+from distobs.unwatched.logs.files import JobLog, chunks
 from distobs.unwatched.logs.formats.crashes import CrashReader
 from distobs.unwatched.logs.formats.exits import TORCHRUN, ExitReader
 from distobs.unwatched.logs.formats.introductions import IntroductionReader
@@ -36,7 +36,7 @@ _FINISHED = re.compile(
 class LogCourse:
     """What one file shows of the job's course, apart from its clues."""
 
-    log: LogFile
+    log: JobLog
     end: Moment
     finished_at: int = 0  # the last line that says that training is over
     last_progress: str = ""
@@ -48,7 +48,7 @@ class LogCourse:
 class LogReader:
     """Reads one file into the store, in the calling thread."""
 
-    def __init__(self, log: LogFile, start: Moment, store: ClueStore, ras: RasReader) -> None:
+    def __init__(self, log: JobLog, start: Moment, store: ClueStore, ras: RasReader) -> None:
         self._course = LogCourse(log, start)
         self._store = store
         self._default = Speaker(log.node, local_rank=log.local_rank)
@@ -97,7 +97,7 @@ class LogReader:
             else:
                 self._chatter += 1
                 self._introductions.read(line)
-                self._note_progress(text)
+                self._note_progress(text, speaker.rank)
             self._previous = text
         return told
 
@@ -121,12 +121,14 @@ class LogReader:
             self._exits.last_report = ""
             self._slurm.may_start_again = False
 
-    def _note_progress(self, text: str) -> None:
+    def _note_progress(self, text: str, rank: int | None) -> None:
         shown = text[:400]
         if len(text) < 200 and _FINISHED.search(text):
             self._course.finished_at = self._line
         bar = _BAR.search(shown) if "<" in shown else None
         step = bar[0].partition(" ")[0] if bar else _STEP.findall(shown)
+        if step and not bar and rank is not None and len(self._store.last_steps) < MAX_SPEAKERS:
+            self._store.last_steps[rank] = self._line
         if not step or step in self._recent_steps:
             return
         self._recent_steps.append(step)

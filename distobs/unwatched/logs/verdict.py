@@ -38,7 +38,7 @@ def judge(store: ClueStore, courses: list[LogCourse], reports: list[RasReport], 
     by_attempt = attempts.split(store.in_order(), courses)
 
     def scene_of(clues: list[Clue]) -> Scene:
-        return Scene(clues, Identities(store, clues, [each.log for each in courses]), courses, store.is_deduplicated)
+        return Scene(clues, Identities(store, clues, [each.log for each in courses]), courses, store)
 
     scene = scene_of(by_attempt[-1])
     finding = finding_of(scene)

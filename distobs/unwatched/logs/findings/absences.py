@@ -11,9 +11,9 @@ from distobs.diagnosis.wording import at, own_frames, subject, verb, where
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.text import sentence
-from distobs.unwatched.logs.clues import Role, Topic
+from distobs.unwatched.logs.clues import Blame, Topic
 from distobs.unwatched.logs.findings.mismatches import everyone_elsewhere
-from distobs.unwatched.logs.findings.scene import VICTIM_ROLES, Scene, quoted
+from distobs.unwatched.logs.findings.scene import OF_VICTIMS, Scene, quoted
 from distobs.unwatched.logs.findings.waits import LoggedWait, grouped, places, ranks_of, wait_table
 from distobs.unwatched.logs.formats.exits import TORCHRUN_SUMMARY
 from distobs.unwatched.logs.formats.watchdog import DEFAULT_GROUP
@@ -30,6 +30,8 @@ _UNIQUE_ID = re.compile(
 )
 _PEER = re.compile(r"(?:peer|Read error|writev?|remote=|connect(?:ion)? to) ?\[?([\w.:-]{2,253}?)(?:\]:|<)\d", re.ASCII)
 _LOOPBACK = ("127.", "::1", "localhost")
+_MAX_GROUPS = 256
+_MAX_MEMBERS = 4096
 _GATHERS = ("all_gather_into_tensor", "all_gather", "reduce_scatter_tensor")
 
 
@@ -49,7 +51,7 @@ def stall(scene: Scene, waits: list[LoggedWait]) -> Finding:
     if not waiting:  # tracebacks from before the ranks had their prefixes
         failed = {each.rank for each in scene.exits if not scene.was_told_to_end(each)}
         others = others.difference(failed) if failed - {None} else set()
-    silent = sorted(others & _covered(scene, waiting, others))
+    silent = sorted(others & _covered(scene, others))
     if absence is None and silent:
         absence = _by_silence(scene, waits, silent)
     if absence:
@@ -72,20 +74,23 @@ def _group_size(wait: LoggedWait) -> int:
     return larger // smaller if is_whole else 0
 
 
-def _covered(scene: Scene, waiting: set[int], others: set[int]) -> set[int]:
+def _covered(scene: Scene, others: set[int]) -> set[int]:
     """The ranks whose lines would be in these logs. A node has several, so a lone gap is no missing log."""
     present = scene.who.present | {each.rank for each in scene.statuses if each.rank is not None}
-    heard = present | waiting
-    has_own_files = len(scene.courses) > 1 and all(each.log.rank is not None for each in scene.courses)
-    if has_own_files:
+    if scene.who.has_file_per_rank:
         return present
-    absent = others - heard
-    aligned_pairs = {rank for rank in absent if rank ^ 1 in absent}
-    return present | (absent - aligned_pairs)
+    absent = others - present
+    return present | {rank for rank in absent if _neighbour(rank) not in absent}
+
+
+def _neighbour(rank: int) -> int:
+    """The rank that is on the same node, if nodes have an even number."""
+    return rank - 1 if rank % 2 else rank + 1
 
 
 def _named_by_peers(scene: Scene) -> _Absence | None:
-    for raised in scene.with_role(Role.TIMED_OUT):
+    heard = {each.rank for each in (*scene.errors, *scene.timeouts)}
+    for raised in scene.with_blame(Blame.TIMED_OUT):
         message = raised.error.message
         if (named := _BARRIER.search(message)) and raised.rank in (0, None):
             ranks = [int(each) for each in named[1].split(",")]
@@ -93,9 +98,9 @@ def _named_by_peers(scene: Scene) -> _Absence | None:
                 return _Absence(ranks, "did not reach monitored_barrier, as rank 0 reports", True)
         if key := _GLOO_KEY.search(message):
             return _Absence([int(key[1])], "never put its address in the store", True)
-        if (asker := _UNIQUE_ID.search(message)) and raised.rank == int(asker[1]) and "imeout" in message:
-            if not any(each.rank == 0 for each in (*scene.errors, *scene.timeouts)):
-                return _Absence([0], "never put NCCL's id in the store", True)
+        asker = _UNIQUE_ID.search(message)
+        if asker and raised.rank == int(asker[1]) and 0 not in heard:
+            return _Absence([0], "never put NCCL's id in the store", True)
     for report in scene.said(Topic.DID_NOT_JOIN):
         if all(each.rank == each.group_rank for each in scene.timeouts):
             return _Absence([int(each) for each in report.detail.split(",")], "did not join, as torch reports", True)
@@ -131,6 +136,13 @@ def _unresponsive(scene: Scene, waiting: set[int]) -> _Absence | None:
 
 
 def _by_silence(scene: Scene, waits: list[LoggedWait], silent: list[int]) -> _Absence:
+    # The watchdog aborts a rank that waits, and a rank that has completed the operation did arrive.
+    cleared = {each.rank for each in scene.exits if each.signal == "SIGABRT"}
+    awaited = {wait.group: wait.seq for wait in waits if wait.has_timed_out and wait.seq is not None}
+    arrived = {each.rank for each in scene.statuses if each.completed >= awaited.get(each.group, each.completed + 1)}
+    silent = sorted(set(silent) - cleared - arrived) or silent
+    if arrived.issuperset(silent):
+        return _Absence(silent, "had completed an operation with that number, perhaps another one", False)
     if len(silent) > 1 and (members := sorted(_absent_members(waits).intersection(silent))):
         return _Absence(members, "reported no timeout; a member, if the group's ranks are evenly spaced", False)
     is_sure = len(silent) == 1 and not scene.is_deduplicated
@@ -141,15 +153,15 @@ def _absent_members(waits: list[LoggedWait]) -> set[int]:
     """A subgroup's members are not in the log. Two of them, with their numbers in it, give its stride."""
     absent: set[int] = set()
     in_subgroups = [wait for wait in waits if wait.group not in (None, DEFAULT_GROUP)]
-    for group in grouped(in_subgroups, lambda wait: wait.group):
+    for group in grouped(in_subgroups, lambda wait: wait.group)[:_MAX_GROUPS]:
         known = sorted(
             {(each.group_rank, each.rank) for each in group if each.group_rank is not None and each.rank is not None}
-        )  # noqa: E501
+        )
         if len(known) < 2 or known[0][0] == known[-1][0]:
             continue
         stride = (known[-1][1] - known[0][1]) // (known[-1][0] - known[0][0])
         first = known[0][1] - stride * known[0][0]
-        size = max(known[-1][0] + 1, _group_size(group[0]))
+        size = min(_MAX_MEMBERS, max(known[-1][0] + 1, _group_size(group[0])))
         if all(rank == first + stride * number for number, rank in known):
             is_full = size == len(known) and not _group_size(group[0])
             members = {first + stride * number for number in range(size + 1 if is_full else size)}
@@ -168,14 +180,11 @@ def _held(waits: list[LoggedWait]) -> str:
 
 def _stuck(scene: Scene, waits: list[LoggedWait], absence: _Absence) -> Finding:
     ranks = absence.ranks
-    stacks = [(each.rank, each.frames) for each in scene.stacks if each.rank in ranks[:64] and each.rank is not None]
-    stacks += [
-        (each.rank, each.error.frames)
-        for each in scene.with_role(Role.INTERRUPTED)
-        if each.rank in ranks[:64] and each.rank is not None
-    ]  # noqa: E501
-    stacks = [(rank, frames) for rank, frames in stacks if own_frames(frames)]
-    others = [wait for wait in waits if wait.rank not in ranks[:64]]
+    culprits = set(ranks)
+    seen = [(each.rank, each.frames) for each in scene.stacks]
+    seen += [(each.rank, each.error.frames) for each in scene.with_blame(Blame.INTERRUPTED)]
+    stacks = [(rank, frames) for rank, frames in seen if rank is not None and rank in culprits and own_frames(frames)]
+    others = [wait for wait in waits if wait.rank not in culprits]
     evidence = wait_table(others, [(name_ranks(ranks), absence.what, at(stacks[0][1]) if stacks else "")])
     if not others:
         summary = f"{subject(ranks)} hung: {absence.what}."
@@ -241,11 +250,11 @@ def _nobody(scene: Scene, waits: list[LoggedWait], world_size: int) -> Finding:
         evidence = ["A rank whose GPU hung before that operation looks the same."]
         return _about(job_stalled.TRANSPORT, ranks, waits, summary, evidence, job_stalled.TRANSPORT.advice)
     evidence = [] if is_everyone else ["The log does not give the world size: a rank that it lacks may be the cause."]
-    texts = [each.error.message for each in scene.with_role(Role.TIMED_OUT) if not scene.timeouts]
+    texts = [each.error.message for each in scene.with_blame(Blame.TIMED_OUT) if not scene.timeouts]
     evidence += [f"The first error: {quoted(text)}" for text in texts[:1]]
     return _about(
         job_stalled.UNEXPLAINED, ranks, waits, f"{sentence(_held(waits))}, and no rank stands out.", evidence, _COMPARE
-    )  # noqa: E501
+    )
 
 
 def _about(
@@ -270,10 +279,12 @@ def lost_peer(scene: Scene, waits: list[LoggedWait]) -> Finding:
     others = set(range(world_size_of(scene, waits))).difference(ranks_of(waits))
     was_alive = {each.rank for each in scene.exits}  # until its launcher ended it, or it failed as a victim
     gone = others - was_alive if ranks_of(waits) else set()
-    suspects = sorted(gone & _covered(scene, set(ranks_of(waits)), gone) or gone)
-    message = next((each.error.message for each in scene.with_role(*VICTIM_ROLES)), "")
+    suspects = sorted(gone & _covered(scene, gone) or gone)
+    message = next((each.error.message for each in scene.with_blame(*OF_VICTIMS)), "")
     evidence = [f"The first error: {quoted(message)}"]
-    peers = [found[1] for each in scene.with_role(Role.LOST_PEER)[:100] if (found := _PEER.search(each.error.message))]
+    peers = [
+        found[1] for each in scene.with_blame(Blame.LOST_PEER)[:100] if (found := _PEER.search(each.error.message))
+    ]
     peers = [peer for peer in dict.fromkeys(peers) if not peer.startswith(_LOOPBACK)]
     held = _held(waits)
     if len(suspects) == 1 and _has_left_its_launcher(scene, suspects[0]):

@@ -6,9 +6,9 @@ from distobs.diagnosis.rules.stopped import rank_died
 from distobs.diagnosis.wording import at, subject
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
-from distobs.unwatched.logs.clues import Clue, Role, Topic
+from distobs.unwatched.logs.clues import Blame, Clue, Topic
 from distobs.unwatched.logs.findings import absences, deaths, mismatches, start_up
-from distobs.unwatched.logs.findings.scene import VICTIM_ROLES, Scene, quoted
+from distobs.unwatched.logs.findings.scene import OF_VICTIMS, STEPS_OF_A_LIVING_JOB, Scene, quoted
 from distobs.unwatched.logs.findings.waits import LoggedWait, ranks_of, waits_of
 
 
@@ -30,7 +30,7 @@ def finding_of(scene: Scene) -> Finding | None:
 def _explanation(scene: Scene, waits: list[LoggedWait]) -> Finding | None:
     dead = deaths.own_deaths(scene)
     proven = [each for each in dead if each.is_proven]
-    reported = scene.with_role(Role.MISMATCH)
+    reported = scene.with_blame(Blame.MISMATCH)
     has_raised = bool(proven) and proven[0].ending.error is not None
     if has_raised and not (reported and reported[0].at.line < proven[0].clue.at.line):
         return deaths.finding_for(scene, proven)
@@ -48,7 +48,7 @@ def _explanation(scene: Scene, waits: list[LoggedWait]) -> Finding | None:
         return None
     if dead:
         return deaths.finding_for(scene, dead)
-    if scene.with_role(*VICTIM_ROLES):
+    if scene.with_blame(*OF_VICTIMS):
         return absences.lost_peer(scene, waits)
     doubtful = deaths.doubtful_deaths(scene)
     return deaths.finding_for(scene, doubtful) if doubtful else None
@@ -58,16 +58,16 @@ def cancellation(scene: Scene) -> str:
     """Why the job was asked to end, if it was before any rank had lost a peer."""
     requests: list[tuple[Clue, str]] = [(each, each.text) for each in scene.said(Topic.CANCELLED)]
     requests.sort(key=lambda request: not request[1].startswith("Slurm"))
-    requests += [(each, f"it was interrupted ({each.error.type})") for each in scene.with_role(Role.INTERRUPTED)]
+    requests += [(each, f"it was interrupted ({each.error.type})") for each in scene.with_blame(Blame.INTERRUPTED)]
     if all(map(scene.was_told_to_end, scene.exits)):
         requests += [(each, each.text) for each in scene.said(Topic.TORN_DOWN) if each.text]
         requests += [
-            (each, f"its processes got {each.signal}") for each in scene.exits if not scene.with_role(*VICTIM_ROLES)
-        ]  # noqa: E501
+            (each, f"its processes got {each.signal}") for each in scene.exits if not scene.with_blame(*OF_VICTIMS)
+        ]
     if not requests:
         return ""
     first = min((clue for clue, _ in requests), key=lambda clue: clue.at.line)
-    failures: list[Clue] = [*scene.with_role(*VICTIM_ROLES), *(each for each in scene.exits if each.code)]
+    failures: list[Clue] = [*scene.with_blame(*OF_VICTIMS), *(each for each in scene.exits if each.code)]
     # Ranks that get a signal at once lose each other before the launcher has printed that it got one too.
     is_scheduler = requests[0][1].startswith("Slurm") and "step" not in requests[0][1]
     has_failed = any(each.at.file == first.at.file and each.at.line < first.at.line for each in failures)
@@ -77,10 +77,12 @@ def cancellation(scene: Scene) -> str:
 def _earlier_errors(scene: Scene, ranks: list[int]) -> list[str]:
     """An error that a rank has caught, or that ended one of its threads, is a common reason for its absence."""
     culprits = set(ranks)
-    caught = [each for each in (*scene.outlived, *scene.errors) if each.role is Role.OWN]
+    caught = [each for each in (*scene.outlived, *scene.errors) if each.blame is Blame.OWN]
     caught = [each for each in caught if each.at.line not in scene.confirmed]
     recent = [
-        each for each in caught if each.rank in culprits or (each.rank is None and scene.progress_after(each) < 3)
+        each
+        for each in caught
+        if each.rank in culprits or (each.rank is None and scene.progress_after(each) < STEPS_OF_A_LIVING_JOB)
     ]
     return [
         f"Before that, {'a process' if each.rank is None else subject([each.rank]).lower()} logged "

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -15,15 +15,16 @@ from distobs.diagnosis.wording import at, subject, where
 from distobs.model.findings import MAX_WHERE, NO_RANK, WARNING, Finding
 from distobs.model.masking.secrets import mask_text
 from distobs.model.ranks import name_ranks
-from distobs.model.snapshot import Ending, Error, RankState, Snapshot
+from distobs.model.snapshot import Ending, Error, Frames, RankState, Snapshot
 from distobs.model.text import sentence
-from distobs.unwatched.logs.clues import Clue, Printed, ProcessExit, Raised, Role, Topic
-from distobs.unwatched.logs.findings.scene import VICTIM_ROLES, Scene, quoted
+from distobs.unwatched.logs.clues import Blame, Clue, Printed, ProcessExit, Raised, Topic
+from distobs.unwatched.logs.findings.scene import ASKED_TO_END, OF_VICTIMS, STEPS_OF_A_LIVING_JOB, Scene, quoted
 from distobs.unwatched.logs.formats.errors import CUT_OFF, NO_MEMORY
 from distobs.unwatched.logs.formats.exits import TORCHRUN, TORCHRUN_SUMMARY
 from distobs.unwatched.logs.formats.slurm import SRUN
 
 MAX_OTHERS = 3
+MAX_UNNAMED = 32  # of the first errors without a rank, and of the last
 _WORKER_KILLED = re.compile(r"DataLoader worker .*(?:killed by signal: Killed|exited unexpectedly)")
 _LOST_CONNECTION = ("BrokenPipeError", "ConnectionResetError", "EOFError")
 
@@ -38,7 +39,8 @@ class Death:
     evidence: list[str] = field(default_factory=list)
 
     @property
-    def manner(self) -> Hashable:
+    def manner(self) -> tuple[object, ...]:
+        """Equal for processes that ended in the same way."""
         error = self.ending.error
         if error is None:
             return (self.ending.signal, self.ending.code, self.ending.out_of_memory)
@@ -49,43 +51,51 @@ class Death:
 def own_deaths(scene: Scene) -> list[Death]:
     """The earliest first. Those that are not proven are errors that something may have caught."""
     victim_since: dict[int | None, int] = {}
-    for each in sorted([*scene.timeouts, *scene.with_role(*VICTIM_ROLES, Role.INTERRUPTED)], key=_line):
+    for each in sorted([*scene.timeouts, *scene.with_blame(*OF_VICTIMS, Blame.INTERRUPTED)], key=_line):
         victim_since.setdefault(each.rank, each.at.line)
     victim_since.pop(None, None)
-    explained = {each.rank for each in (*scene.errors, *scene.timeouts, *scene.statuses)} - {None}
-    explained |= {each.rank for each in scene.said(Topic.STUCK_WATCHDOG)} - {None}
-    exits = [each for each in scene.exits if not scene.was_told_to_end(each)]
-    unexplained = [each for each in exits if each.rank not in explained]
-    with_status = [each for each in unexplained if each.code]
-    aborted = [each for each in unexplained if each.signal == "SIGABRT"]
-    own = [each for each in scene.with_role(Role.OWN) if each.at.line < victim_since.get(each.rank, each.at.line + 1)]
+    spoken = (*scene.errors, *scene.timeouts, *scene.statuses, *scene.said(Topic.STUCK_WATCHDOG))
+    explained = {each.rank for each in spoken} - {None}
+    exits = [each for each in scene.exits if not scene.was_told_to_end(each) and each.rank not in victim_since]
+    with_status = [each for each in exits if each.code and each.rank not in explained]
+    aborted = [each for each in exits if each.signal == "SIGABRT" and each.rank not in explained]
+    own = [each for each in scene.with_blame(Blame.OWN) if each.at.line < victim_since.get(each.rank, each.at.line + 1)]
+    unnamed = [each for each in own if each.rank is None]
+    own = [each for each in own if each.rank is not None] + unnamed[:MAX_UNNAMED] + unnamed[MAX_UNNAMED:][-MAX_UNNAMED:]
     deaths = [_raised(scene, each, aborted if each.is_native else with_status) for each in own]
-    unnamed = [
-        each for each in scene.errors if each.rank is None and not each.of_launcher and each.role is not Role.ECHO
-    ]
-    has_victims = bool(scene.timeouts or scene.with_role(*VICTIM_ROLES) or scene.said(Topic.STUCK_WATCHDOG))
-    for ended in exits:
-        if ended.code or ended.signal == "SIGABRT":
-            has_text = any(each.is_native == (ended.code is None) for each in unnamed[:100])
-            has_text |= ended.code is None and any(each.rank is None for each in scene.timeouts[:100])
-            if ended.rank in explained or has_text or (ended.rank is None and (has_victims or own)):
-                continue
-        elif ended.rank in victim_since and not (ended.out_of_memory and ended.rank is None):
-            continue
-        deaths.append(_ended(scene, ended))
-    deaths += _crashes_that_nobody_reported(scene, has_victims)
+    killed = [each for each in exits if not each.code and each.signal != "SIGABRT"]
+    crashes = {(each.rank, each.signal): each.frames for each in reversed(scene.stacks) if each.signal}
+    deaths += [_ended(scene, each, crashes) for each in (*killed, *_without_words(scene, with_status, aborted))]
+    deaths += _crashes_that_nobody_reported(scene)
     is_timed = all(each.clue.at.time for each in deaths)
-    is_killed = any(each.ending.error is None and each.ending.code is None for each in deaths)
 
     def order(death: Death) -> tuple[bool, bool, bool, str, bool, int]:
         error = death.ending.error
-        may_follow = error is not None and is_killed and error.type in _LOST_CONNECTION
+        may_follow = error is not None and bool(killed) and error.type in _LOST_CONNECTION
         is_later = isinstance(death.clue, ProcessExit) and not death.clue.is_first
-        is_old = scene.progress_after(death.clue) >= 3
+        is_old = scene.progress_after(death.clue) >= STEPS_OF_A_LIVING_JOB
         time = death.clue.at.time if is_timed else ""
         return (not death.is_proven, may_follow or _is_vague(death), is_old, time, is_later, death.clue.at.line)
 
     return sorted(deaths, key=order)
+
+
+def _without_words(scene: Scene, with_status: list[ProcessExit], aborted: list[ProcessExit]) -> list[ProcessExit]:
+    """Of ends that come with a message, those to which no message without a prefix can belong."""
+    unnamed = [each for each in scene.errors if each.rank is None and not each.of_launcher]
+    if any(not each.is_native and each.blame is not Blame.ECHO for each in unnamed):
+        with_status = []
+    if any(each.is_native for each in unnamed) or any(each.rank is None for each in scene.timeouts):
+        aborted = []
+    # torchrun ends a node's ranks within moments of a death, so none of them lives to time out after it.
+    waited_on = {scene.host_of(each) for each in scene.timeouts}
+    aborted = [each for each in aborted if each.told_by != TORCHRUN_SUMMARY or each.host not in waited_on]
+    is_alone = not scene.errors and not _has_victims(scene)
+    return [each for each in (*with_status, *aborted) if each.rank is not None or is_alone]
+
+
+def _has_victims(scene: Scene) -> bool:
+    return bool(scene.timeouts or scene.with_blame(*OF_VICTIMS) or scene.said(Topic.STUCK_WATCHDOG))
 
 
 def _is_vague(death: Death) -> bool:
@@ -123,38 +133,38 @@ def _name_by_exits(scene: Scene, death: Death, raised: Raised, candidates: list[
     if ranks and raised.times >= len(neighbours) > len(ranks):  # the others were signalled on their way out
         ranks = neighbours
     death.ranks = sorted(ranks)
-    has_others = any(each.rank is None and each.role in VICTIM_ROLES for each in scene.errors[:1000])
+    has_others = any(each.rank is None and each.blame in OF_VICTIMS for each in scene.errors)
     death.is_one_of = len(ranks) > raised.times and has_others
 
 
+@lru_cache(maxsize=64)
 def _masked(error: Error) -> Error:
     return replace(error, message=mask_text(error.message), causes=tuple(map(mask_text, error.causes)))
 
 
-def _ended(scene: Scene, ended: ProcessExit) -> Death:
+def _ended(scene: Scene, ended: ProcessExit, crashes: dict[tuple[int | None, str], Frames]) -> Death:
+    """`crashes` has faulthandler's stacks, by rank and signal."""
     ending = Ending(code=ended.code, signal=ended.signal, out_of_memory=ended.out_of_memory)
     death = Death(ended, ending, [] if ended.rank is None else [ended.rank])
     host = scene.host_of(ended).partition(".")[0]
     if ended.signal == "SIGKILL" or (ended.signal is None and ended.code is None):
-        for kill in scene.said(Topic.OOM_KILL)[:100]:
+        for kill in scene.said(Topic.OOM_KILL)[:16]:
             is_elsewhere = host and scene.host_of(kill).partition(".")[0] not in ("", host)
-            ending.out_of_memory |= not is_elsewhere
-    crashes = [each for each in scene.stacks[:1000] if each.signal and each.signal == ended.signal]
-    own = [each for each in crashes if each.rank == ended.rank] or [each for each in crashes if each.rank is None]
-    if own:
-        ending.exit_frames = own[0].frames
+            ending.out_of_memory |= not is_elsewhere or kill.speaker.node == ended.speaker.node
+    if ended.signal:
+        ending.exit_frames = crashes.get((ended.rank, ended.signal)) or crashes.get((None, ended.signal), ())
     if ended.signal == "SIGKILL" and not ending.out_of_memory:
         death.evidence.append("The log does not say who sent it. Most often that is the kernel, for lack of memory.")
     elif ended.code:
         death.evidence.append("The log has no traceback of it: it called exit, or its stderr went elsewhere.")
-    elif ended.signal and not own and ended.signal not in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP"):
+    elif ended.signal and not ending.exit_frames and ended.signal not in ("SIGKILL", *ASKED_TO_END):
         death.evidence.append("The log has no stack of it. With PYTHONFAULTHANDLER=1, a crash prints its line.")
     return death
 
 
-def _crashes_that_nobody_reported(scene: Scene, has_victims: bool) -> list[Death]:
+def _crashes_that_nobody_reported(scene: Scene) -> list[Death]:
     reported = {each.signal for each in scene.exits}
-    if has_victims or any(each.is_native for each in scene.errors):
+    if _has_victims(scene) or any(each.is_native for each in scene.errors):
         reported.add("SIGABRT")
     return [
         Death(each, Ending(signal=each.signal, exit_frames=each.frames), [] if each.rank is None else [each.rank])
@@ -166,18 +176,18 @@ def _crashes_that_nobody_reported(scene: Scene, has_victims: bool) -> list[Death
 def doubtful_deaths(scene: Scene) -> list[Death]:
     """What is left to report if nothing else explains the job's end."""
     deaths = []
-    for raised in scene.with_role(Role.CUT_OFF) + scene.with_role(Role.ECHO):
+    for raised in scene.with_blame(Blame.CUT_OFF) + scene.with_blame(Blame.ECHO):
         if raised.error.type != "ChildFailedError":
             ranks = [] if raised.rank is None else [raised.rank]
             deaths.append(Death(raised, Ending(error=_masked(raised.error)), ranks, is_proven=scene.is_fatal(raised)))
     if deaths and deaths[0].ending.error and deaths[0].ending.error.type == CUT_OFF:
         return deaths
-    return [_ended(scene, each) for each in scene.exits if not scene.was_told_to_end(each)][:1000] + deaths
+    return [_ended(scene, each, {}) for each in scene.exits if not scene.was_told_to_end(each)] + deaths
 
 
 def memory_kill(scene: Scene) -> list[Death]:
     """The scheduler or the kernel has killed some process, and no launcher says which."""
-    kills = [each for each in scene.said(Topic.OOM_KILL) if scene.progress_after(each) < 3]
+    kills = [each for each in scene.said(Topic.OOM_KILL) if scene.progress_after(each) < STEPS_OF_A_LIVING_JOB]
     kills = [each for each in kills if scene.courses[each.at.file].finished_at == 0]
     return [Death(each, Ending(out_of_memory=True), [] if each.rank is None else [each.rank]) for each in kills[:1]]
 
@@ -203,7 +213,7 @@ def finding_for(scene: Scene, deaths: list[Death]) -> Finding:
     finding.evidence += [*first.evidence, *_corroboration(scene, first, finding)]
     others = [each for each in deaths if each.is_proven and each.ranks and set(each.ranks).isdisjoint(ranks)]
     finding.evidence += [_also(scene, each, first) for each in others[:MAX_OTHERS]]
-    if not first.is_proven and not scene.with_role(*VICTIM_ROLES):
+    if not first.is_proven and not scene.with_blame(*OF_VICTIMS):
         finding.severity = WARNING
         finding.evidence.append("The log shows no training after this error, nor that it ended the process.")
     return finding

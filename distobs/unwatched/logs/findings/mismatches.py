@@ -10,7 +10,7 @@ from distobs.diagnosis.rules.stopped import collective_mismatch, deadlock
 from distobs.diagnosis.wording import subject, table, where
 from distobs.model.findings import NO_RANK, Finding
 from distobs.model.ranks import name_ranks
-from distobs.unwatched.logs.clues import Raised, Role
+from distobs.unwatched.logs.clues import Blame, Raised
 from distobs.unwatched.logs.findings.scene import Scene, quoted
 from distobs.unwatched.logs.findings.waits import LoggedWait, grouped, minority, places, ranks_of, wait_table
 from distobs.unwatched.logs.formats.watchdog import DEFAULT_GROUP
@@ -26,7 +26,7 @@ _SAME_MODEL = "Build the same model on every rank before DDP wraps it."
 
 def reported_mismatch(scene: Scene, waits: list[LoggedWait]) -> Finding | None:
     """One that gloo, DDP or TORCH_DISTRIBUTED_DEBUG=DETAIL has noticed."""
-    reports = scene.with_role(Role.MISMATCH)
+    reports = scene.with_blame(Blame.MISMATCH)
     if not reports:
         return None
     if sizes := _BYTES.search(reports[0].error.message):

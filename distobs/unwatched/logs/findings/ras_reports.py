@@ -7,7 +7,7 @@ from distobs.diagnosis.rules.stopped import activities, collective_mismatch, ran
 from distobs.diagnosis.wording import subject, table, verb
 from distobs.model.findings import Finding
 from distobs.model.text import plural, sentence
-from distobs.unwatched.logs.formats.ras import Communicator, RasMember, RasReport
+from distobs.unwatched.logs.formats.ras import Communicator, RasCohort, RasMember, RasReport
 
 _OWN_ERRORS = ("cuda", "invalid")
 _TWICE = "A running job's counts differ for moments too. If a second report has the same ones, it is a hang."
@@ -51,21 +51,25 @@ def _unequal_ops(communicator: Communicator) -> list[str]:
 def _has_moved(earlier: Communicator | None, now: Communicator) -> bool:
     return earlier is not None and any(
         earlier.counts.get(op, {}).keys() != now.counts[op].keys() for op in _unequal_ops(now)
-    )  # noqa: E501
+    )
+
+
+def _usual(by_count: dict[int, RasCohort]) -> int:
+    return max(by_count, key=lambda count: (by_count[count].size, count))
+
+
+def _ahead(by_count: dict[int, RasCohort]) -> list[RasMember]:
+    usual = _usual(by_count)
+    return [member for count, cohort in by_count.items() if count > usual for member in cohort.members]
 
 
 def _lag(report: RasReport, communicator: Communicator, is_hang: bool, others: int) -> Finding:
     ops = _unequal_ops(communicator)
     by_count = communicator.counts[ops[0]]
-    usual = max(by_count, key=lambda count: (by_count[count].size, count))
+    usual = _usual(by_count)
     behind = [member for count, cohort in by_count.items() if count < usual for member in cohort.members]
-    ahead = [member for count, cohort in by_count.items() if count > usual for member in cohort.members]
-    is_swapped = any(
-        count > max(communicator.counts[op], key=lambda each: communicator.counts[op][each].size)
-        and not set(cohort.members).isdisjoint(behind)
-        for op in ops[1:]
-        for count, cohort in communicator.counts[op].items()
-    )
+    ahead = _ahead(by_count)
+    is_swapped = any(not set(behind).isdisjoint(_ahead(communicator.counts[op])) for op in ops[1:8])
     cause: Cause = collective_mismatch.UNKNOWN
     if is_swapped:
         what = ("has launched other operations than its peers", "have launched other operations than their peers")
@@ -74,12 +78,12 @@ def _lag(report: RasReport, communicator: Communicator, is_hang: bool, others: i
         what = (
             f"has not launched {ops[0]} #{usual}, as the others have",
             f"have not launched {ops[0]} #{usual}, as the others have",
-        )  # noqa: E501
+        )
     else:
         what = (
             f"has launched more {ops[0]} operations than its peers",
             f"have launched more {ops[0]} operations than their peers",
-        )  # noqa: E501
+        )
     finding = _finding(cause, report, communicator, behind if min(by_count) < usual else ahead, what, is_hang)
     finding.evidence += table(
         (plural(cohort.size, "rank"), f"launched {count} {op}")

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from distobs.model.masking.secrets import mask_text
 from distobs.unwatched.logs.clues import (
+    Blame,
     Clue,
+    ClueStore,
     DumpedStack,
     GroupStatus,
     Printed,
     ProcessExit,
     Raised,
-    Role,
     Statement,
     Topic,
     WatchdogTimeout,
@@ -25,11 +26,13 @@ from distobs.unwatched.logs.formats.watchdog import DEFAULT_GROUP
 from distobs.unwatched.logs.identities import Identities
 from distobs.unwatched.logs.reading import LogCourse
 
-# Python writes out its buffered standard output as it exits, so this many old steps may follow a fatal traceback.
-BUFFERED_STEPS = 600
+STEPS_OF_A_LIVING_JOB = 3  # a few may have been on their way when a rank died
+# Python writes out its buffered standard output as it exits, so many old steps may follow a fatal traceback.
+MOST_BUFFERED_STEPS = 600
+FEWEST_BUFFERED_STEPS = 30  # fewer before a traceback show that the output is not buffered
 CHATTER_OF_A_LIVING_PROCESS = 10  # lines
 ASKED_TO_END = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-VICTIM_ROLES = (Role.TIMED_OUT, Role.LOST_PEER)
+OF_VICTIMS = (Blame.TIMED_OUT, Blame.LOST_PEER)
 _SCHEDULERS_OWN = ("TIME LIMIT", "PREEMPTION", "JOB REQUEUE")
 Sort = TypeVar("Sort", bound=Clue)
 
@@ -37,8 +40,9 @@ Sort = TypeVar("Sort", bound=Clue)
 class Scene:
     """What the findings are drawn from. Every list is in the order of the logs."""
 
-    def __init__(self, clues: list[Clue], who: Identities, courses: list[LogCourse], is_deduplicated: bool) -> None:
-        self.is_deduplicated = is_deduplicated
+    def __init__(self, clues: list[Clue], who: Identities, courses: list[LogCourse], store: ClueStore) -> None:
+        self.is_deduplicated = store.is_deduplicated
+        self._last_steps = store.last_steps
         self.who = who
         self.courses = courses
         for clue in clues:
@@ -53,6 +57,10 @@ class Scene:
         self.timeouts = self._all(WatchdogTimeout)
         self._number_the_watchdogs()
         self._signalled = {each.speaker.pid for each in self.said(Topic.SIGNALLED)}
+        terminated = [each for each in self.exits if each.signal in ASKED_TO_END]
+        has_victims = any(each.blame in OF_VICTIMS for each in self._all(Raised))
+        self._all_got_signals = len(terminated) > 1 and not self._signalled and not has_victims
+        self._has_failed = bool(self.exits or self.timeouts or has_victims)
         ends = [*self.said(Topic.CANCELLED), *self.said(Topic.TORN_DOWN), *self.said(Topic.NODE_FAILURE)]
         self._first_end = {each.at.file: each.at.line for each in sorted(ends, key=lambda each: -each.at.line)}
         self._reports = sorted([*self._all(ProcessExit), *ends], key=lambda each: each.at.line)
@@ -68,8 +76,8 @@ class Scene:
     def said(self, topic: Topic) -> list[Statement]:
         return self._statements[topic]
 
-    def with_role(self, *roles: Role) -> list[Raised]:
-        return [each for each in self.errors if each.role in roles]
+    def with_blame(self, *blames: Blame) -> list[Raised]:
+        return [each for each in self.errors if each.blame in blames]
 
     def _number_the_watchdogs(self) -> None:
         """Their own numbers count within a group. Those are global only in the default group."""
@@ -90,9 +98,10 @@ class Scene:
         if ended.speaker.pid is not None and ended.speaker.pid in self._signalled:
             return True
         is_after_the_end = ended.at.line > self._first_end.get(ended.at.file, ended.at.line)
-        if ended.signal in ASKED_TO_END:
-            return is_after_the_end or not ended.is_first or ended.told_by not in (TORCHRUN, TORCHRUN_SUMMARY)
-        return ended.signal == "SIGKILL" and is_after_the_end
+        if ended.signal not in ASKED_TO_END:
+            return ended.signal == "SIGKILL" and is_after_the_end
+        is_singled_out = ended.is_first and ended.told_by in (TORCHRUN, TORCHRUN_SUMMARY) and not self._all_got_signals
+        return is_after_the_end or not is_singled_out
 
     def progress_after(self, clue: Clue) -> int:
         """Up to the next report of a process's end: what follows that is another attempt's, or another node's."""
@@ -103,48 +112,50 @@ class Scene:
 
     def _sort_errors(self) -> None:
         raised = self._all(Raised)
-        last_heard = {each.rank: each.at.line for each in (*self.timeouts, *self.statuses)}
-        for each in raised:
-            if each.printed is not Printed.ASIDE:
-                last_heard[each.rank] = max(each.at.line, last_heard.get(each.rank, 0))
+        spoken = [*self.timeouts, *self.statuses, *(each for each in raised if each.printed is not Printed.ASIDE)]
+        last_heard = {each.rank: each.at.line for each in sorted(spoken, key=lambda each: each.at.line)}
+        last_heard[None] = max((each.at.line for each in raised if _may_be_a_workers(each)), default=0)
         with_status = {each.rank for each in self.exits if each.code and not self.was_told_to_end(each)}
-        has_failed = bool(self.exits or self.timeouts or any(each.printed is Printed.FATAL for each in raised))
-        terminated = {each.rank for each in self.exits if each.signal}
-        unexplained = with_status - {each.rank for each in raised if each.rank is not None}
-        latest_unnamed = max((each.at.line for each in raised if _may_be_a_workers(each)), default=0)
+        has_unexplained_status = bool(with_status - {each.rank for each in raised if each.rank is not None})
+        signalled = {each.rank for each in self.exits if each.signal}
         for each in raised:
             is_last = each.at.line == last_heard.get(each.rank)
-            if each.rank is not None:
-                has_status = each.rank in with_status and is_last
+            if each.rank is None:
+                has_status = has_unexplained_status and _may_be_a_workers(each)
+                lived_on = False
             else:
-                has_status = bool(unexplained) and _may_be_a_workers(each)
-            progress = self.progress_after(each)
-            may_be_buffered = each.printed in (Printed.FATAL, Printed.FROM_THE_TOP) and not each.is_excused
-            is_final = is_last if each.rank is not None else each.at.line == latest_unnamed
-            is_close = progress < (BUFFERED_STEPS if may_be_buffered and is_final else 2)
-            lived_on = each.rank is not None and (not is_last or each.rank in terminated)
-            if has_status and is_close and each.printed is not Printed.ASIDE:
+                has_status = each.rank in with_status and is_last
+                lived_on = not is_last or each.rank in signalled or self._last_steps.get(each.rank, 0) > each.at.line
+            is_uncaught = each.printed in (Printed.FATAL, Printed.FROM_THE_TOP) and not each.is_excused
+            most_steps = MOST_BUFFERED_STEPS if is_uncaught and is_last else STEPS_OF_A_LIVING_JOB
+            if has_status and self.progress_after(each) < most_steps:
                 self.confirmed.add(each.at.line)
                 self.errors.append(each)
-            elif self._was_outlived(each, progress, lived_on, has_failed):
+            elif self._was_outlived(each, lived_on):
                 self.outlived.append(each)
             else:
                 self.errors.append(each)
 
-    def _was_outlived(self, raised: Raised, progress: int, lived_on: bool, has_failed: bool) -> bool:
-        course = self.courses[raised.at.file]
+    def _was_outlived(self, raised: Raised, lived_on: bool) -> bool:
+        """For an error that no exit status bears out."""
         if raised.printed is Printed.ASIDE:
             return True
         if raised.is_native or raised.of_launcher:
             return False
-        if course.finished_at > raised.at.line and not (has_failed and raised.printed is Printed.FATAL):
-            return True
+        course = self.courses[raised.at.file]
+        has_finished = course.finished_at > raised.at.line
+        progress = self.progress_after(raised)
+        others_failed = self._has_failed and (raised.blame not in OF_VICTIMS or bool(self.exits))
         if raised.printed is Printed.FATAL:
-            return progress >= (3 if lived_on or (raised.is_excused and not has_failed) else BUFFERED_STEPS)
+            if has_finished and not others_failed:
+                return True
+            is_unbuffered = 0 < raised.at.progress < FEWEST_BUFFERED_STEPS
+            looks_caught = not others_failed and (raised.is_excused or is_unbuffered or not raised.begins_at_top)
+            return progress >= (STEPS_OF_A_LIVING_JOB if lived_on or looks_caught else MOST_BUFFERED_STEPS)
         if raised.printed is Printed.FROM_THE_TOP:
-            return progress >= (1 if raised.is_excused else 2)
-        chatter = course.end.chatter - raised.at.chatter
-        return progress >= 1 or (not has_failed and (raised.is_excused or chatter > CHATTER_OF_A_LIVING_PROCESS))
+            return has_finished or progress >= (1 if raised.is_excused else 2)
+        talks_on = course.end.chatter - raised.at.chatter > CHATTER_OF_A_LIVING_PROCESS
+        return has_finished or progress >= 1 or (not others_failed and (raised.is_excused or talks_on))
 
     def is_fatal(self, raised: Raised) -> bool:
         return raised.printed in (Printed.FATAL, Printed.FROM_THE_TOP) or raised.at.line in self.confirmed
@@ -161,7 +172,7 @@ class Scene:
 
 def _may_be_a_workers(raised: Raised) -> bool:
     is_candidate = raised.rank is None and not raised.of_launcher and not raised.is_native
-    return is_candidate and raised.role is not Role.ECHO and raised.printed is not Printed.ASIDE
+    return is_candidate and raised.blame is not Blame.ECHO and raised.printed is not Printed.ASIDE
 
 
 def _before_the_scheduler_ended_it(clues: list[Clue]) -> list[Clue]:

@@ -10,7 +10,7 @@ from distobs.model.findings import NO_RANK, Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.text import first_few
 from distobs.unwatched.logs.clues import Raised, Topic
-from distobs.unwatched.logs.findings.scene import VICTIM_ROLES, Scene, quoted
+from distobs.unwatched.logs.findings.scene import OF_VICTIMS, Scene, quoted
 
 RENDEZVOUS = "rendezvous"
 _JOINED = re.compile(r"waiting for clients\. (\d{1,6})/(\d{1,6}) clients joined", re.ASCII)
@@ -23,7 +23,7 @@ _NODE = "Ask the cluster's administrators about that node, and run again without
 
 
 def failed_rendezvous(scene: Scene) -> Finding | None:
-    victims = scene.with_role(*VICTIM_ROLES)
+    victims = scene.with_blame(*OF_VICTIMS)
     # A launcher also loses its store when the node that hosts it fails for any other reason.
     if not victims or scene.timeouts or any(not each.of_launcher and each.speaker.rank is not None for each in victims):
         return None

@@ -12,8 +12,8 @@ from distobs.model.findings import NO_RANK, Place
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Frames
 from distobs.model.text import duration, plural
-from distobs.unwatched.logs.clues import GroupStatus, Raised, Role, WatchdogTimeout
-from distobs.unwatched.logs.findings.scene import VICTIM_ROLES, Scene
+from distobs.unwatched.logs.clues import Blame, GroupStatus, Raised, WatchdogTimeout
+from distobs.unwatched.logs.findings.scene import OF_VICTIMS, Scene
 from distobs.unwatched.logs.formats.tracebacks import op_at
 from distobs.unwatched.logs.formats.watchdog import DEFAULT_GROUP
 
@@ -49,13 +49,13 @@ class LoggedWait:
 
 def waits_of(scene: Scene) -> list[LoggedWait]:
     """One for each rank, and those of processes that have no known rank."""
-    failed = {(each.rank, each.failed_seq): each for each in scene.statuses if each.failed_seq is not None}
-    waits = [_of_watchdog(each, failed.get((each.rank, each.seq))) for each in scene.timeouts]
+    failed = {(each.rank, each.failed_seq): each for each in scene.statuses if each.failed_seq}
+    waits = [_of_watchdog(each, failed.get((each.rank, each.seq or 0))) for each in scene.timeouts]
     if all(each.group is None and each.group_rank == each.rank and each.seq is not None for each in waits):
         for wait in waits:
             wait.group = DEFAULT_GROUP if len(waits) > 1 or wait.rank else None
-    waits += [_of_exception(each) for each in scene.with_role(*VICTIM_ROLES)]
-    waits += [_of_exception(each) for each in scene.with_role(Role.CUT_OFF) if each.op and waits]
+    waits += [_of_exception(each) for each in scene.with_blame(*OF_VICTIMS)]
+    waits += [_of_exception(each) for each in scene.with_blame(Blame.CUT_OFF) if each.op and waits]
     waits += [LoggedWait(each.rank, group=each.group, seq=each.failed_seq) for each in failed.values()]
     awaited = {(wait.group, wait.seq): wait for wait in reversed(waits) if wait.seq is not None}
     for status in scene.statuses:
@@ -63,7 +63,7 @@ def waits_of(scene: Scene) -> list[LoggedWait]:
             same = awaited.get((status.group, status.completed + 1))
             waits.append(
                 LoggedWait(status.rank, same.op if same else "", False, (), status.group, None, status.completed + 1)
-            )  # noqa: E501
+            )
     waits += [LoggedWait(each.alarmed_by) for each in scene.statuses if each.alarmed_by is not None]
     by_rank: dict[int, LoggedWait] = {}
     for wait in waits:
@@ -90,7 +90,7 @@ def _of_watchdog(timeout: WatchdogTimeout, status: GroupStatus | None) -> Logged
 
 
 def _of_exception(raised: Raised) -> LoggedWait:
-    return LoggedWait(raised.rank, raised.op, raised.role is Role.TIMED_OUT, raised.error.frames)
+    return LoggedWait(raised.rank, raised.op, raised.blame is Blame.TIMED_OUT, raised.error.frames)
 
 
 def ranks_of(waits: Iterable[LoggedWait]) -> list[int]:

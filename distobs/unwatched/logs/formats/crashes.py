@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from distobs.diagnosis.wording import own_frames
 from distobs.model.snapshot import Error, Frame
 from distobs.unwatched.logs.clues import MAX_TEXT, ClueStore, DumpedStack, Printed, Raised, Speaker, Topic
-from distobs.unwatched.logs.formats.errors import role_of, telling_frames
+from distobs.unwatched.logs.formats.errors import blame_of, telling_frames
 from distobs.unwatched.logs.formats.exits import SIGNAL_TEXTS
 from distobs.unwatched.logs.formats.patterns import LogLine, PatternReader, on
 from distobs.unwatched.logs.formats.tracebacks import MAX_OPEN, MAX_SOURCE, is_more_of, with_more
@@ -41,7 +41,7 @@ class CrashReader(PatternReader):
         is_near = latest and line.at.line - latest.at.line <= _NEAR_LINES and line.speaker.node == latest.speaker.node
         if latest and is_near and is_more_of(latest.error.message, line.text.strip()):
             latest.error = replace(latest.error, message=with_more(latest.error.message, line.text.strip()))
-            latest.role = role_of(latest.error)
+            latest.blame = blame_of(latest.error)
             return True
         return super().read(line)
 
@@ -86,7 +86,7 @@ class CrashReader(PatternReader):
     @on(
         "with exception: ",
         r"(?:PG GUID 0\(default_pg\) Rank (\d{1,6})\] )?Process group watchdog thread terminated with exception: (.*)",
-    )  # noqa: E501
+    )
     def _watchdog_died(self, line: LogLine, found: re.Match[str]) -> None:
         if found[1] and line.speaker.rank is None:
             line = line._replace(speaker=line.speaker._replace(rank=int(found[1])))
@@ -107,7 +107,7 @@ class CrashReader(PatternReader):
 
     def _native_error(self, line: LogLine, name: str, message: str) -> None:
         error = Error(name, message[:MAX_TEXT])
-        self._latest = Raised(line.speaker, line.at, error, role_of(error), Printed.FATAL, is_native=True)
+        self._latest = Raised(line.speaker, line.at, error, blame_of(error), Printed.FATAL, is_native=True)
         self._store.add(self._latest)
 
     @on("Assertion `", r"([\w.]{1,80}:\d+): .{0,400}?thread: \[[\d,]+\] (Assertion `.*` failed)")

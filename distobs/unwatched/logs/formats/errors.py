@@ -11,7 +11,7 @@ from distobs.diagnosis.wording import own_frames
 from distobs.model.findings import MAX_WHERE
 from distobs.model.frames.origin import MACHINERY, USER, origin
 from distobs.model.snapshot import Error, Frame, Frames
-from distobs.unwatched.logs.clues import Role
+from distobs.unwatched.logs.clues import Blame
 
 CUT_OFF = "an exception whose text is not in the log"
 NO_MEMORY = re.compile(r"MemoryError|out of memory|can(?:'t|not) allocate memory|bad_alloc", re.I)
@@ -34,23 +34,23 @@ _ECHOES = re.compile(
 _CONTROL_FLOW = ("StopIteration", "StopAsyncIteration", "Empty", "GeneratorExit")
 
 
-def role_of(error: Error) -> Role:
+def blame_of(error: Error) -> Blame:
     text = f"{error.type}: {error.message}"
     if error.type == CUT_OFF:
-        return Role.CUT_OFF
+        return Blame.CUT_OFF
     if endings.interrupted(error) or _WORKER_TERMINATED.search(text):
-        return Role.INTERRUPTED
+        return Blame.INTERRUPTED
     if _ECHOES.fullmatch(error.type):
-        return Role.ECHO
+        return Blame.ECHO
     if _MISMATCH.search(text):
-        return Role.MISMATCH
+        return Blame.MISMATCH
     if is_own_trouble(text) or _OWN_TROUBLE.search(text):
-        return Role.OWN
+        return Blame.OWN
     # A data set's server can reset a connection too.
     is_back_ends = _BACK_END.search(text) or (error.type == "RuntimeError" and _is_from_torch(error.frames))
     if is_back_ends and (endings.from_peer(error) or _PEER_TROUBLE.search(text)):
-        return Role.TIMED_OUT if _TIMEOUT.search(text) else Role.LOST_PEER
-    return Role.OWN
+        return Blame.TIMED_OUT if _TIMEOUT.search(text) else Blame.LOST_PEER
+    return Blame.OWN
 
 
 def _is_from_torch(frames: Frames) -> bool:
@@ -60,12 +60,12 @@ def _is_from_torch(frames: Frames) -> bool:
 def real_error(chain: Sequence[Error]) -> Error:
     """The earliest that says something. What a handler then raises, even a peer's loss, only follows from it."""
     for error in chain[:-1]:
-        role = role_of(error)
-        if error.type in _CONTROL_FLOW or role in (Role.ECHO, Role.CUT_OFF):
+        blame = blame_of(error)
+        if error.type in _CONTROL_FLOW or blame in (Blame.ECHO, Blame.CUT_OFF):
             continue
         text = f"{error.type}: {error.message}"
         in_script = any(origin(frame.file) == USER for frame in error.frames)
-        if role is not Role.OWN or in_script or is_own_trouble(text) or NO_MEMORY.search(text):
+        if blame is not Blame.OWN or in_script or is_own_trouble(text) or NO_MEMORY.search(text):
             return error
     return chain[-1]
 

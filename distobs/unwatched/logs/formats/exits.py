@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from distobs.model.snapshot import Error
-from distobs.unwatched.logs.clues import MAX_SPEAKERS, ClueStore, Printed, ProcessExit, Raised, Role, Speaker, Topic
+from distobs.unwatched.logs.clues import MAX_SPEAKERS, Blame, ClueStore, Printed, ProcessExit, Raised, Speaker, Topic
 from distobs.unwatched.logs.formats.patterns import LogLine, PatternReader, number, on
 
 SIGNAL_TEXTS = {
@@ -165,7 +165,7 @@ class ExitReader(PatternReader):
     @on(".py: error: ", r"[\w-]{1,80}\.py: error: .*")
     def _usage(self, line: LogLine, found: re.Match[str]) -> None:
         """Python and argparse say this and exit, with no traceback."""
-        self._store.add(Raised(line.speaker, line.at, Error("SystemExit", found[0][:1000]), Role.OWN, Printed.BARE))
+        self._store.add(Raised(line.speaker, line.at, Error("SystemExit", found[0][:1000]), Blame.OWN, Printed.BARE))
 
     @on("Killed process", r"[Oo]ut of memory: Killed process (\d{1,9}) \((.{1,32}?)\)")
     def _oom_killer(self, line: LogLine, found: re.Match[str]) -> None:

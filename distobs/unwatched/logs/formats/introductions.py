@@ -47,5 +47,5 @@ class IntroductionReader(PatternReader):
         self._store.world_size = max(self._store.world_size, int(found[1]))
         if placed := re.search(
             r"(?<![\w-])rank[ =:]{1,2}(\d{1,6})\b.{0,60}?host(?:name)?[=:] ?([\w.-]{1,253})", line.text, re.A
-        ):  # noqa: E501
+        ):
             self._store.locate(int(placed[1]), placed[2])

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from distobs.model.text import without_escapes
 from distobs.unwatched.logs.clues import Speaker
 from distobs.unwatched.logs.formats.patterns import number
 
 MAX_PREFIXES = 6
-_INVISIBLE = re.compile(r"\x1b\[[0-?]{0,32}[ -/]?[@-~]|\x1b\][^\x07\x1b]{0,512}(?:\x07|\x1b\\)|\x1b\(B|\ufeff")
 _PREFIX = re.compile(
     r"""
       \[rank(?P<rank>\d{1,6})\]:                                            # torch
@@ -40,8 +40,7 @@ class Utterance(NamedTuple):
 
 def utterances(line: str, default: Speaker) -> Iterator[Utterance]:
     """What one line holds: each redrawing of a progress bar, and each process's part."""
-    if not line.isascii() or "\x1b" in line:
-        line = _INVISIBLE.sub("", line)
+    line = (without_escapes(line) if "\x1b" in line else line).replace("\ufeff", "")
     first, *redrawn = line.rstrip().split("\r")
     opening = _without_prefixes(first, default, "")
     if not redrawn and "]:" not in opening.text:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import re
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from distobs.model.snapshot import Error, Frame
-from distobs.unwatched.logs.clues import MAX_TEXT, ClueStore, Moment, Printed, Raised, Role, Speaker
-from distobs.unwatched.logs.formats.errors import CUT_OFF, real_error, role_of, telling_frames
+from distobs.unwatched.logs.clues import MAX_TEXT, Blame, ClueStore, Moment, Printed, Raised, Speaker
+from distobs.unwatched.logs.formats.errors import CUT_OFF, blame_of, real_error, telling_frames
 from distobs.unwatched.logs.formats.patterns import LogLine
 
 HEADER = "Traceback (most recent call last)"
@@ -19,6 +20,7 @@ MAX_SOURCE = 300  # characters of a path or a line of code
 MAX_STRAY_LINES = 100  # of the same process, within one traceback or between two of a chain
 _MAX_FRAMES = 32  # then all but the telling ones go
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:, in (\S{1,200})|$)', re.ASCII)
+_RICH_FRAME = re.compile(r"│ (\S{1,1000}):(\d{1,9}) in (\S{1,200})", re.ASCII)
 _EXCEPTION = re.compile(r"((?:[\w<>]{1,80}\.){0,12})([A-Za-z_]\w{0,80}(?:\(\w{1,80}\))?)(?::(?: (.*))?)?", re.ASCII)
 _EXCEPTION_NAME = re.compile(r"\w(?:Error|Exception|Interrupt|Exit|Iteration)\b|^Exception$")
 _TANGLED = re.compile(r"(?:\w{1,40}\.){0,12}([A-Z]\w{0,40}?Error)(?:: )?(?:(?:\w{1,40}\.){0,12}\1(?:: )?)+", re.ASCII)
@@ -27,7 +29,9 @@ _LINKS = ("During handling of the above exception", "The above exception was the
 _DIGITS = re.compile(r"\d")
 _ASIDE = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|exception was never retr")
 _WARNING_MARGIN = re.compile(r"\b[WIV]\d{4} \d\d:|\b(?:WARN|INFO|DEBUG)")
-_EXCUSE = re.compile(r"\bwarn(?:ing)?\b|retry|skip|ignor|caught|fall(?:ing)? ?back|continu|recover|non-?fatal", re.I)
+_EXCUSE = re.compile(
+    r"\bwarn(?:ing)?\b(?!\()|retry|skip|ignor|caught|fall(?:ing)? ?back|continu|recover|non-?fatal", re.I
+)
 _FIRST_FUNCTIONS = ("<module>", "_run_module_as_main", "_bootstrap", "")
 _LAUNCHER = re.compile(r"torch/distributed/(?:run|launch|launcher/api)\.py$")
 _WORKER = re.compile(r"Caught \w+ in (.{1,80}?)\.?$")
@@ -74,6 +78,7 @@ class TracebackReader:
 
     def announce(self, writer: Speaker, about: Speaker) -> None:
         """The next traceback that the writer prints is one that has ended another process."""
+        writer = _writer(writer)
         self._close(writer)
         if len(self._announced) < MAX_OPEN:
             self._announced[writer] = about
@@ -82,12 +87,12 @@ class TracebackReader:
         if HEADER in line.text:
             self._read_header(line, previous)
             return True
-        chain = self._chains.get(line.speaker)
+        chain = self._chains.get(_writer(line.speaker))
         text = line.text
         if chain and chain.margin and _DIGITS.sub("0", text[: len(chain.margin)]) == chain.margin:
             text = text[len(chain.margin) :]
         bare = text.lstrip(" \t|+")
-        if frame := 'File "' in bare and _FRAME.search(bare):
+        if frame := ('File "' in bare and _FRAME.search(bare)) or (bare[:1] == "│" and _RICH_FRAME.match(bare)):
             if not chain or not chain.is_in_frames:
                 chain = self._open(line, has_header=False)
             _add_frame(chain, frame)
@@ -103,7 +108,7 @@ class TracebackReader:
 
     def _read_header(self, line: LogLine, previous: str) -> None:
         lead, _, rest = line.text.partition(HEADER)
-        chain = self._chains.get(line.speaker)
+        chain = self._chains.get(_writer(line.speaker))
         failed_rank = _FAILED_RANK.search(rest)
         is_inner = lead.endswith("Original ") or failed_rank is not None
         if chain and not chain.is_in_frames and (chain.is_linked or is_inner):
@@ -129,14 +134,14 @@ class TracebackReader:
             chain.about = Speaker(line.speaker.source, rank=int(failed_rank[1]))
 
     def _open(self, line: LogLine, has_header: bool) -> _Chain:
-        self._close(line.speaker)
+        self._close(_writer(line.speaker))
         if len(self._chains) >= MAX_OPEN:
             self._close(next(iter(self._chains)))
-        about = self._announced.pop(line.speaker, None)
+        about = self._announced.pop(_writer(line.speaker), None)
         is_hooked = not has_header and line.speaker.rank is not None and line.text.startswith(" ")
         printed = Printed.FATAL if about or is_hooked else None
         chain = _Chain(about or line.speaker, line.at, printed, has_header)
-        self._chains[line.speaker] = chain
+        self._chains[_writer(line.speaker)] = chain
         return chain
 
     def _read_in_frames(self, chain: _Chain, line: LogLine, bare: str, is_indented: bool) -> bool:
@@ -148,7 +153,7 @@ class TracebackReader:
         elif not is_indented:
             chain.stray_lines += 1
             if chain.stray_lines > (MAX_STRAY_LINES if chain.has_header else 3):
-                self._close(line.speaker)
+                self._close(_writer(line.speaker))
             return False
         elif chain.expects_source:
             chain.frames[-1] = replace(chain.frames[-1], text=_once(bare)[:MAX_SOURCE])
@@ -170,7 +175,12 @@ class TracebackReader:
     def _read_lone_error(self, line: LogLine, bare: str) -> bool:
         """The last line of a traceback whose others are lost."""
         found = "Error: " in bare and _EXCEPTION.fullmatch(bare)
-        if not found or not _EXCEPTION_NAME.search(found[2]):
+        # A metric may be called MeanSquaredError.
+        if not found or not (
+            found[1] or hasattr(builtins, found[2]) or found[2].startswith(("OutOf", "Dist", "Accel"))
+        ):
+            return False
+        if not _EXCEPTION_NAME.search(found[2]):
             return False
         chain = self._open(line, has_header=False)
         chain.printed = Printed.BARE
@@ -187,6 +197,11 @@ class TracebackReader:
             _end_frames(chain, CUT_OFF, "")
         if chain.errors:
             self._store.add(_as_clue(chain))
+
+
+def _writer(speaker: Speaker) -> Speaker:
+    """A rank's own prefix is enough, and a progress bar's redrawing takes the others off a line."""
+    return speaker if speaker.rank is None else Speaker(speaker.source, rank=speaker.rank)
 
 
 def _untangled(text: str) -> str:
@@ -273,15 +288,15 @@ def _as_clue(chain: _Chain) -> Raised:
     error = real_error(chain.errors)
     place = chain.errors.index(error)
     last = chain.errors[-1]
-    role = role_of(error)
-    if chain.of_launcher and role_of(last) in (Role.ECHO, Role.INTERRUPTED):
-        role = role_of(last)
+    blame = blame_of(error)
+    if chain.of_launcher and blame_of(last) in (Blame.ECHO, Blame.INTERRUPTED):
+        blame = blame_of(last)
     causes = tuple(f"{each.type}: {each.message}" for each in chain.errors[:place])
     return Raised(
         chain.about,
         chain.at,
         replace(error, causes=causes, frames=() if chain.of_launcher else error.frames),
-        role,
+        blame,
         chain.printed or (Printed.FROM_THE_TOP if chain.begins_at_top else Printed.LOGGED),
         led_to=None if last is error else last,
         op=chain.ops[place],
@@ -289,4 +304,5 @@ def _as_clue(chain: _Chain) -> Raised:
         is_excused=chain.is_excused,
         of_launcher=chain.of_launcher,
         times=chain.times,
+        begins_at_top=chain.begins_at_top,
     )

@@ -114,7 +114,7 @@ class WatchdogReader(PatternReader):
     @on(
         "TCPStore",
         r'Failed to check the "should dump" flag on TCPStore|TCPStore\.cpp:\d+\] \[c10d\] (?:send|recv)\w+ failed',
-    )  # noqa: E501
+    )
     def _store_lost(self, line: LogLine, found: re.Match[str]) -> None:
         self._state(line, Topic.STORE_LOST)
 
