@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 from distobs.unwatched.logs.clues import Clue, ClueStore, ProcessExit, Speaker
 from distobs.unwatched.logs.files import JobLog
@@ -29,6 +30,7 @@ class Identities:
         speakers = store.speakers | {clue.speaker for clue in clues}
         for speaker in speakers:
             self._learn(speaker)
+        self._reconcile_sizes(speakers)
         self._by_file = self._ranks_in_names(files)
         self.has_file_per_rank = len(set(self._by_file.values())) > 1
         exits = [clue for clue in clues if isinstance(clue, ProcessExit)]
@@ -56,6 +58,18 @@ class Identities:
             self._by_label[node._replace(pid=speaker.pid)].add(speaker.rank)
         if speaker.local_rank is not None and speaker.local_rank <= speaker.rank:
             self._offsets[node].add(speaker.rank - speaker.local_rank)
+
+    def _reconcile_sizes(self, speakers: set[Speaker]) -> None:
+        """Where several launchers write to one file, their workers cannot overlap."""
+        highest: dict[Speaker, int] = defaultdict(int)
+        for speaker in speakers:
+            highest[speaker.node] = max(highest[speaker.node], speaker.local_rank or 0)
+        for node, offsets in self._offsets.items():
+            gap = min((later - earlier for earlier, later in pairwise(sorted(offsets))), default=self._sizes[node])
+            if gap > highest[node]:
+                self._sizes[node] = min(gap, self._sizes[node])
+            else:
+                offsets -= {offset for offset in offsets if offset % self._sizes[node]}
 
     def _ranks_in_names(self, files: list[JobLog]) -> dict[str, int]:
         """A file such as rank_1.log may be that of node 1, with all of its ranks."""

@@ -12,7 +12,9 @@ import ctypes
 MARKERS = (
     b"Traceback (most",
     b"(most recent call first",
-    b"ProcessGroupNCCL",
+    b"hdog ",  # of "watchdog", in either case
+    b"Last enqueued",
+    b"Sending process",
     b"(exitcode: ",
     b"what(): ",
     b"CANCELLED AT ",
@@ -21,7 +23,7 @@ MARKERS = (
     b"Job summary",
     b"Init COMPLETE",
 )
-_TELLING = b"(CKJ:"  # one byte is found faster still, and a block that lacks it has no marker with it
+_TELLING = b"(CKJLhg:"  # one byte is found faster still, and a block that lacks it has no marker with it
 _TELLING_BYTES = {marker: set(marker).intersection(_TELLING) for marker in MARKERS}
 _strstr = ctypes.CDLL(None).strstr
 _strstr.argtypes = (ctypes.c_void_p, ctypes.c_char_p)

@@ -24,7 +24,7 @@ MAX_RESTARTS = 1000
 _STEP = re.compile(
     r"(?:step|iter(?:ation)?|epoch|batch)(?:_idx|_num)?['\"]?[ :=#\[(]{0,12}\d+|loss['\"]?[ :=]{1,3}-?\d[\d.]*", re.I
 )
-_BAR = re.compile(r"\d+/\d+ \[[\d:]+<")
+_BAR = re.compile(r"(?<!\d)\d{1,12}/\d{1,12} \[[\d:]{1,12}<")
 _FINISHED = re.compile(
     r"\b(?:training|run|job) (?:is |has )?(?:finished|completed?|done)\b(?! with err)|\bfinished training"
     r"|(?:finished|completed) successfully|^\W*(?:all )?(?:done|finished)\W*$|`max_\w+=\d+` reached|'train_runtime'",
@@ -98,7 +98,8 @@ class LogReader:
                 self._chatter += 1
                 self._introductions.read(line)
                 self._note_progress(text, speaker.rank)
-            self._previous = text
+            if "<" not in text or not _BAR.search(text):
+                self._previous = text
         return told
 
     def _read_clue(self, line: LogLine) -> bool:

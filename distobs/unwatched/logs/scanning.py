@@ -15,8 +15,8 @@ from distobs.unwatched.logs.markers import marker_positions
 
 CHUNK_BYTES = 1 << 18  # stays in the CPU's cache from one marker's search to the next
 MAX_LINE_BYTES = 8192  # a longer line is read as several
-BEFORE_BYTES = 1024  # of a marker
-QUIET_LINES = 40  # reading stops after this many lines that told nothing
+BEFORE_BYTES = 1024  # of a marker, up to the start of the line before its own
+QUIET_LINES = 24  # reading stops after this many lines that told nothing
 
 
 class _Block(NamedTuple):
@@ -87,9 +87,9 @@ class LineScanner:
         position = self._read_from(block, block.start, head_end)
         for hit in marker_positions(block.data, position, tail_start):
             if hit >= position:
-                position = self._read_from(block, _line_start(block, position, hit - BEFORE_BYTES), hit + 1)
+                position = self._read_from(block, _line_before(block, position, hit), hit + 1)
         if tail_start < block.end:
-            self._read_from(block, _line_start(block, position, tail_start), block.end)
+            self._read_from(block, _line_before(block, position, tail_start), block.end)
 
     def _read_from(self, block: _Block, position: int, at_least_to: int) -> int:
         """Reads on for as long as lines tell something. Returns where it stopped."""
@@ -106,7 +106,10 @@ class LineScanner:
         return position
 
 
-def _line_start(block: _Block, earliest: int, position: int) -> int:
+def _line_before(block: _Block, earliest: int, position: int) -> int:
+    """Where the line before that position's own begins, since it may say why a traceback is logged."""
     if position <= earliest:
         return earliest
-    return block.data.rfind(b"\n", max(earliest, position - BEFORE_BYTES), position) + 1 or position
+    earliest = max(earliest, position - BEFORE_BYTES)
+    own_start = max(earliest, block.data.rfind(b"\n", earliest, position))
+    return max(earliest, block.data.rfind(b"\n", earliest, own_start) + 1)

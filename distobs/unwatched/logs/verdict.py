@@ -48,8 +48,8 @@ def judge(store: ClueStore, courses: list[LogCourse], reports: list[RasReport], 
     if not finding and not cancelled and any(each.finished_at for each in courses):
         state = "finished"
     notes = list(_limits(store, scene, finding))
-    if from_ras and (finding is None or (from_ras.ranks and set(from_ras.ranks) < _suspects(finding, from_ras))):
-        finding = from_ras
+    if from_ras and (finding is None or _narrows(from_ras, finding)):
+        finding = replace(from_ras, severity=finding.severity) if finding else from_ras
     if len(by_attempt) > 1:
         earlier = finding_of(scene_of(by_attempt[0])) or finding_of(scene_of(by_attempt[-2]))
         notes.insert(0, _restarts(len(by_attempt) - 1, earlier if finding else None))
@@ -69,7 +69,7 @@ def judge(store: ClueStore, courses: list[LogCourse], reports: list[RasReport], 
         state=state,
         attempt=max(len(by_attempt) - 1, *(each.log.attempt or 0 for each in courses)),
     )
-    if state == "failed" and finding is not from_ras:
+    if state == "failed" and not reports:
         diagnosis.unseen_ranks = sorted(set(range(world_size)).difference(scene.who.present, named, ranks_of(waits)))
     source = _clean(_source(targets, courses))
     is_stated = scene.who.is_world_size_stated or any(each.gpus for each in reports)
@@ -90,9 +90,10 @@ def _source(targets: Sequence[str], courses: list[LogCourse]) -> str:
     return first_few([each.log.name for each in courses], 3)
 
 
-def _suspects(finding: Finding, from_ras: Finding) -> set[int]:
-    """A RAS report can tell who among the log's suspects it was. It cannot overrule an error."""
-    return set() if finding.cause else set(finding.ranks) or {*from_ras.ranks, -1}
+def _narrows(from_ras: Finding, finding: Finding) -> bool:
+    """A RAS report can tell which of the log's suspects it was. It cannot overrule a known cause."""
+    is_among = not finding.ranks or set(from_ras.ranks) < set(finding.ranks)
+    return finding.cause is None and bool(from_ras.ranks) and is_among
 
 
 def _is_doubtful(scene: Scene, course: LogCourse) -> bool:

@@ -80,12 +80,7 @@ def _covered(scene: Scene, others: set[int]) -> set[int]:
     if scene.who.has_file_per_rank:
         return present
     absent = others - present
-    return present | {rank for rank in absent if _neighbour(rank) not in absent}
-
-
-def _neighbour(rank: int) -> int:
-    """The rank that is on the same node, if nodes have an even number."""
-    return rank - 1 if rank % 2 else rank + 1
+    return present | {rank for rank in absent if absent.isdisjoint((rank - 1, rank + 1))}
 
 
 def _named_by_peers(scene: Scene) -> _Absence | None:
@@ -282,10 +277,8 @@ def lost_peer(scene: Scene, waits: list[LoggedWait]) -> Finding:
     suspects = sorted(gone & _covered(scene, gone) or gone)
     message = next((each.error.message for each in scene.with_blame(*OF_VICTIMS)), "")
     evidence = [f"The first error: {quoted(message)}"]
-    peers = [
-        found[1] for each in scene.with_blame(Blame.LOST_PEER)[:100] if (found := _PEER.search(each.error.message))
-    ]
-    peers = [peer for peer in dict.fromkeys(peers) if not peer.startswith(_LOOPBACK)]
+    addressed = (_PEER.search(each.error.message) for each in scene.with_blame(Blame.LOST_PEER))
+    peers = list({found[1] for found in addressed if found and not found[1].startswith(_LOOPBACK)})
     held = _held(waits)
     if len(suspects) == 1 and _has_left_its_launcher(scene, suspects[0]):
         summary = f"{subject(suspects)} ended without an error; {held}."
@@ -304,6 +297,12 @@ def lost_peer(scene: Scene, waits: list[LoggedWait]) -> Finding:
     if len(peers) == 1 and not scene.who.hosts_of(suspects):
         finding.hosts = peers
     return finding
+
+
+def lone_silent_rank(scene: Scene, waits: list[LoggedWait]) -> list[int]:
+    """The one rank that is no victim, if there is just one."""
+    others = set(range(world_size_of(scene, waits))).difference(ranks_of(waits))
+    return list(others) if len(others) == 1 and ranks_of(waits) else []
 
 
 def _has_left_its_launcher(scene: Scene, rank: int) -> bool:

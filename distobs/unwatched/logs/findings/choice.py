@@ -33,13 +33,13 @@ def _explanation(scene: Scene, waits: list[LoggedWait]) -> Finding | None:
     reported = scene.with_blame(Blame.MISMATCH)
     has_raised = bool(proven) and proven[0].ending.error is not None
     if has_raised and not (reported and reported[0].at.line < proven[0].clue.at.line):
-        return deaths.finding_for(scene, proven)
+        return _death(scene, proven, waits)
     if finding := mismatches.reported_mismatch(scene, waits) or start_up.failed_node(scene):
         return finding
     if proven and (proven[0].ranks or not scene.timeouts or proven[0].ending.out_of_memory):
-        return deaths.finding_for(scene, proven)
+        return _death(scene, proven, waits)
     if killed := deaths.memory_kill(scene):
-        return deaths.finding_for(scene, killed)
+        return _death(scene, killed, waits)
     if finding := mismatches.conflict(waits) or start_up.failed_rendezvous(scene):
         return finding
     if any(wait.has_timed_out for wait in waits) or scene.said(Topic.STUCK_WATCHDOG):
@@ -47,31 +47,37 @@ def _explanation(scene: Scene, waits: list[LoggedWait]) -> Finding | None:
     if cancellation(scene):
         return None
     if dead:
-        return deaths.finding_for(scene, dead)
+        return _death(scene, dead, waits)
     if scene.with_blame(*OF_VICTIMS):
         return absences.lost_peer(scene, waits)
     doubtful = deaths.doubtful_deaths(scene)
     return deaths.finding_for(scene, doubtful) if doubtful else None
 
 
+def _death(scene: Scene, dead: list[deaths.Death], waits: list[LoggedWait]) -> Finding:
+    finding = deaths.finding_for(scene, dead)
+    if not finding.ranks and (suspects := absences.lone_silent_rank(scene, waits)):
+        finding.ranks = suspects
+        finding.evidence.append(f"{subject(suspects)} is the suspect: every other rank is a victim.")
+    return finding
+
+
 def cancellation(scene: Scene) -> str:
-    """Why the job was asked to end, if it was before any rank had lost a peer."""
-    requests: list[tuple[Clue, str]] = [(each, each.text) for each in scene.said(Topic.CANCELLED)]
-    requests.sort(key=lambda request: not request[1].startswith("Slurm"))
+    """Why the job was asked to end, if it was before any rank had failed."""
+    victims = scene.with_blame(*OF_VICTIMS)
+    by_slurm = [each for each in scene.said(Topic.CANCELLED) if each.detail]
+    requests: list[tuple[Clue, str]] = [(each, each.text) for each in (*by_slurm, *scene.said(Topic.CANCELLED))]
     requests += [(each, f"it was interrupted ({each.error.type})") for each in scene.with_blame(Blame.INTERRUPTED)]
     if all(map(scene.was_told_to_end, scene.exits)):
         requests += [(each, each.text) for each in scene.said(Topic.TORN_DOWN) if each.text]
-        requests += [
-            (each, f"its processes got {each.signal}") for each in scene.exits if not scene.with_blame(*OF_VICTIMS)
-        ]
+        requests += [(each, f"its processes got {each.signal or 'a signal'}") for each in scene.exits if not victims]
     if not requests:
         return ""
-    first = min((clue for clue, _ in requests), key=lambda clue: clue.at.line)
-    failures: list[Clue] = [*scene.with_blame(*OF_VICTIMS), *(each for each in scene.exits if each.code)]
-    # Ranks that get a signal at once lose each other before the launcher has printed that it got one too.
-    is_scheduler = requests[0][1].startswith("Slurm") and "step" not in requests[0][1]
-    has_failed = any(each.at.file == first.at.file and each.at.line < first.at.line for each in failures)
-    return "" if has_failed and not (is_scheduler and not scene.exits) else requests[0][1]
+    first = min(clue.at for clue, _ in requests)
+    failures: list[Clue] = [each for each in scene.exits if not scene.was_told_to_end(each)]
+    if not by_slurm:  # ranks that it signals at once can lose each other before it has printed why
+        failures += victims
+    return "" if any(each.at.file == first.file and each.at.line < first.line for each in failures) else requests[0][1]
 
 
 def _earlier_errors(scene: Scene, ranks: list[int]) -> list[str]:

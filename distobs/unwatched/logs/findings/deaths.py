@@ -189,7 +189,11 @@ def memory_kill(scene: Scene) -> list[Death]:
     """The scheduler or the kernel has killed some process, and no launcher says which."""
     kills = [each for each in scene.said(Topic.OOM_KILL) if scene.progress_after(each) < STEPS_OF_A_LIVING_JOB]
     kills = [each for each in kills if scene.courses[each.at.file].finished_at == 0]
-    return [Death(each, Ending(out_of_memory=True), [] if each.rank is None else [each.rank]) for each in kills[:1]]
+    # Behind a label, Slurm's message bears that of the node's first task, whichever was killed.
+    return [
+        Death(each, Ending(out_of_memory=True), [each.rank] if each.rank is not None and each.speaker.pid else [])
+        for each in kills[:1]
+    ]
 
 
 def finding_for(scene: Scene, deaths: list[Death]) -> Finding:
@@ -250,10 +254,12 @@ def _corroboration(scene: Scene, death: Death, finding: Finding) -> list[str]:
     lines = []
     if rank_died.OUT_OF_MEMORY.matches(finding):
         lines += [f"The log says: {quoted(each.text)}" for each in scene.said(Topic.OOM_KILL)[:1]]
+    if "more than 1EB" in finding.summary:
+        lines.append("A size like this is read from garbage, as when the ranks' collectives do not match.")
     if rank_died.DEVICE_ERROR.matches(finding):
         lines += [f"The log also says: {quoted(each.text)}" for each in scene.said(Topic.DEVICE_DETAIL)[:2]]
     if not finding.ranks and not (isinstance(death.clue, Raised) and death.clue.of_launcher):
-        lines.append("The log does not say which rank that is.")
+        lines.append("No line says which rank that is.")
     elif death.is_one_of:
         lines.append("Its traceback has no prefix, and each of these ranks has exited with an error.")
     if len(scene.courses) > 1:

@@ -19,13 +19,15 @@ _FINGERPRINT = re.compile(
     r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\((.*?)(?:, TensorDevice|\))", re.A
 )
 _PARAMETERS = re.compile(r"[Rr]ank (\d{1,6}) has (?:inconsistent )?(\d+ params)", re.ASCII)
-_BYTES = re.compile(r"op\.nbytes\. (\d{1,20}) vs (\d{1,20})", re.ASCII)
+_BYTES = re.compile(
+    r"(?:op\.nbytes\.|local size|receiv\w+) (\d{1,20}) (?:vs|remote size|bytes instead of) (\d{1,20})", re.ASCII
+)
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
 _SAME_MODEL = "Build the same model on every rank before DDP wraps it."
 
 
 def reported_mismatch(scene: Scene, waits: list[LoggedWait]) -> Finding | None:
-    """One that gloo, DDP or TORCH_DISTRIBUTED_DEBUG=DETAIL has noticed."""
+    """One that the back end, DDP or TORCH_DISTRIBUTED_DEBUG=DETAIL has noticed."""
     reports = scene.with_blame(Blame.MISMATCH)
     if not reports:
         return None
@@ -85,10 +87,10 @@ def _wrong_size(scene: Scene, reports: list[Raised], waits: list[LoggedWait], si
     return collective_mismatch.SHAPE.finding(
         critical=True,
         ranks=suspects,
-        summary=f"The ranks' tensors differ in size: {receiver} got {sizes[1]} bytes and expected {sizes[2]}.",
+        summary=f"The ranks' tensors differ in size: {receiver} met {sizes[1]} bytes where {sizes[2]} were due.",
         evidence=[
             *wait_table(waits),
-            "Gloo aborts the rank that receives too much, which may be innocent, so all of these ranks are suspects. "
+            "The rank that notices may be innocent, so all of these ranks are suspects. "
             "Another dtype or operation looks the same; TORCH_DISTRIBUTED_DEBUG=DETAIL tells them apart.",
         ],
         where=places(waits),

@@ -90,6 +90,8 @@ def _lag(report: RasReport, communicator: Communicator, is_hang: bool, others: i
         for op in ops
         for count, cohort in sorted(communicator.counts[op].items())
     )
+    if min(by_count) == usual:
+        finding.evidence.append("It looks the same if all the others are late, and the report does not list those.")
     finding.evidence.append("The report before it had the same counts." if is_hang else _TWICE)
     if others:
         finding.evidence.append(f"Counts differ in {plural(others, 'more communicator')}, which may follow from this.")

@@ -38,9 +38,10 @@ class LoggedWait:
 
     @property
     def name(self) -> str:
-        number = "" if self.seq is None else f" #{self.seq}"
-        group = "" if self.group in (None, DEFAULT_GROUP) else f" of group {self.group}"
-        return f"{self.op or 'operation' if number else self.op or 'an operation'}{number}{group}"
+        op = self.op or "an operation"
+        numbered = op if self.seq is None else f"{self.op or 'operation'} #{self.seq}"
+        group = "" if self.group in (None, DEFAULT_GROUP) else f" in group {self.group}"
+        return numbered + group
 
     @property
     def line(self) -> Hashable:
@@ -122,7 +123,7 @@ def wait_table(waits: list[LoggedWait], first_rows: Iterable[tuple[str, str, str
             what = f"timed out{f' after {duration(wait.seconds)}' if wait.seconds else ''} in {wait.name}"
         else:
             what = f"lost a peer in {wait.name}" if wait.seq is None else f"had not completed {wait.name}"
-        size = f" of {plural(wait.elements[0], 'element')}" if wait.elements else ""
+        size = f", {plural(wait.elements[0], 'element')}" if wait.elements else ""
         place = at(wait.frames) if own_frames(wait.frames) else ""
         rows.append((name_ranks(ranks) if ranks else "some rank", what + size, place))
     return table(rows)

@@ -17,6 +17,7 @@ CUT_OFF = "an exception whose text is not in the log"
 NO_MEMORY = re.compile(r"MemoryError|out of memory|can(?:'t|not) allocate memory|bad_alloc", re.I)
 _MISMATCH = re.compile(
     r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|DDP expects same model across all ranks"
+    r"|collective mismatch error, local size|[Mm]essage truncated ?: receiv"
 )
 _BACK_END = re.compile(r"gloo|nccl|c10d|monitoredBarrier|^Dist\w*Error|^Rendezvous", re.I)
 _PEER_TROUBLE = re.compile(

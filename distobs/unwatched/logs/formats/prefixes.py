@@ -17,8 +17,8 @@ _PREFIX = re.compile(
     | \[[a-z_]{1,24}(?P<local_rank>\d{1,4})\]:                              # torchrun --tee
     | [ ]{0,5}(?P<task>\d{1,6}):(?:[ ]|$)                                   # srun --label
     | \[pod/(?P<pod>[\w.-]{1,253})/[\w.-]{1,64}\](?:[ ]|$)                  # kubectl logs --prefix
-    | (?P<time>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?)(?:Z|[+-]\d\d:?\d\d)
-      (?:[ ]std(?:out|err)[ ][FP])?(?:[ ]|$)                                # kubectl logs --timestamps, containerd
+    | \[?(?P<time>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?)(?:Z|[+-]\d\d:?\d\d)?\]?
+      (?:[ ]std(?:out|err)[ ][FP])?(?:[ ]|$)                                # kubectl logs --timestamps, and the like
     | \((?:[^()=]{1,80}[ ])?(?:rank=\d{1,6}[ ])?pid=(?P<pid>\d{1,9})(?:,[ ]ip=(?P<ip>[\w.:-]{1,64}))?\)[ ]?  # Ray
     | \[\d{1,9},(?P<mpi_rank>\d{1,6})\]<std(?:err|out)>:                    # mpirun --tag-output
     | ^(?!rank|python|step|epoch|iter|mlx)(?=[a-z.-]{0,63}\d)
@@ -28,6 +28,7 @@ _PREFIX = re.compile(
 )
 # A progress bar or another process may have left its line open.
 _NEXT_WRITER = re.compile(r"(?=\[(?:rank|default)\d{1,6}\]:)")
+_BAR_END = re.compile(r"\[[\d:]{1,12}<[^\]]{0,200}\](?=\S)")
 _REPEATED = re.compile(r" \[repeated \d{1,9}x across cluster\].*")
 
 
@@ -41,6 +42,9 @@ class Utterance(NamedTuple):
 def utterances(line: str, default: Speaker) -> Iterator[Utterance]:
     """What one line holds: each redrawing of a progress bar, and each process's part."""
     line = (without_escapes(line) if "\x1b" in line else line).replace("\ufeff", "")
+    line = line.replace("\xa0", " ")  # as copied from a web page
+    if "<" in line:
+        line = _BAR_END.sub("\\g<0>\r", line)
     first, *redrawn = line.rstrip().split("\r")
     opening = _without_prefixes(first, default, "")
     if not redrawn and "]:" not in opening.text:
@@ -62,7 +66,7 @@ def _without_prefixes(text: str, speaker: Speaker, time: str) -> Utterance:
         if prefix is None:
             break
         position = prefix.end()
-        time = prefix["time"] or time
+        time = time or (prefix["time"] or "").replace(" ", "T").replace(",", ".")
         speaker = _with(speaker, prefix)
     if repeated := "across cluster]" in text and _REPEATED.search(text, position):
         return Utterance(speaker, text[position : repeated.start()], time, True)

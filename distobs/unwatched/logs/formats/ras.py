@@ -16,7 +16,7 @@ _TEXT = re.compile(
     | (?P<group>\d{1,6}) [ ]+ \d+ [ ]+ \d+ [ ]+ [\d-]+ [ ]+ (?P<size>\d{1,6}) [ ]+ \d+ [ ]+ [A-Z]+
     | (?:\#(?P<of_group>\d{1,6})-\d+[ ]\((?P<hash>\w{1,32})\)[ ])? (?P<section>MISMATCH|INCOMPLETE|DEAD|ERROR|TIMEOUT) $
     | Communicator[ ]ranks[ ]have[ ]different[ ] (?:status | (?P<op>\w{1,32})[ ]operation[ ]counts)
-    | (?:(?P<many>\d{1,6})[ ]ranks | Rank[ ](?P<rank>\d{1,6})) [ ]?
+    | (?:(?P<many>\d{1,6})[ ]ranks | Rank[ ](?P<rank>\d{1,6})\b) [ ]?
       (?: ha(?:ve|s)[ ](?:launched[ ]up[ ]to[ ]operation[ ](?P<count>\d{1,18}) | (?P<none>not[ ]launched)[\w ]* )
         | (?:ha(?:ve|s)[ ]status | reported)[ ](?P<state>[\w ]{0,79}\w) )?
       (?:[ ]?--[ ]GPU[ ].{1,40}?[ ]managed[ ]by[ ]process[ ](?P<pid>\d{1,9})[ ]on[ ]node[ ](?P<host>\S{1,253}))?

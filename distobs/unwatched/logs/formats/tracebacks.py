@@ -229,6 +229,8 @@ def _add_frame(chain: _Chain, found: re.Match[str]) -> None:
     frame = Frame(found[1].replace("\\", "/")[-MAX_SOURCE:], int(found[2]), found[3] or "<module>")
     if not chain.frames and not chain.wrapper:
         chain.begins_at_top = frame.function in _FIRST_FUNCTIONS
+    if chain.expects_source and chain.frames[-1] == frame:  # of another rank, which prints at the same moment
+        return
     if len(chain.frames) >= _MAX_FRAMES:
         chain.frames = list(telling_frames(chain.frames[::-1]))[::-1]
     chain.frames.append(frame)
