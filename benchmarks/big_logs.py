@@ -2,7 +2,7 @@
 
 import json
 import random
-import sys
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -59,8 +59,7 @@ def big_logs():
         for line in (plain, busy):
             write_log(path, line)
             ours = [measure("distobs", "doctor", "--json", path) for _ in range(RUNS)]
-            peer = [measure("/usr/bin/grep", "-c", "Traceback", path) for _ in range(RUNS)]
+            peer = [measure(shutil.which("grep"), "-c", "Traceback", path) for _ in range(RUNS)]
             (finding,) = json.JSONDecoder().raw_decode(ours[0][3])[0]["findings"]
             assert finding["ranks"] == [CULPRIT] and peer[0][3] == "1\n", (ours[0][3], peer[0][3])
             yield report(f"doctor on 1 GB of {line.__name__} log / grep -c, CPU", min(ours)[0], min(peer)[0], "s", 10)
-            print(f"  peak memory: {max(run[2] for run in ours):.0f} MiB", file=sys.stderr)
