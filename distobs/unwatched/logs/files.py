@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import gzip
+import io
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from distobs.model.text import first_few, plural
 
@@ -153,7 +154,7 @@ def _run_id(folder: str) -> str:
 
 def chunks(log: JobLog, size: int) -> Generator[bytes, None, None]:
     """Its text as UTF-8, in pieces of about that size. Raises one of DAMAGE."""
-    with open(log.path or sys.stdin.fileno(), "rb", closefd=log.path is not None) as raw:
+    with log.path.open("rb") if log.path else io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer)) as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
         if log.path and log.path.name == "error.json":
             yield _recorded_traceback(file.read(MAX_ERROR_FILE_BYTES)).encode(errors="replace")

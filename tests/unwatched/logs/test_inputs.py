@@ -101,6 +101,12 @@ def test_of_errors_in_two_files_the_earlier_one_leads(tmp_path):
     assert "do not show which came first" in " ".join(doctor(unstamped).finding["evidence"])
 
 
+def test_a_caught_error_is_no_failure_if_another_file_shows_the_end(tmp_path):
+    write(tmp_path, {"job.err": traceback(None, KEY, caught=True)})
+    assert doctor(tmp_path).exit_code == 1
+    assert doctor(write(tmp_path, {"job.out": steps() + "Training finished\n"})).brief == ("healthy", "finished")
+
+
 def test_a_bundle_in_a_folder_still_comes_before_its_logs(tmp_path):
     write(tmp_path, {"job.log": FAILURE, "run/incident-001.zip": BUNDLE.read_bytes()})
     assert doctor(tmp_path).document == doctor(BUNDLE).document

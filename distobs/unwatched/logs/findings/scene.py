@@ -65,6 +65,7 @@ class Scene:
         self._first_end = {each.at.file: each.at.line for each in sorted(ends, key=lambda each: -each.at.line)}
         self._reports = sorted([*self._all(ProcessExit), *ends], key=lambda each: each.at.line)
         self._report_lines = [each.at.line for each in self._reports]
+        self._finished_files = {each.end.file for each in courses if each.finished_at}
         self.errors: list[Raised] = []
         self.outlived: list[Raised] = []
         self.confirmed: set[int] = set()  # the lines of errors that an exit status shows to have been fatal
@@ -155,7 +156,12 @@ class Scene:
         if raised.printed is Printed.FROM_THE_TOP:
             return has_finished or progress >= (1 if raised.is_excused else 2)
         talks_on = course.end.chatter - raised.at.chatter > CHATTER_OF_A_LIVING_PROCESS
-        return has_finished or progress >= 1 or (not others_failed and (raised.is_excused or talks_on))
+        seems_harmless = raised.is_excused or talks_on or self._finished_elsewhere(raised)
+        return has_finished or progress >= 1 or (seems_harmless and not others_failed)
+
+    def _finished_elsewhere(self, raised: Raised) -> bool:
+        """A job's standard output may be another file than its errors."""
+        return any(file != raised.at.file for file in self._finished_files)
 
     def is_fatal(self, raised: Raised) -> bool:
         return raised.printed in (Printed.FATAL, Printed.FROM_THE_TOP) or raised.at.line in self.confirmed
