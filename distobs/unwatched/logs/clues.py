@@ -83,7 +83,6 @@ class Raised(Clue):
     printed: Printed
     led_to: Error | None = None  # the last of its chain, if that is another
     op: str = ""  # the call of torch.distributed that it came out of
-    origin: str = ""  # such as `DataLoader worker process 0`
     is_excused: bool = False  # the line before it speaks of retrying or skipping
     is_native: bool = False  # a C++ exception, which ends in SIGABRT
     of_launcher: bool = False

@@ -44,9 +44,7 @@ def judge(store: ClueStore, courses: list[LogCourse], reports: list[RasReport], 
     finding = finding_of(scene)
     from_ras = ras_finding(reports)
     cancelled = "" if finding else cancellation(scene)
-    state = "failed" if finding else "cancelled" if cancelled else "recorded"
-    if not finding and not cancelled and any(each.finished_at for each in courses):
-        state = "finished"
+    state = _state(finding, cancelled, courses)
     notes = list(_limits(store, scene, finding))
     if from_ras and (finding is None or _narrows(from_ras, finding)):
         finding = replace(from_ras, severity=finding.severity) if finding else from_ras
@@ -82,6 +80,14 @@ def judge(store: ClueStore, courses: list[LogCourse], reports: list[RasReport], 
         list(map(_clean, [*notes, *_why_no_finding(scene, diagnosis, reports)])),
         is_of_a_job=bool(finding or cancelled or world_size or any(each.last_progress for each in courses)),
     )
+
+
+def _state(finding: Finding | None, cancelled: str, courses: list[LogCourse]) -> str:
+    if finding:
+        return "failed"
+    if cancelled:
+        return "cancelled"
+    return "finished" if any(each.finished_at for each in courses) else "recorded"
 
 
 def _source(targets: Sequence[str], courses: list[LogCourse]) -> str:

@@ -103,7 +103,7 @@ REAL = {
     "never_joins": (stuck(2), None, 30, "init_process_group"),
     "uneven_inputs": (mismatch(None, 2), None, 13, "barrier"),
     "send_before_recv": (("deadlock", "send_recv", [0, 1]), None, None, ""),
-    "unused_branch": (mismatch("unused_parameters", 2), None, 51, "find_unused_parameters"),
+    "unused_branch": (mismatch("unused_parameters", 2), None, 51, "Use every parameter in every"),
     "loader_worker_killed": (died("exception", 2), None, 28, "killed by signal: Killed"),
     "allocation_fails": (died("out_of_memory", 1), None, 15, ""),
     "terminated_alone": (died("signal", 1), None, None, "SIGTERM"),

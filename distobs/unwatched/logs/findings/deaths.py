@@ -206,17 +206,20 @@ def finding_for(scene: Scene, deaths: list[Death]) -> Finding:
     shown = first.ranks[0] if first.ranks and not first.is_one_of else NO_RANK
     numbers = [shown] if shown == NO_RANK else [shown, *(rank for rank in ranks if rank != shown)]
     states = [RankState(rank, ending=first.ending) for rank in numbers]
-    snapshot = Snapshot("", len(states), ranks={state.rank: state for state in states})
+    # The advice depends on whether some rank has not failed in this way.
+    others = {rank: RankState(rank) for rank in scene.who.present.difference(ranks)}
+    snapshot = Snapshot("", len(states) + len(others), ranks=others | {state.rank: state for state in states})
     finding = rank_died.death(View(snapshot), states)
     finding.ranks = ranks
+    finding.waiting_ranks = []  # of those others, only some are seen to wait
     finding.summary = _who(scene, first, ranks) + finding.summary.removeprefix(subject(numbers))
     if not ranks:
         finding.hosts = list(dict.fromkeys(filter(None, (scene.host_of(each.clue) for each in alike))))
     if isinstance(first.clue, Raised):
         _add_chain(finding, first.clue, shown)
     finding.evidence += [*first.evidence, *_corroboration(scene, first, finding)]
-    others = [each for each in deaths if each.is_proven and each.ranks and set(each.ranks).isdisjoint(ranks)]
-    finding.evidence += [_also(scene, each, first) for each in others[:MAX_OTHERS]]
+    later = [each for each in deaths if each.is_proven and each.ranks and set(each.ranks).isdisjoint(ranks)]
+    finding.evidence += [_also(scene, each, first) for each in later[:MAX_OTHERS]]
     if not first.is_proven and not scene.with_blame(*OF_VICTIMS):
         finding.severity = WARNING
         finding.evidence.append("The log shows no training after this error, nor that it ended the process.")
@@ -240,8 +243,6 @@ def _who(scene: Scene, death: Death, ranks: list[int]) -> str:
 
 
 def _add_chain(finding: Finding, raised: Raised, rank: int) -> None:
-    if raised.origin:
-        finding.evidence.append(f"It was raised in {quoted(raised.origin)}.")
     finding.evidence += [f"It began as {quoted(cause)}" for cause in raised.error.causes[:1]]
     if raised.led_to:
         last = quoted(str(_masked(raised.led_to)), 200).rstrip(".")

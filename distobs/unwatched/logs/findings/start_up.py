@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from distobs.diagnosis.rules.stopped import job_stalled, node_unreachable, rank_missing
+from distobs.diagnosis.rules.stopped import node_unreachable, rank_missing, rendezvous
 from distobs.diagnosis.wording import where
 from distobs.model.findings import NO_RANK, Finding
 from distobs.model.ranks import name_ranks
@@ -12,13 +12,11 @@ from distobs.model.text import first_few
 from distobs.unwatched.logs.clues import Raised, Topic
 from distobs.unwatched.logs.findings.scene import OF_VICTIMS, Scene, quoted
 
-RENDEZVOUS = "rendezvous"
 _JOINED = re.compile(r"waiting for clients\. (\d{1,6})/(\d{1,6}) clients joined", re.ASCII)
 _NO_STORE = re.compile(
     r"client socket has (?:timed out|failed).{0,80}?(?:connect to|address of) \(([^()]{1,260}), (\d+)\)"
 )
 _ALL_NODES = "Check that every node was launched, with the same number of nodes, world size and master address."
-_ONE_STORE = "Give every rank the same MASTER_ADDR and MASTER_PORT, and check that this host is up and can be reached."
 _NODE = "Ask the cluster's administrators about that node, and run again without it (--exclude)."
 
 
@@ -56,7 +54,7 @@ def _too_few(raised: Raised, summary: str) -> Finding:
 
 
 def _no_store(scene: Scene, raised: Raised, summary: str) -> Finding:
-    finding = job_stalled.UNEXPLAINED.finding(
+    return rendezvous.NO_STORE.finding(
         critical=True,
         ranks=sorted(scene.who.present),
         summary=summary,
@@ -64,9 +62,6 @@ def _no_store(scene: Scene, raised: Raised, summary: str) -> Finding:
         where=where((NO_RANK if raised.rank is None else raised.rank, raised.error.frames)),
         lost_share=1.0,
     )
-    finding.cause = RENDEZVOUS
-    finding.advice = _ONE_STORE
-    return finding
 
 
 def failed_node(scene: Scene) -> Finding | None:

@@ -297,12 +297,11 @@ def _as_clue(chain: _Chain) -> Raised:
     return Raised(
         chain.about,
         chain.at,
-        replace(error, causes=causes, frames=() if chain.of_launcher else error.frames),
+        replace(error, causes=causes, raised_in=chain.origin, frames=() if chain.of_launcher else error.frames),
         blame,
         chain.printed or (Printed.FROM_THE_TOP if chain.begins_at_top else Printed.LOGGED),
         led_to=None if last is error else last,
         op=chain.ops[place],
-        origin=chain.origin,
         is_excused=chain.is_excused,
         of_launcher=chain.of_launcher,
         times=chain.times,
