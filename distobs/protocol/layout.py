@@ -2,7 +2,7 @@
 
 Four regions follow the magic bytes:
 
-- cells: doubles, for counters and the rank's current position;
+- cells: doubles, for counters, the rank's current position and its latest losses;
 - slots: JSON documents, each kept twice with a checksum, so that a torn write leaves the older one;
 - table: JSON lines, append only, for what events refer to by number (calls, tensors, series);
 - ring: fixed-size events, each ending in its own index, so that a torn or overwritten one is known.
@@ -42,13 +42,18 @@ ALONE, JOINING, JOINED, LEFT = range(len(MEMBERSHIPS))
     LOSS, LOSS_SEEN, LEARNING_RATE, LEARNING_RATE_SEEN,
     COMPILES, RECOMPILES, COMPILE_SECONDS,
     DEVICE_STEPS, DEVICE_REACHED, DEVICE_CHECKED_AT, SERIES_DROPPED, FIRST_PHASE_AT,
+    MODELS, OPTIMIZERS,
     _SCALARS,
-) = range(32)  # fmt: skip
+) = range(34)  # fmt: skip
+# A ring of values begins with their count. An entry is a step, its value, and the learning rate of the step before.
+RING_ENTRIES = 256
+ENTRY_CELLS = 3
 (
     PHASE_SECONDS, DEVICE_PHASE_SECONDS, STEP_COUNTS, OP_COUNTS, OP_BYTES, OP_WAIT_SECONDS, GC_COUNTS, GC_SECONDS,
-    FIXED_CELLS,
+    LOSS_RING, NORM_RING, FIXED_CELLS,
 ) = accumulate(
-    (_SCALARS, len(PHASES), len(PHASES), len(STEP_BUCKETS) + 1, *[len(COLLECTIVES)] * 3, 3, 3)
+    (_SCALARS, len(PHASES), len(PHASES), len(STEP_BUCKETS) + 1, *[len(COLLECTIVES)] * 3, 3, 3,
+     *[1 + RING_ENTRIES * ENTRY_CELLS] * 2)
 )  # fmt: skip
 CELL_COUNT = 32768
 CELLS_AT = 64

@@ -17,6 +17,7 @@ dtype = _base.dtype.__get__
 device = _base.device.__get__
 gradient = _base.grad.__get__
 is_cpu = _base.is_cpu.__get__
+is_leaf = _base.is_leaf.__get__
 is_meta = _base.is_meta.__get__
 requires_grad = _base.requires_grad.__get__
 dimensions = _base.dim  # unlike the shape, a nested tensor has these too

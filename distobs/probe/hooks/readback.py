@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,23 @@ class Readback:
                 keep_forever(copy)  # after a CUDA error, freeing it would abort the process
                 raise
             self.after(done, lambda: then(copy.tolist()))
+
+    def read_all(self, tensors: list[torch.Tensor | None], then: Callable[..., None]) -> None:
+        """As `read`, with one argument for each once all have come. None stays None."""
+        values: list[Any] = [None] * len(tensors)
+        awaited = {place: tensor for place, tensor in enumerate(tensors) if tensor is not None}
+        missing = set(awaited)
+
+        def keep(place: int, value: Any) -> None:
+            values[place] = value
+            missing.remove(place)
+            if not missing:
+                then(*values)
+
+        if not awaited:
+            then(*values)
+        for place, tensor in awaited.items():
+            self.read(tensor, partial(keep, place))
 
     def after(self, event: Any, then: Callable[[], None]) -> None:
         self.pending.append((event, then))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
@@ -17,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer
 
 from distobs.probe.attachment import attachment
-from distobs.probe.hooks import interrupts, model_reading, passive
+from distobs.probe.hooks import model_reading, passive
 from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.hooks.readback import readable, readback
 from distobs.probe.shm import call_sites
@@ -26,33 +25,27 @@ from distobs.probe.sources import versions
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.channels import channels
 from distobs.probe.sources.collectives.sites import Site, Sites
+from distobs.probe.sources.learning import series
+from distobs.probe.sources.learning.sampling import SAMPLED_PARAMETERS, SAMPLED_VALUES, sample, spread
 from distobs.probe.sources.steps.backward import backwards
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
 from distobs.probe.sources.steps.optimizers import optimizers
 from distobs.probe.sources.steps.source import Steps
 from distobs.protocol import slots
-from distobs.protocol.layout import COLLECTIVES, LOSS, LOSS_SEEN, OP_BYTES
+from distobs.protocol.layout import COLLECTIVES, LOSS, LOSS_RING, LOSS_SEEN, OP_BYTES
+from distobs.protocol.learning import RawLosses
 from distobs.protocol.shapes import RawFrame
 
-SAMPLED_PARAMETERS = 12
-SAMPLED_VALUES = 32
 MAX_HYPERPARAMETERS = 24
 LOCAL_STEPS = 2  # in a row under no_sync(); a single one is more likely a slip at the end of an epoch
 EXACT_STREAK = 32  # steps in a row with a bad loss. A longer run is published only at multiples of this
 # Bound once, for the hot path.
 _Tensor = torch.Tensor
-_FLOAT = torch.float32
-_float_at = ctypes.c_float.from_address
 _REDUCED_BYTES = OP_BYTES + COLLECTIVES.index("all_reduce")
 _SIGNS = [
     1.0 if zlib.crc32(bytes([i % 256, i // 256])) & 4 else -1.0 for i in range(SAMPLED_PARAMETERS * SAMPLED_VALUES)
 ]
-
-
-class _SampledValues(NamedTuple):
-    values: torch.Tensor
-    counts: list[int]  # how many are from each tensor
 
 
 class _Fingerprint(NamedTuple):
@@ -65,31 +58,6 @@ class _ModelShape(NamedTuple):
     signature: str
     trained_bytes: int
     frames: list[RawFrame]  # where the optimizer steps
-
-
-def _spread(items: Sequence[Any], most: int) -> list[Any]:
-    return list(items) if len(items) <= most else [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
-
-
-def _sample(tensors: list[Any]) -> _SampledValues | None:
-    """A few evenly spaced values of each tensor."""
-    pieces: list[torch.Tensor | None] = []
-    for value in tensors:
-        tensor = readable(value)
-        # FSDP frees the storage of a parameter that it has resharded.
-        if tensor is None or not tensor.untyped_storage().nbytes() or tensor.element_size() < 2:
-            pieces.append(None)
-            continue
-        length = tensor.numel() if tensor.is_contiguous() else tensor.size(-1)
-        stride = 1 if tensor.is_contiguous() else tensor.stride(-1)
-        spacing = max(1, length // SAMPLED_VALUES) | 1
-        count = min(SAMPLED_VALUES, math.ceil(length / spacing))
-        pieces.append(tensor.detach().as_strided((count,), (spacing * stride,)))
-    present = [piece for piece in pieces if piece is not None]
-    if not present or any(piece.device != present[0].device for piece in present):
-        return None
-    with torch._C._DisableAutocast():
-        return _SampledValues(torch.cat(present), [0 if piece is None else piece.numel() for piece in pieces])
 
 
 def _fingerprint(values: list[float]) -> _Fingerprint | None:
@@ -109,6 +77,11 @@ def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
                     label = f"{name}[{place}]" if name == "betas" else name[:40]
                     found[f"{label} of group {number}" if number else label] = float(item)
     return found
+
+
+def _is_transformed(loss: torch.Tensor) -> bool:
+    """A float32 on the CPU that cannot be read from memory has no storage, as under torch.func."""
+    return type(loss) is _Tensor and loss.dtype is torch.float32 and loss.is_cpu
 
 
 def _alive(references: list[weakref.ref[torch.nn.Module]]) -> list[torch.nn.Module]:
@@ -138,11 +111,13 @@ class Numerics(Source):
 
     def __init__(self) -> None:
         super().__init__()
+        self.on_loss: Callable[[int, float], None] | None = None  # told of the step and the value, while it is set
         self._wrappers: list[weakref.ref[torch.nn.Module]] = []
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._scaled: tuple[int, Any] | None = None
         self._trouble: slots.RawNonFinite = {}
         self._bad_step = 0
+        self._bad_gradient_step = 0
         self._sites = Sites()
         self._frames: dict[Site, list[RawFrame]] = {}
         self._shape: _ModelShape | None = None
@@ -197,6 +172,8 @@ class Numerics(Source):
                 self._synced_step = clock.steps
             elif clock.steps - self._synced_step > LOCAL_STEPS:
                 self._steps_locally = True
+            if clock.mark is not None:
+                recorder.publish(slots.LOSSES, RawLosses(frames=self._frames_of_backward()[:6]))
             if self._scaled is not None:
                 scaled, unscaled = self._scaled
                 self._scaled = None
@@ -210,30 +187,22 @@ class Numerics(Source):
             self.fail(error)
 
     def _read_loss(self, root: Any) -> None:
-        # The common case is read from memory: `item` goes through the dispatcher, at several times the cost.
-        if type(root) is _Tensor and root.dtype is _FLOAT and root.is_cpu and root.numel() == 1:
-            try:
-                address = root.data_ptr()
-            except RuntimeError as error:  # it has no storage, as under torch.func
-                interrupts.pass_on(error)
-                return
-            if not address:
-                return
-            value = _float_at(address).value
-        else:
+        value = series.from_memory(root)
+        if value is None:
             loss = readable(root)
-            if loss is None or loss.numel() != 1:
+            if loss is None or loss.numel() != 1 or _is_transformed(loss):
                 return
             if not loss.is_cpu:
                 judge = partial(self._judge_loss, clock.steps + 1, clock.batch, self._frames_of_backward())
                 readback.read(loss.detach().reshape(()), judge)
                 return
             value = float(loss.item())
-        if value - value == 0 and not self._bad_step:  # finite, as it has been
+        if value - value == 0 and not self._bad_step and self.on_loss is None:  # finite, as it has been
             recorder.cells[LOSS] = value
             recorder.cells[LOSS_SEEN] = 1.0
+            series.append(LOSS_RING, clock.steps + 1, value)
         else:
-            frames = [] if self._bad_step else self._frames_of_backward()
+            frames = [] if self._bad_step or value - value == 0 else self._frames_of_backward()
             self._judge_loss(clock.steps + 1, clock.batch, frames, value)
 
     def _frames_of_backward(self) -> list[RawFrame]:
@@ -246,6 +215,9 @@ class Numerics(Source):
     def _judge_loss(self, step: int, batch: int, frames: list[RawFrame], value: float) -> None:
         recorder.cells[LOSS] = value
         recorder.cells[LOSS_SEEN] = 1
+        series.append(LOSS_RING, step, value)
+        if self.on_loss is not None:
+            self.on_loss(step, value)
         trouble = self._trouble
         if not math.isfinite(value):
             if "loss_step" not in trouble:
@@ -257,10 +229,29 @@ class Numerics(Source):
                 if trouble["streak"] <= EXACT_STREAK or trouble["streak"] % EXACT_STREAK == 0:
                     recorder.publish(slots.NON_FINITE, trouble)
         elif self._bad_step and step > self._bad_step + 1 and "weights_step" not in trouble:
-            optimizers.wants_each_step = False
-            self._trouble = {"scaler": trouble.get("scaler", False)}
-            self._bad_step = 0
-            recorder.publish(slots.NON_FINITE, None)
+            self._forget_trouble()
+
+    def note_own_gradients(self, step: int, batch: int, are_finite: bool) -> None:
+        """Before they are reduced. That they are not finite is no fault by itself: a GradScaler provokes it."""
+        trouble = self._trouble
+        if not self.on:
+            return
+        if not are_finite:
+            self._bad_gradient_step = step
+            if "gradient_step" not in trouble:
+                trouble |= {"gradient_step": step, "gradient_batch": batch}
+                recorder.publish(slots.NON_FINITE, trouble)
+            if not self._bad_step:
+                optimizers.wants_each_step = step - trouble["gradient_step"] <= 2
+        elif 0 < self._bad_gradient_step < step - 1 and not self._bad_step and "weights_step" not in trouble:
+            self._forget_trouble()
+
+    def _forget_trouble(self) -> None:
+        optimizers.wants_each_step = False
+        self._trouble = {"scaler": self._trouble.get("scaler", False)}
+        self._bad_step = 0
+        self._bad_gradient_step = 0
+        recorder.publish(slots.NON_FINITE, None)
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if not self.on:
@@ -283,7 +274,7 @@ class Numerics(Source):
             if replicated := _managed_by(candidate, trained):
                 wrapper = candidate
                 break
-        chosen = _spread(replicated or trained, SAMPLED_PARAMETERS)
+        chosen = spread(replicated or trained, SAMPLED_PARAMETERS)
         step = clock.steps + 1
         channels.weights = {tensor.data_ptr() for tensor in map(readable, chosen) if tensor is not None}
 
@@ -297,10 +288,10 @@ class Numerics(Source):
             keep("weights", values)
             self._judge_weights(values, counts, chosen, step)
 
-        if weights := _sample(chosen):
+        if weights := sample(chosen):
             readback.read(weights.values, partial(keep_weights, weights.counts))
         if mark is not None:
-            if gradients := _sample(list(map(model_reading.gradient, chosen))):
+            if gradients := sample(list(map(model_reading.gradient, chosen))):
                 readback.read(gradients.values, partial(keep, "gradients"))
             mark["hyperparameters"] = _hyperparameters(optimizer)
             self._describe_model(optimizer, trained, wrapper)

@@ -1,10 +1,10 @@
-"""One rank's gradient is NaN while every loss is finite. The all-reduce spreads it unseen, so all are suspects."""
+"""One rank's gradient is NaN while every loss is finite. The all-reduce spreads it within the same step."""
 
 import torch
 import toy
 from torch import nn
 
-EXPECT = {"ranks": [0, 1, 2], "kind": "non_finite"}
+EXPECT = {"ranks": [1], "kind": "non_finite", "says": "gradients that are not finite in step 41"}
 WORLD = 3
 
 rank = toy.join()
@@ -16,6 +16,6 @@ for step, (inputs, targets) in enumerate(toy.batches()):
         mask[0] = 0
     optimizer.zero_grad()
     loss = ((model(inputs) - targets) * mask).square().sum(1).sqrt().mean()
-    loss.backward()
+    loss.backward()  # here
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

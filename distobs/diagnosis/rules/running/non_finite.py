@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from distobs.diagnosis.analysis import endings
+from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped import collective_mismatch, rank_died
 from distobs.diagnosis.wording import at, subject, where
@@ -21,6 +22,13 @@ BAD_WEIGHTS = Cause(
     None,
     "Find the operation with torch.autograd.set_detect_anomaly(True); lower the learning rate or clip gradients.",
 )
+BAD_GRADIENTS = Cause(
+    KIND,
+    None,
+    "Look at that step's batch on that rank, and find the operation with torch.autograd.set_detect_anomaly(True): "
+    "a root, norm or log of zero has no finite gradient.",
+)
+STEPS_TO_SHOW = 2  # bad gradients that do harm show in the loss or the weights within so many
 # A script may discard a bad step, and a GradScaler discards several while it finds its scale.
 BAD_STEPS = 3
 BAD_STEPS_FOR_PROOF = 25
@@ -39,15 +47,24 @@ def _find(facts: Facts) -> list[Finding]:
     weights_step = min((step for step, _ in weights.values()), default=math.inf)
     # Weights are sampled only now and then, so the losses tell better which rank was first.
     beginnings = losses if loss_step <= weights_step else weights
+    gradients = _gradients_before(view, troubled, min(beginnings.values()))
+    beginnings = gradients or beginnings
     earliest = min(beginnings.values())
     step = earliest[0]
     # A rank whose digest is older may yet turn out to have been earlier.
     if any(0 < state.steps < step - 1 and state.idle < 1 for state in view.living):
         return []
+    # One whose gradients were first says so only with its next loss.
+    if any(state.steps == step - 1 and state.idle < 1 and not state.non_finite for state in view.living):
+        return []
     culprits = sorted(rank for rank, beginning in beginnings.items() if beginning == earliest)
     trouble = troubled[culprits[0]]
     # Weights are sampled before a step's update, so bad ones in the same step came before the loss.
-    if loss_step < weights_step:
+    if gradients:
+        cause = BAD_GRADIENTS
+        summary = f"{subject(culprits)} computed gradients that are not finite in step {step}, from a finite loss."
+        evidence = [f"The backward pass at {at(trouble.frames)} gave them, before they were reduced."]
+    elif loss_step < weights_step:
         cause = BAD_LOSS
         summary = f"{subject(culprits)} computed a loss of {trouble.loss} in step {step}."
         evidence = [f"Backward was called on it at {at(trouble.frames)}."]
@@ -67,6 +84,19 @@ def _find(facts: Facts) -> list[Finding]:
         critical=harmed, ranks=culprits, step=step, summary=summary, evidence=evidence, where=places, lost_share=1.0
     )
     return [finding]
+
+
+def all_check_gradients(view: View) -> bool:
+    """Else the rank in whose gradients it began may be one that does not look."""
+    return all({"gradients", "collectives"}.isdisjoint(state.blind) for state in view.ranks.values())
+
+
+def _gradients_before(view: View, troubled: dict[int, NonFinite], shown: tuple[int, int]) -> dict[int, tuple[int, int]]:
+    """The step and batch in which each rank's own gradients went bad, if that led to what was first `shown`."""
+    found = {rank: (each.gradient_step, each.gradient_batch) for rank, each in troubled.items() if each.gradient_step}
+    # Bad gradients of long standing are ones that the script repairs.
+    recent = {rank: began for rank, began in found.items() if began[0] >= shown[0] - STEPS_TO_SHOW}
+    return recent if recent and min(recent.values()) < shown and all_check_gradients(view) else {}
 
 
 def _did_harm(state: RankState, trouble: NonFinite) -> bool:

@@ -43,10 +43,13 @@ class Backwards:
 
     def __init__(self) -> None:
         self.on_loss: Callable[[Any], None] | None = None
+        self.after_next: dict[Callable[[], None], None] = {}  # an ordered set; each is called once, after a pass
+        self.passes = 0  # that train
         # Who started the latest pass that trains, and in which step.
         self._started_by = 0
         self.started_in: int | None = None
         self._lender: _Lender | None = None
+        self._trains = False  # the pass that is under way
 
     @opaque
     def begin(self, thread: int, roots: Any, trains: bool) -> int | None:
@@ -58,9 +61,11 @@ class Backwards:
                 return None
             if loaders.unsettled:
                 loaders.settle()
+            self._trains = trains
             if trains:
                 self._started_by = thread
                 self.started_in = clock.steps
+                self.passes += 1
                 outermost = clock.phase != FORWARD or clock.steps_inside_forward
                 if outermost and self.on_loss is not None and len(roots) == 1:
                     self.on_loss(roots[0])
@@ -110,10 +115,18 @@ class Backwards:
                 recorder.event(since, tail_at - since, layout.PHASE_EVENT, BACKWARD, 0, clock.steps, 0, 0, 0)
                 clock.switch(left)
                 cells[OP_WAIT_SECONDS + clock.tail_op] += clock.since - tail_at
+            if self.after_next and self._trains:
+                self._tell()
             if self._lender:
                 self._hand_back()
         except Exception as failure:
             self.source.fail(failure)
+
+    def _tell(self) -> None:
+        calls = self.after_next
+        self.after_next = {}
+        for call in calls:
+            call()
 
     @opaque
     def abandon(self, phase: int, error: BaseException) -> None:

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from threading import get_ident, get_native_id, main_thread
 from time import monotonic
+from typing import Any
 
 from distobs.model.catalogue import STEP_BUCKETS
 from distobs.probe.shm.recorder import EVENT_SIZE, event_indexes, pack_event, recorder
@@ -55,6 +56,8 @@ class Clock:
         self.on_switch: Callable[[int], None] | None = None  # set while the GPU times a step
         self.on_other_wait: Callable[[bool], None] | None = None  # another thread begins (True) or ends a wait
         self.on_tail: Callable[[], None] | None = None
+        # Told of the training's operations before they are issued: the place in COLLECTIVES, and the first tensor.
+        self.before_operation: Callable[[int, Any], None] | None = None
         self.after_step: dict[Callable[[], None], None] = {}  # an ordered set
         self.on_mark: list[Callable[[slots.RawMark], None]] = []
         self._step_began = 0.0

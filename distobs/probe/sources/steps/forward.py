@@ -28,7 +28,7 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.loaders import leading_size, loaders
 from distobs.protocol import slots
-from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, SAMPLES, STEPS
+from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, MODELS, SAMPLES, STEPS
 
 _NOT_TIMED = -1
 _in_autograd = torch_requirements.find("_C._current_graph_task_id")
@@ -68,6 +68,7 @@ class Forwards:
     def __init__(self) -> None:
         self.nesting = _Nesting()
         self.on_model: list[Callable[[nn.Module], None]] = []
+        self.on_model_call: Callable[[Any], None] | None = None  # told of the inputs; set for a few steps at a time
         self._called: dict[int, _Called] = {}
         self._anchor: weakref.ref[nn.Module] | None = None
         self._anchor_trains = False
@@ -89,6 +90,8 @@ class Forwards:
                     recorder.cells[SAMPLES] += leading_size(args or kwargs, least_dimensions=2)
                 if not loaders.training and torch.is_grad_enabled():
                     clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
+                if self.on_model_call is not None and own_thread:
+                    self.on_model_call((args, kwargs))
             self.nesting.inside = True
             return clock.switch(FORWARD) if own_thread else _NOT_TIMED, called
         except Exception as error:
@@ -162,6 +165,7 @@ class Forwards:
     def _set_anchor(self, anchor: nn.Module, trains: bool) -> None:
         self._anchor = weakref.ref(anchor)
         self._anchor_trains = trains
+        recorder.cells[MODELS] += 1
         for called in list(self._called.values()):
             is_model = self._holds_anchor(called.module())
             if is_model == called.is_model:

@@ -16,7 +16,7 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol.layout import BATCH, EPOCH_SHIFT, EPOCHS, FORWARDS, INPUT, SAMPLES
 
-_NOTHING = object()
+NO_BATCH = object()
 # Prefetching draws a batch or two ahead. A loader that gave more before a backward pass was evaluating, unless the
 # model has yet to see them: Hugging Face's Trainer draws all of a step's batches first.
 _MOST_BATCHES_BEFORE_BACKWARD = 3
@@ -57,6 +57,9 @@ class Loaders:
         self.unsettled: dict[int, int] = {}
         self._forwards_before: dict[int, float] = {}  # an unsettled set's first batch
         self.fetching = False
+        # Told of an iterator's fields with its first batch and its end, and with every batch while that is wanted.
+        self.on_batch: Callable[[dict[str, Any], Any], None] | None = None
+        self.wants_batches = False
 
     @opaque
     def begin(self) -> None:
@@ -68,25 +71,27 @@ class Loaders:
 
     @opaque
     def end(self, left: int, iterator: Any, batch: Any) -> None:
-        """`batch` is `_NOTHING` if the loader has run out."""
+        """`batch` is `NO_BATCH` if the loader has run out."""
         self.fetching = False
         try:
             clock.switch(left)
             own = self.iterator_fields(iterator)
             dataset = id(own.get("_dataset"))
             if dataset in self.training:
-                if batch is not _NOTHING:
+                if batch is not NO_BATCH:
                     clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
                 else:
                     recorder.cells[EPOCHS] += 1
                     clock.flags = int(recorder.cells[EPOCHS]) << EPOCH_SHIFT
-            elif batch is not _NOTHING and len(self.unsettled) < _MOST_TRAINING_SETS:
+            elif batch is not NO_BATCH and len(self.unsettled) < _MOST_TRAINING_SETS:
                 if dataset not in self.unsettled:
                     self._forwards_before[dataset] = recorder.cells[FORWARDS]
                 self.unsettled[dataset] = self.unsettled.get(dataset, 0) + 1
-            elif batch is _NOTHING:  # a pass of its own, as for statistics
+            elif batch is NO_BATCH:  # a pass of its own, as for statistics
                 self._forwards_before.pop(dataset, None)
-            if batch is _NOTHING:
+            if (self.wants_batches or batch is NO_BATCH or own.get("_num_yielded") == 1) and self.on_batch is not None:
+                self.on_batch(own, batch)
+            if batch is NO_BATCH:
                 return
             sampler = own.get("_index_sampler")
             full = sampler.batch_size if type(sampler) is BatchSampler else passive.stored(sampler, "batch_size")
@@ -133,7 +138,7 @@ def install(source: Source) -> None:
                     loaders.begin()
                     batch = original(self)
                 except StopIteration:
-                    loaders.end(left, self, _NOTHING)
+                    loaders.end(left, self, NO_BATCH)
                     raise
                 loaders.end(left, self, batch)
             except BaseException:

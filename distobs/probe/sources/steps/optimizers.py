@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.backward import backwards
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
-from distobs.protocol.layout import BY_OPTIMIZER, FORWARD, LEARNING_RATE, LEARNING_RATE_SEEN, OPTIMIZER
+from distobs.protocol.layout import BY_OPTIMIZER, FORWARD, LEARNING_RATE, LEARNING_RATE_SEEN, OPTIMIZER, OPTIMIZERS
 
 # An optimizer that steps this often while the counted one does not has replaced it. A GAN's critic has not.
 _STEPS_TO_TAKE_OVER = 32
@@ -37,6 +38,11 @@ class Optimizers:
         self.before_step: Callable[[Optimizer], None] | None = None
         self.on_scale: Callable[[Any, Any], None] | None = None
         self.wants_each_step = False  # else `before_step` is called in sampled steps only
+        # After a step: the optimizer, if it counts, and if it was skipped. One that counts waits for `look_at`.
+        self.on_look: Callable[[Optimizer, bool, bool], None] | None = None
+        self.look_at = math.inf
+        self.scaler: Callable[[], Any] = lambda: None  # the latest GradScaler that has scaled a loss
+        self.scaled_in: int | None = None
         self.stepped = 0
         self._counted: Callable[[], Optimizer | None] = lambda: None
         self._counted_trains_model = False
@@ -76,6 +82,8 @@ class Optimizers:
         try:
             clock.switch(left)
             self.inside_on = None
+            if worked and (clock.since >= self.look_at or not self._counts) and self.on_look is not None:
+                self.on_look(optimizer, self._counts, False)
             if worked and self._counts:
                 self._count(optimizer)
         except Exception as error:
@@ -91,9 +99,19 @@ class Optimizers:
             counted = self.source.on and (optimizer is self._counted() or self._elect(optimizer))
             if counted and not self._is_later_part(optimizer):
                 clock.switch(clock.phase)
+                if clock.since >= self.look_at and self.on_look is not None:
+                    self.on_look(optimizer, True, True)
                 self._count(optimizer)
         except Exception as error:
             self.source.fail(error)
+
+    @opaque
+    def scaled(self, scaler: Any, loss: Any, scaled: Any) -> None:
+        self.scaled_in = clock.steps
+        if self.scaler() is not scaler:
+            self.scaler = weakref.ref(scaler)
+        if self.on_scale is not None:
+            self.on_scale(loss, scaled)
 
     def _is_later_part(self, optimizer: Optimizer) -> bool:
         """It goes on to other parameters with the gradients of a step that has been counted.
@@ -107,7 +125,7 @@ class Optimizers:
         if not (type(groups) is list and groups and type(groups[0]) is dict):
             groups = model_reading.parameter_groups(optimizer)
         rate = groups[0].get("lr") if groups else None
-        if rate is not self._rate and (value := _as_number(rate)) is not None:
+        if rate is not self._rate and (value := as_number(rate)) is not None:
             recorder.cells[LEARNING_RATE] = value
             recorder.cells[LEARNING_RATE_SEEN] = 1
             self._rate = rate if type(rate) is float else None  # a tensor changes in place
@@ -139,7 +157,7 @@ class Optimizers:
         return True
 
 
-def _as_number(rate: Any) -> float | None:
+def as_number(rate: Any) -> float | None:
     if type(rate) is not torch.Tensor:
         return passive.number(rate)
     with model_reading.unseen():
@@ -201,6 +219,7 @@ def _time(step: Any) -> None:
 @opaque
 def _created(optimizer: Optimizer) -> None:
     clock.count_by(BY_OPTIMIZER)
+    recorder.cells[OPTIMIZERS] += 1
     _time(passive.stored(optimizer, "step"))  # a class that came in a pickle is wrapped already
 
 
@@ -251,8 +270,8 @@ def install(source: Source) -> None:
     def scaling(original: Any) -> Any:
         def call(self: Any, outputs: Any) -> Any:
             scaled = original(self, outputs)
-            if not _tracing() and optimizers.on_scale is not None and scaled is not outputs:
-                optimizers.on_scale(outputs, scaled)
+            if not _tracing() and scaled is not outputs:
+                optimizers.scaled(self, outputs, scaled)
             return scaled
 
         return call
