@@ -102,6 +102,56 @@ groups:
           description: *culprits
           runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsgpufault"
 
+      - alert: DistobsNotLearning
+        expr: group by (namespace, run_id, fault) (run_rank:distobs_fault:info{fault="not_learning", severity="critical"})
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Run {{ $labels.run_id }} takes steps and learns nothing.
+          description: *culprits
+          runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsnotlearning"
+
+      - alert: DistobsNotLearning
+        expr: group by (namespace, run_id, fault) (run_rank:distobs_fault:info{fault="not_learning", severity="warning"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.run_id }} may be learning nothing.
+          description: *culprits
+          runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsnotlearning"
+
+      - alert: DistobsLossSpike
+        expr: group by (namespace, run_id, fault) (run_rank:distobs_fault:info{fault="loss_spike"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The loss or gradient norm of run {{ $labels.run_id }} has left its range.
+          description: *culprits
+          runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobslossspike"
+
+      - alert: DistobsDuplicateData
+        expr: group by (namespace, run_id, fault) (run_rank:distobs_fault:info{fault="duplicate_data"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.run_id }} reads the same data twice.
+          description: *culprits
+          runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsduplicatedata"
+
+      - alert: DistobsJobSlowed
+        expr: group by (namespace, run_id, fault) (run_rank:distobs_fault:info{fault="job_slowed"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.run_id }} is slower than it was.
+          description: *culprits
+          runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsjobslowed"
+
       - alert: DistobsStraggler
         expr: group by (namespace, run_id, fault) (run_rank:distobs_fault:info{fault="straggler"})
         for: 10m

@@ -35,7 +35,7 @@ groups:
             run_rank:distobs_finding:scraped_at{severity="critical"}
             and on (namespace, run_id) run:distobs_job_state:scraped_at{state!~"finished|cancelled"}
             or
-            run_rank:distobs_finding:scraped_at{kind!~"straggler|memory_growth|recompile_storm|gpu_fault|environment_mismatch"}
+            run_rank:distobs_finding:scraped_at{kind!~"straggler|memory_growth|recompile_storm|gpu_fault|job_slowed|loss_spike|duplicate_data|environment_mismatch", kind!="not_learning"}
             and on (namespace, run_id) run:distobs_job_state:scraped_at{state="failed"}
           )
 
@@ -46,8 +46,8 @@ groups:
           unless on (namespace, run_id) run_rank:distobs_finding:grave
 
       # The culprits that alerts name: grave findings, failures without a finding, silent nodes, the stops that never
-      # become critical, and trends. A trend is kept for 2 minutes, since a checkpoint hides it. The kinds of hang share
-      # one `fault`, as one may replace another.
+      # become critical, trends, and a job that may not be learning. The last two are kept for 2 minutes, since a
+      # checkpoint hides them. The kinds of hang share one `fault`, as one may replace another.
       - record: run_rank:distobs_fault:info
         expr: |
           label_replace(
@@ -63,7 +63,8 @@ groups:
               or group by (namespace, run_id, kind, cause, severity, rank) (
                 run_rank:distobs_finding:scraped_at{kind="node_unreachable", severity="warning"}
                 or run_rank:distobs_finding:scraped_at{kind=~"collective_mismatch|job_stalled", cause!~"transport|input|io|blocked"}
-                or last_over_time(distobs_finding{kind=~"straggler|memory_growth|recompile_storm|gpu_fault"}[2m])
+                or last_over_time(distobs_finding{kind="not_learning", severity="warning"}[2m])
+                or last_over_time(distobs_finding{kind=~"straggler|memory_growth|recompile_storm|gpu_fault|job_slowed|loss_spike|duplicate_data"}[2m])
               ) and on (namespace, run_id) run:distobs_job:active,
               "fault", "$1", "kind", "(.+)"
             ),

@@ -80,6 +80,7 @@ class Data(Struct, omit_defaults=True, gc=False):
     shard: tuple[int, int] | None = None  # a DistributedSampler's rank and number of replicas
     groups: list[str] = []  # those over which FSDP shards and replicates the model
     averages_gradients: bool = False  # it all-reduces about as much as it trains, after backward
+    exchanges: bool = False  # its forward pass has collectives other than those of DDP, FSDP and SyncBatchNorm
     noise: int | None = None  # a checksum of its seed, if the model has dropout
     twin_workers: int = 0  # how many workers the loader has, if they yield the same batches
     repeats: Repeats | None = None

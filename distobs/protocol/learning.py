@@ -83,6 +83,7 @@ class RawData(TypedDict, total=False):
     shard: tuple[Int64, Int64]
     groups: list[str]
     averages_gradients: bool
+    exchanges: bool
     noise: Count
     twin_workers: Count
     repeats: RawRepeats

@@ -131,6 +131,7 @@ STUCK = finding("rank_stuck", "io", "critical", 2)
 WAITING = finding("rank_stuck", "io", "warning", 2)
 DEATH = finding("rank_died", "exception", "critical", 1)
 SLOW = finding("straggler", "input", "warning", 3)
+NO_RATE = finding("not_learning", "zero_learning_rate", "warning", 0, 1)
 UNFETCHED = series("fetch_failures_total", clock, endpoint="metrics", reason="timeout")
 DROPPED = series("otlp_dropped_total", clock, agent="a:26000", signal="traces", reason="queue_full")
 SILENT_NODE = scrape(finding("node_unreachable", "", "warning", 2, 3), UNFETCHED, down=[2, 3], failed=2)
@@ -141,6 +142,7 @@ DIED = Alert("DistobsRankDied", "critical", "rank_died", "Rank 1: rank_died (exc
 NODE_SILENT = Alert("DistobsNodeUnreachable", "warning", "node_unreachable", "Ranks 2, 3: node_unreachable.")
 NODE_LOST = NODE_SILENT._replace(severity="critical")
 STRAGGLER = Alert("DistobsStraggler", "warning", "straggler", "Rank 3: straggler (input).")
+NO_RATE_ALERT = Alert("DistobsNotLearning", "warning", "not_learning", "Ranks 0, 1: not_learning (zero_learning_rate).")
 NAN = Alert("DistobsNonFiniteValues", "critical", "non_finite", "Rank 0: non_finite.")
 VANISHED = Alert(
     "DistobsJobVanished", "warning", None,
@@ -170,6 +172,23 @@ EACH_ALERT = [
         Alert("DistobsGpuFault", "warning", "gpu_fault", "Ranks 2, 3: gpu_fault (throttled)."),
         scrape(finding("gpu_fault", "throttled", "warning", 2, 3)), 5 * MINUTE,
     ),
+    (
+        Alert("DistobsNotLearning", "critical", "not_learning", "Ranks 0, 1: not_learning (skipped_steps)."),
+        scrape(finding("not_learning", "skipped_steps", "critical", 0, 1)), MINUTE,
+    ),
+    (NO_RATE_ALERT, scrape(NO_RATE), 5 * MINUTE),
+    (
+        Alert("DistobsLossSpike", "warning", "loss_spike", "Rank 1: loss_spike."),
+        scrape(finding("loss_spike", "", "warning", 1)), 5 * MINUTE,
+    ),
+    (
+        Alert("DistobsDuplicateData", "warning", "duplicate_data", "Ranks 0, 2: duplicate_data (not_sharded)."),
+        scrape(finding("duplicate_data", "not_sharded", "warning", 0, 2)), 5 * MINUTE,
+    ),
+    (
+        Alert("DistobsJobSlowed", "warning", "job_slowed", "Rank 0: job_slowed (input)."),
+        scrape(series("finding", 1, kind="job_slowed", cause="input", severity="warning", rank=0)), 10 * MINUTE,
+    ),
     (STRAGGLER, scrape(SLOW), 10 * MINUTE),
     (
         Alert("DistobsMemoryRunningOut", "warning", "memory_growth", "Rank 1: memory_growth."),
@@ -197,6 +216,10 @@ EACH_ALERT = [
 )
 def test_an_alert_fires_alone_once_its_fault_has_lasted_and_not_before(check, alert, faulty, wait):
     check({0: scrape(series("restarts_total", 0)), 50: faulty}, {MINUTE + wait: [alert]})
+
+
+def test_a_checkpoint_does_not_restart_the_wait_for_a_job_that_does_not_learn(check):
+    check({0: WELL, 50: scrape(NO_RATE), 150: scrape(WAITING), 210: scrape(NO_RATE)}, {6 * MINUTE: [NO_RATE_ALERT]})
 
 
 def test_every_alert_is_tested_on_both_sides_of_its_wait():

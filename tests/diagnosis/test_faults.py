@@ -19,7 +19,7 @@ CASES = {path.stem: path for path in TESTS.glob("faults/**/*.py") if score.is_ca
 REAL = {
     "killed": 3, "gil_held": 2, "silent_skip": 3, "send_before_recv": 2, "stream_dries_up": 3, "slow_forward": 2,
     "recompiles": 3, "memory_leak": 2, "nan_on_one_rank": 3, "nccl_settings_differ": 3, "no_sync_around_forward": 2,
-    "healthy_late_averaging": 2,
+    "optimizer_holds_stale_weights": 3, "same_data_everywhere": 3, "loss_explodes": 3, "healthy_late_averaging": 2,
 }  # fmt: skip
 
 

@@ -151,4 +151,7 @@ def test_a_process_that_is_no_rank_imports_only_the_sources_that_watch_it():
 def test_the_warning_also_names_sources_that_are_disabled_or_not_yet_wanted():
     done = run_dormant(before="os.environ['DISTOBS_DISABLE'] = 'numerics'; del torch._C._current_graph_task_id")
     (warning,) = done.stderr.splitlines()
-    assert "has no torch._C._current_graph_task_id, so the steps, collectives and numerics sources are off" in warning
+    assert (
+        "has no torch._C._current_graph_task_id, so the steps, collectives, numerics, updates, batches and gradients sources are off"
+        in warning
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from distobs.agent.rank.file import RankFile
-from distobs.diagnosis.learning.ranges import RangeTracker, Reading
+from distobs.diagnosis.learning.ranges import RangeTracker, StepValue
 from distobs.model.frames.frame import Frames
 from distobs.model.learning import Data, Draw, Idle, Learning, NonFinite, Repeats
 from distobs.protocol import layout, slots
@@ -27,7 +27,7 @@ class _Series:
         self._ring = ring
         self._factor = factor
         self._read = 0
-        self._open: list[Reading] = []  # those of the latest step, which may have more
+        self._open: list[StepValue] = []  # those of the latest step, which may have more
         self.tracker = RangeTracker(factor)
 
     def begin_anew(self) -> None:
@@ -39,10 +39,10 @@ class _Series:
         for number in range(max(self._read, count - layout.RING_ENTRIES + _WRITER_LEAD), count):
             entry = self._ring + 1 + number % layout.RING_ENTRIES * layout.ENTRY_CELLS
             step, value, rate = self._cells[entry : entry + layout.ENTRY_CELLS]
-            self._add(Reading(max(0, int(step)), value, rate, now))
+            self._add(StepValue(max(0, int(step)), value, rate, now))
         self._read = max(0, count)
 
-    def _add(self, reading: Reading) -> None:
+    def _add(self, reading: StepValue) -> None:
         if self._open and reading.step < self._open[0].step:  # the steps are counted anew
             self.begin_anew()
         elif self._open and reading.step > self._open[0].step:

@@ -6,12 +6,12 @@ import math
 import statistics
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from distobs.model.learning import Excursion
 
-KEPT_VALUES = 200
+KEPT_VALUES = 400
 LEAST_VALUES = 20  # before there is a range
 BLOCK = 10  # values that join the range together, once as many newer ones have come
 WIDTHS = 4.0  # the limit is at least this many widths of the range above it
@@ -20,6 +20,7 @@ MOST_SETBACK = 0.75
 FAR_OUT = 3.0  # times as far above the usual level as the limit is
 LATEST = 12  # values that say whether it is still out
 LEAST_OUT = 9
+MOST_OUT_WHEN_BACK = 4
 LEAST_VALUES_OUT = 5  # before anyone is told
 RATE_FACTOR = 1.5
 RATE_STEPS = 20  # how far back a rise of the rate is looked for
@@ -27,7 +28,7 @@ NEW_RANGE_SECONDS = 3600.0  # a level that has lasted this long, and this many s
 NEW_RANGE_STEPS = 1000
 
 
-class Reading(NamedTuple):
+class StepValue(NamedTuple):
     step: int
     value: float  # the mean of the step's, as there may be one for each micro-batch or network
     rate: float  # that of the step before
@@ -45,11 +46,15 @@ class _Range(NamedTuple):
 class _Away:
     """The values since one was above the limit."""
 
-    first: Reading
+    first: StepValue
     usual: _Range
-    before: list[Reading]
-    readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=KEPT_VALUES))
+    before: list[StepValue]
+    readings: deque[StepValue] = field(default_factory=lambda: deque(maxlen=KEPT_VALUES))
     is_confirmed: bool = False
+
+    @property
+    def latest(self) -> list[float]:
+        return [each.value for each in islice(reversed(self.readings), LATEST)]
 
 
 class RangeTracker:
@@ -57,8 +62,9 @@ class RangeTracker:
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
-        self._usual: deque[Reading] = deque(maxlen=KEPT_VALUES)
-        self._recent: list[Reading] = []  # too new for the range, which would else follow a steady rise
+        self._usual: deque[StepValue] = deque(maxlen=KEPT_VALUES)
+        self._joined = 0
+        self._recent: list[StepValue] = []  # too new for the range, which would else follow a steady rise
         self._start: float | None = None
         self._range: _Range | None = None
         self._away: _Away | None = None
@@ -70,7 +76,7 @@ class RangeTracker:
         self._lenient_values = KEPT_VALUES
         self._range = self._work_out_range()
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: StepValue) -> None:
         away = self._away
         if away is None:
             if self._range is None or reading.value <= self._range.limit:
@@ -79,11 +85,13 @@ class RangeTracker:
             away = _Away(reading, self._range, [*self._usual, *self._recent][-RATE_STEPS:])
             self._away = away
         away.readings.append(reading)
-        latest = [each.value > away.usual.limit for each in list(away.readings)[-LATEST:]]
+        latest = [value > away.usual.limit for value in away.latest]
         away.is_confirmed |= sum(latest) >= LEAST_OUT
         steps = reading.step - away.first.step + 1
         # One that is confirmed ends less readily, so that a level near the limit does not come and go.
-        is_back = not any(latest) if away.is_confirmed else len(latest) - sum(latest) > LATEST - LEAST_OUT
+        is_back = (
+            sum(latest) <= MOST_OUT_WHEN_BACK if away.is_confirmed else len(latest) - sum(latest) > LATEST - LEAST_OUT
+        )
         is_settled = steps >= NEW_RANGE_STEPS and reading.at - away.first.at >= NEW_RANGE_SECONDS
         if is_back or is_settled:
             self._away = None
@@ -91,18 +99,21 @@ class RangeTracker:
                 self._longest_away = max(self._longest_away, steps)
             self._accept(list(away.readings))
 
-    def _accept(self, readings: list[Reading]) -> None:
+    def _accept(self, readings: list[StepValue]) -> None:
         self._recent += readings
         self._lenient_values = max(0, self._lenient_values - len(readings))
         kept_back = BLOCK if self._range else 0
         if len(self._recent) >= BLOCK + kept_back:
             joining = len(self._recent) - kept_back
             self._usual.extend(self._recent[:joining])
+            self._joined += joining
             del self._recent[:joining]
             self._range = self._work_out_range()
 
     def _work_out_range(self) -> _Range | None:
-        values = sorted(each.value for each in self._usual)
+        # The later half of the run so far: the first descent would make any range wide.
+        count = max(LEAST_VALUES, self._joined // 2)
+        values = sorted(each.value for each in list(self._usual)[-count:])
         if len(values) < LEAST_VALUES:
             return None
         low, middle, high = (values[round(share * (len(values) - 1))] for share in (0.1, 0.5, 0.9))
@@ -128,8 +139,8 @@ class RangeTracker:
             return None
         usual = away.usual
         last = away.readings[-1]
-        level = statistics.median(each.value for each in list(away.readings)[-LATEST:])
-        if not away.is_confirmed and level <= usual.limit:
+        level = statistics.median(away.latest)
+        if level <= usual.limit:
             return None
         excursion = Excursion(
             step=away.first.step,
@@ -146,7 +157,7 @@ class RangeTracker:
         return excursion
 
 
-def _add_rise_of_rate(excursion: Excursion, readings: list[Reading]) -> None:
+def _add_rise_of_rate(excursion: Excursion, readings: list[StepValue]) -> None:
     """The latest jump. A rate of zero may only be one that is not known yet."""
     for earlier, later in pairwise(readings):
         if later.rate >= RATE_FACTOR * earlier.rate > 0:

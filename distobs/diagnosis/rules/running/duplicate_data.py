@@ -11,7 +11,6 @@ from distobs.diagnosis.wording import at, subject, table, where
 from distobs.model.findings import Finding
 from distobs.model.learning import Data, Draw, Repeats
 from distobs.model.ranks import name_ranks
-from distobs.model.text import first_few
 
 KIND = Kind("duplicate_data", "the same data is read twice", Category.TREND, order=250, hold_seconds=10.0)
 NO_SAMPLER = Cause(
@@ -74,8 +73,8 @@ def _same_samples(view: View, data: dict[int, Data]) -> Finding | None:
     steps = " and ".join(f"{draw.step}-{draw.step + 2}" for draw in compared)
     evidence = [f"In steps {steps} they had the same {equal}{loader}."]
     if len(parts) > 1:
-        evidence.append(f"These sets read alike: {first_few([name_ranks(part) for part in parts], 4)}.")
-    cause, seen = _explain(drawn, parts[0])
+        evidence.append(f"They fall into {len(parts)} sets that read alike: {'; '.join(map(name_ranks, parts[:4]))}.")
+    cause, seen = _explain(drawn, ranks)
     return cause.finding(
         critical=False,
         ranks=ranks,
@@ -103,7 +102,7 @@ def _alike(view: View, data: dict[int, Data], replicas: ReplicaSet) -> list[list
     parts = [part for part in group_by(usable, batches) if len(part) > 1 and _compute_the_same(data, part)]
     if not replicas.is_declared:
         return [part for part in parts if part == replicas.ranks]
-    return [part for part in parts if not _split_the_work(view, part, replicas.ranks)]
+    return [part for part in parts if not _split_the_work(view, data[part[0]], part, replicas.ranks)]
 
 
 def _have_equal_losses(data: dict[int, Data], ranks: list[int]) -> bool:
@@ -116,25 +115,25 @@ def _compute_the_same(data: dict[int, Data], ranks: list[int]) -> bool:
     return _have_equal_losses(data, ranks) or (None not in noises and len(noises) > 1)
 
 
-def _split_the_work(view: View, ranks: list[int], replicas: list[int]) -> bool:
-    """Context parallelism lies inside the replicas' group. Its ranks have a group of their own, or pass parts round."""
+def _split_the_work(view: View, data: Data, ranks: list[int], replicas: list[int]) -> bool:
+    """Context parallelism lies inside the replicas' groups. `data` is that of the first of these ranks."""
     state = view.ranks[ranks[0]]
-    own = state.learning.data.groups if state.learning and state.learning.data else []
-    for channel in state.channels.values():
-        if channel.issued < state.steps:
-            continue
-        if channel.peer in ranks:
-            return True
-        is_for_replicas = channel.group in own or (state.model and channel.group == state.model.replica_group)
-        if not is_for_replicas and ranks != replicas and sorted(view.members(state.rank, channel.group)) == ranks:
-            return True
-    return False
+    alike = set(ranks)
+    busy = [channel for channel in state.channels.values() if channel.issued >= state.steps]
+    if any(channel.peer in alike for channel in busy):
+        return True
+    of_replicas = {*data.groups, state.model.replica_group if state.model else None}
+    others = [set(view.members(state.rank, channel.group)) for channel in busy if channel.group not in of_replicas]
+    if ranks != replicas and alike in others:
+        return True
+    # A group that leads away from these ranks, as tensor parallelism's does, accounts for what forward exchanges.
+    return data.exchanges and not any(members & alike == {state.rank} for members in others)
 
 
 def _explain(data: dict[int, Data], ranks: list[int]) -> tuple[Cause, list[str]]:
     own = data[ranks[0]]
     if own.sampler == "iterable":
-        twins = [f"So do the loader's {own.twin_workers} workers on each of them."] if own.twin_workers else []
+        twins = [f"The loader's {own.twin_workers} workers repeat one another too."] if own.twin_workers else []
         return WHOLE_STREAM, [*twins, "The dataset is an IterableDataset, which no sampler shards."]
     if own.sampler == "shuffled":
         return NO_SAMPLER, ["The loader has no DistributedSampler, and shuffles with the same seed on each."]

@@ -124,7 +124,7 @@ def _account(view: View, everyone: dict[int, Idle], idle: Idle, backward: Frames
     held = f"its {plural(idle.parameters, 'parameter')}" + (f", such as {idle.parameter}" if idle.parameter else "")
     passed = f"The backward pass at {at(backward)}" if backward else "The backward pass"
     if idle.reason == "stale":
-        evidence = [f"{optimizer} holds {plural(idle.parameters, 'parameter')} without a gradient."]
+        evidence = [f"{optimizer} holds {plural(idle.parameters, 'parameter')} that the model does not use."]
         has = "gets a gradient, but is" if idle.model_has_gradients else "is"
         evidence.append(f"The model's {idle.parameter} {has} not among them, and its sampled weights do not change.")
         return _Account(STALE, "the optimizer holds none of the model's parameters", evidence, idle.model_has_gradients)

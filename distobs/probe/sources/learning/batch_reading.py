@@ -48,16 +48,17 @@ def checksum(batch: Any) -> int | None:
     """None if it has no tensor that can be read. Of a large one, pieces from end to end count: much may be padding."""
     total = None
     for tensor in tensors_in(batch):
-        if not tensor.is_cpu or not tensor.is_contiguous():
+        if not tensor.is_cpu or not tensor.numel():
             continue
-        size = tensor.numel() * tensor.element_size()
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        size = (last + 1) * tensor.element_size()
         try:
             address = tensor.data_ptr()
             stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
         except RuntimeError as error:  # it has no storage
             interrupts.pass_on(error)
             continue
-        if not address or not 0 < size <= stored:
+        if not address or size > stored:
             continue
         if size <= PIECES * PIECE_BYTES:
             total = zlib.crc32(ctypes.string_at(address, size), total or 0)

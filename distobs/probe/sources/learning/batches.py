@@ -27,6 +27,11 @@ from distobs.protocol.learning import RawData, RawDraw
 DRAW_STEPS = 3
 KEPT_DRAWS = 4
 MOST_BATCHES = 16  # of one draw
+SCALAR_BYTES = 64  # a forward pass may well reduce a loss or a count
+_GATHERED_BYTES = layout.OP_BYTES + layout.COLLECTIVES.index("all_gather")
+_EXCHANGED_BYTES = [
+    layout.OP_BYTES + layout.COLLECTIVES.index(name) for name in ("all_reduce", "reduce_scatter", "all_to_all")
+]
 _REDUCED_BYTES = layout.OP_BYTES + layout.COLLECTIVES.index("all_reduce")
 _LARGEST_RANK = 1 << 62
 
@@ -66,12 +71,14 @@ class Batches(Source):
         self._data: RawData = {}
         self._published: RawData | None = None
         self._described_model = -1.0
-        self._has_dropout = False
+        self._traits = replicas.ModelTraits()
+        self._sent_before_call: float | None = None
         self._reduced_by_backward: float | None = None
 
     def install(self) -> None:
         loaders.on_batch = self._guarded(self._note_batch)
         self._on_call = self._guarded(self._note_call)
+        self._on_backward_begin = self._guarded(self._note_backward_begin)
         self._on_backward = self._guarded(self._note_backward)
         self._on_step = self._guarded(self._note_step)
         self._on_loss = self._guarded(self._note_loss)
@@ -93,6 +100,7 @@ class Batches(Source):
         is_watching = self._drawing is not None or bool(self._passes.undecided)
         loaders.wants_batches = is_watching or self._passes.wants_batches
         forwards.on_model_call = self._on_call if is_watching else None
+        backwards.on_begin = self._on_backward_begin if self._drawing else None
         numerics.on_loss = self._on_loss if self._awaiting_losses else None
         if is_watching:
             backwards.after_next[self._on_backward] = None
@@ -108,6 +116,8 @@ class Batches(Source):
             self._awaiting_losses = []
         has_peers = any(len(members) > 1 for members in channels.members.values())
         if has_peers and loaders.training and (mark["step"] == 1 or mark["step"] % (DRAW_STEPS + 1) == 0):
+            self._describe_model()
+            self._sent_before_call = None
             self._drawing = _Draw(mark["step"] + 1)
             self._awaiting_losses = [*self._awaiting_losses[1 - KEPT_DRAWS :], self._drawing]
 
@@ -117,7 +127,7 @@ class Batches(Source):
             return
         was_comparing_workers = self._passes.wants_batches
         self._passes.note_batch(iterator, batch)
-        if was_comparing_workers and not self._passes.wants_batches:
+        if self._published is None or (was_comparing_workers and not self._passes.wants_batches):
             self._publish()
         draw = self._drawing
         if draw is None or id(iterator.get("_dataset")) not in loaders.training or len(draw.batches) >= MOST_BATCHES:
@@ -133,6 +143,18 @@ class Batches(Source):
             self._passes.undecided = []
         elif draw := self._drawing:
             draw.is_sliced |= batch_reading.is_slice(batch_reading.shapes_in(inputs), draw.loaded)
+            self._sent_before_call = self._bytes_sent()
+
+    def _note_backward_begin(self) -> None:
+        if self._sent_before_call is not None:
+            self._data["exchanges"] = self._bytes_sent() - self._sent_before_call > SCALAR_BYTES
+            self._sent_before_call = None
+
+    def _bytes_sent(self) -> float:
+        """In the operations by which ranks could share the work on one batch."""
+        gathers_anyway = self._data.get("groups") or self._traits.gathers_statistics
+        gathered = 0.0 if gathers_anyway else recorder.cells[_GATHERED_BYTES]
+        return gathered + sum(recorder.cells[cell] for cell in _EXCHANGED_BYTES)
 
     def _note_backward(self) -> None:
         self._reduced_by_backward = recorder.cells[_REDUCED_BYTES]
@@ -159,14 +181,16 @@ class Batches(Source):
                 draw.losses = zlib.crc32(struct.pack("d", value), draw.losses)
 
     def _finish(self, draw: _Draw) -> None:
-        if self._described_model != recorder.cells[layout.MODELS]:
-            self._described_model = recorder.cells[layout.MODELS]
-            self._has_dropout = replicas.has_dropout()
-        self._data["groups"] = replicas.fsdp_groups()
-        if self._has_dropout:
-            self._data["noise"] = replicas.seed_checksum()
         self._data["draws"] = [*self._data.get("draws", [])[1 - KEPT_DRAWS :], draw.result()]
         self._publish()
+
+    def _describe_model(self) -> None:
+        if self._described_model != recorder.cells[layout.MODELS]:
+            self._described_model = recorder.cells[layout.MODELS]
+            self._traits = replicas.model_traits()
+        self._data["groups"] = replicas.fsdp_groups()
+        if self._traits.has_dropout:
+            self._data["noise"] = replicas.seed_checksum()
 
     def _describe_loader(self, iterator: dict[str, Any]) -> None:
         sampling = batch_reading.sampling_of(iterator)

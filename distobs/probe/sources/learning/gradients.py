@@ -57,7 +57,7 @@ def _are_weights(tensors: Any) -> bool:
     return first is None or (passive.is_a(first, torch.Tensor) and bool(model_reading.requires_grad(first)))
 
 
-class Gradients(Source):
+class GradientChecks(Source):
     """Owns the count of a step's reductions. It runs on the training thread, and on autograd's during backward."""
 
     name = "gradients"
@@ -166,4 +166,4 @@ def _judge_sum(step: int, batch: int, total: float) -> None:
     numerics.note_own_gradients(step, batch, math.isfinite(total))
 
 
-gradients = Gradients()
+gradients = GradientChecks()

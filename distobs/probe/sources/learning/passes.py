@@ -12,6 +12,7 @@ from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.learning.batch_reading import Sampling, checksum, sampling_of
 from distobs.probe.sources.steps.clock import clock
+from distobs.probe.sources.steps.loaders import loaders
 from distobs.protocol.layout import FORWARDS, OPTIMIZERS
 from distobs.protocol.learning import RawRepeats
 from distobs.protocol.shapes import RawFrame
@@ -79,6 +80,8 @@ class Pass:
         # A new sampler may be one for other data, and a subclass may shuffle in its own way. Then the batch tells.
         same_batch = self.first_batch is not None and self.first_batch == earlier.first_batch
         if self.order != earlier.order or not (same_batch or (self.is_torchs and self.has_sampler_of(earlier))):
+            return
+        if len(loaders.training) > 1 and not earlier.ran_out:  # it may be a peek at the evaluation's loader
             return
         before = earlier.repeated
         self.repeated = {
@@ -154,7 +157,8 @@ class Passes:
             for ended in self._of(iterator):
                 ended.iterator = 0  # its workers persist, or this one has got its address
             if new := begin_pass(iterator, batch):
-                self.undecided = [*self.undecided[1 - MOST_LOADERS :], new]
+                others = [each for each in self.undecided if not new.has_sampler_of(each)]  # that one was a peek
+                self.undecided = [*others[1 - MOST_LOADERS :], new]
         for each in self._of(iterator):
             each.note(batch)
 

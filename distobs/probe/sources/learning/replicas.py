@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,13 +16,18 @@ from distobs.probe.sources.steps.forward import forwards
 _MOST_STATES = 16
 
 
+class ModelTraits(NamedTuple):
+    has_dropout: bool = False
+    gathers_statistics: bool = False
+
+
 def _models() -> list[nn.Module]:
     return [module for module, is_model in forwards.called_modules() if is_model]
 
 
 def _fsdp2_groups() -> list[list[Any]]:
     """For some of the modules that `fully_shard` was applied to. Tensor parallelism's part of a mesh is not in them."""
-    states = passive.fields(sys.modules.get("torch.distributed._composable_state")).get("_module_state_mapping")
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
     found = []
     # Its values alone: looking a module up would call its `__hash__`.
     for reference in list(passive.contents(passive.fields(states).get("data")))[-_MOST_STATES:]:
@@ -51,10 +56,13 @@ def fsdp_groups() -> list[str]:
     return [channels.group_key(group.group_name) for group in widest]
 
 
-def has_dropout() -> bool:
-    layers = (layer for model in _models() for layer in model_reading.layers(model).values())
-    dropouts = (passive.fields(layer) for layer in layers if passive.is_a(layer, nn.modules.dropout._DropoutNd))
-    return any(passive.number(own.get("p")) and own.get("training") is True for own in dropouts)
+def model_traits() -> ModelTraits:
+    layers = [layer for model in _models() for layer in model_reading.layers(model).values()]
+    dropouts = [passive.fields(layer) for layer in layers if passive.is_a(layer, nn.modules.dropout._DropoutNd)]
+    return ModelTraits(
+        has_dropout=any(passive.number(own.get("p")) and own.get("training") is True for own in dropouts),
+        gathers_statistics=any(passive.is_a(layer, nn.SyncBatchNorm) for layer in layers),
+    )
 
 
 def seed_checksum() -> int:

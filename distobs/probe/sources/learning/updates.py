@@ -6,7 +6,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from time import thread_time
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ LOOK_SECONDS = 1.0
 DOUBT_SECONDS = 0.5
 LOOKS_SHARE = 0.005  # of the time, at most
 GLANCED_GRADIENTS = 3
+RECENT_STEPS = 8  # a module that has not been called for longer may have been replaced
+MOST_MODULES = 16
 GLANCED_STEPS = 256  # for so long, gradients that seem to be zero are glanced at in every step
 SPARSE_SECONDS = 30.0  # once a zero sample has proved misleading, such samples are passed over for this long
 NEGLIGIBLE_RATE = 1e-10  # a rate that is multiplied down never quite reaches zero
@@ -52,7 +54,7 @@ class _Look:
 
     idle: RawIdle
     at: float
-    is_torchs: bool  # the optimizer is known to learn from nothing but the gradients
+    is_torchs: bool
 
 
 @dataclass
@@ -60,7 +62,7 @@ class _Streak:
     """The close looks that have found the same."""
 
     first: _Look
-    weights: list[Any] = field(default_factory=list)
+    weights: list[Any]  # samples of the optimizer's and of the model's
 
 
 def _holdings(optimizer: Optimizer) -> _Holdings:
@@ -95,11 +97,23 @@ def _largest(gradients: list[Any]) -> torch.Tensor | None:
 def _trainable() -> dict[str, Any]:
     """The parameters of the modules that the script calls, the model's first."""
     found: dict[str, Any] = {}
-    for module, _ in sorted(forwards.called_modules(), key=lambda called: not called.is_model)[:16]:
+    for module, _ in sorted(
+        forwards.called_modules(clock.steps - RECENT_STEPS), key=lambda called: not called.is_model
+    )[:16]:
         for name, parameter in model_reading.named_parameters(module).items():
             if model_reading.requires_grad(parameter) and model_reading.is_leaf(parameter):
                 found.setdefault(name if found.get(name, parameter) is parameter else f"{name} ", parameter)
     return found
+
+
+def _holds_none(optimizer: Optimizer, trainable: dict[str, Any]) -> bool:
+    own = set(map(id, model_reading.trained_parameters(optimizer)))
+    return bool(trainable) and own.isdisjoint(map(id, trainable.values()))
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    """Then it is known to learn from nothing but the gradients, and to leave them in place."""
+    return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def _has_converged() -> bool:
@@ -124,6 +138,8 @@ class Updates(Source):
         self._rest_seconds = 0.0
         self._overflows = False  # by the latest glance, as is the next
         self._seems_zero = False
+        self._seems_stuck = False
+        self._glanced: list[float] | None = None
         self._sparse_until = 0.0
         self._others_seen: set[int] = set()  # since the latest look
         self._has_learnt = False
@@ -158,7 +174,7 @@ class Updates(Source):
             self._others_seen.clear()
             self._look(optimizer, skipped)
             self._rest_seconds = (thread_time() - began) / LOOKS_SHARE if self._is_published else 0.0
-            in_doubt = self._streak or self._seems_zero or self._overflows
+            in_doubt = self._streak or self._seems_zero or self._seems_stuck or self._overflows
             self._due_at = clock.since + max(DOUBT_SECONDS if in_doubt else LOOK_SECONDS, self._rest_seconds)
             if not self._is_published:
                 self._end_streak()
@@ -187,8 +203,15 @@ class Updates(Source):
             self._look_closely(optimizer, held, "rate")
         elif self._seems_zero:
             self._look_closely(optimizer, held, "zero")
+        elif self._seems_stuck and self._is_stale(optimizer):
+            self._look_closely(optimizer, held, "stale")
         else:
             self._glance(optimizer, held)
+
+    def _is_stale(self, optimizer: Optimizer) -> bool:
+        """The parameters of a model that was replaced keep their last gradients, if the new model clears its own."""
+        self._seems_stuck = optimizers.counted_trains_model and _holds_none(optimizer, _trainable())
+        return self._seems_stuck
 
     def _glance(self, optimizer: Optimizer, held: _Holdings) -> None:
         """A fused optimizer is stepped whatever its gradients are, and told in `found_inf` whether to skip."""
@@ -200,6 +223,8 @@ class Updates(Source):
         if gradients is None or self._overflows:
             return
         self._seems_zero = not any(gradients) and clock.since >= self._sparse_until
+        self._seems_stuck = any(gradients) and gradients == self._glanced
+        self._glanced = gradients
         if not self._seems_zero:
             self._has_learnt = True
             self._end_streak()
@@ -227,23 +252,24 @@ class Updates(Source):
         elif reason == "skipped":
             scale = readable(passive.fields(optimizers.scaler()).get("_scale"))
         else:
-            largest = _largest(held.gradients)
+            largest = _largest(held.gradients) if reason == "zero" else None
             self._say_why_no_gradients(idle, optimizer, held, trainable)
-        look = _Look(idle, clock.since, type(optimizer).__module__.startswith("torch.optim."))
+        look = _Look(idle, clock.since, _is_torchs(optimizer))
         found_inf = readable(passive.fields(optimizer).get("found_inf"))
         weights = values_of(list(filter(model_reading.requires_grad, held.parameters)) or held.parameters)
+        if idle["reason"] == "stale":  # what becomes of its own does not matter
+            weights = None
         wanted = [found_inf, scale, largest, weights, values_of(list(trainable.values()))]
         readback.read_all(wanted, partial(self._judge, look, reason))
 
     def _say_why_no_gradients(
         self, idle: RawIdle, optimizer: Optimizer, held: _Holdings, trainable: dict[str, Any]
     ) -> None:
-        own = set(map(id, model_reading.trained_parameters(optimizer)))
-        if not held.gradients and trainable and own.isdisjoint(map(id, trainable.values())):
+        if _holds_none(optimizer, trainable):
             reached = [name for name, each in trainable.items() if model_reading.gradient(each) is not None]
             idle["reason"] = "stale"
             idle["parameter"] = (reached or list(trainable))[0][:200].strip()
-            idle["model_has_gradients"] = bool(reached)
+            idle["model_has_gradients"] = bool(reached) and not held.gradients and _is_torchs(optimizer)
         elif not any(map(model_reading.requires_grad, held.parameters)):
             idle["reason"] = "frozen"
         elif backwards.started_in != clock.steps:
@@ -279,11 +305,12 @@ class Updates(Source):
         converged = sign == "zero" and self._has_learnt and _has_converged()
         if refuted or converged or not any(weights):
             self._seems_zero = False
+            self._seems_stuck = False
             self._end_streak()
             return
         if type(scale) is float and math.isfinite(scale):
             idle["scale"] = cut_off(scale)
-        only_decays = sign == "zero" and look.is_torchs
+        only_decays = sign == "zero" and look.is_torchs and idle["reason"] != "stale"
         streak = self._streak
         if (
             streak is None
@@ -293,6 +320,7 @@ class Updates(Source):
             streak = _Streak(look, list(weights))
         elif list(weights) != streak.weights and not only_decays:
             streak = _Streak(look, list(weights))  # something else trains them, or did so between two looks
+            self._seems_stuck = False
         self._streak = streak
         self._publish(streak.first, look)
 

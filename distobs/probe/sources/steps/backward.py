@@ -43,6 +43,7 @@ class Backwards:
 
     def __init__(self) -> None:
         self.on_loss: Callable[[Any], None] | None = None
+        self.on_begin: Callable[[], None] | None = None  # of a pass that trains; set for a few steps at a time
         self.after_next: dict[Callable[[], None], None] = {}  # an ordered set; each is called once, after a pass
         self.passes = 0  # that train
         # Who started the latest pass that trains, and in which step.
@@ -66,6 +67,8 @@ class Backwards:
                 self._started_by = thread
                 self.started_in = clock.steps
                 self.passes += 1
+                if self.on_begin is not None:
+                    self.on_begin()
                 outermost = clock.phase != FORWARD or clock.steps_inside_forward
                 if outermost and self.on_loss is not None and len(roots) == 1:
                     self.on_loss(roots[0])

@@ -49,6 +49,7 @@ class _Called:
     is_model: bool = False
     batch_first: bool = True
     calls: int = 0
+    step: int = 0  # of its latest call
     samples: int = 0  # in its first call
 
 
@@ -84,13 +85,14 @@ class Forwards:
         try:
             called = self._called.get(id(module)) or self._meet(module, args or kwargs)
             called.calls += 1
+            called.step = clock.steps
             if called.is_model:
                 recorder.cells[FORWARDS] += 1
                 if not loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
                     recorder.cells[SAMPLES] += leading_size(args or kwargs, least_dimensions=2)
                 if not loaders.training and torch.is_grad_enabled():
                     clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
-                if self.on_model_call is not None and own_thread:
+                if self.on_model_call is not None and own_thread and not torch._C._is_tracing():
                     self.on_model_call((args, kwargs))
             self.nesting.inside = True
             return clock.switch(FORWARD) if own_thread else _NOT_TIMED, called
@@ -130,9 +132,11 @@ class Forwards:
     def knows_a_model(self) -> bool:
         return self._anchor is not None
 
-    def called_modules(self) -> list[CalledModule]:
+    def called_modules(self, since_step: int = 0) -> list[CalledModule]:
         """Those that the script has called directly, in order."""
-        pairs = [(called.module(), called.is_model) for called in list(self._called.values())]
+        pairs = [
+            (called.module(), called.is_model) for called in list(self._called.values()) if called.step >= since_step
+        ]
         return [CalledModule(module, is_model) for module, is_model in pairs if module is not None]
 
     def _meet(self, module: nn.Module, inputs: Any) -> _Called:

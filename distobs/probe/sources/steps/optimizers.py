@@ -45,7 +45,7 @@ class Optimizers:
         self.scaled_in: int | None = None
         self.stepped = 0
         self._counted: Callable[[], Optimizer | None] = lambda: None
-        self._counted_trains_model = False
+        self.counted_trains_model = False  # when it was chosen
         self._counted_is_optimizer = False  # a wrapper may only have borrowed the step of one
         self._first_trained = 0  # the id of its first parameter, in the step in which it was chosen
         self._counts = False  # the step that is under way
@@ -140,7 +140,7 @@ class Optimizers:
         steps = self._others.get(id(optimizer), 0) + 1
         self._others[id(optimizer)] = steps
         if current is not None and steps < _STEPS_TO_TAKE_OVER:
-            rival = clock.steps <= 1 and not self._counted_trains_model and forwards.trained_by(optimizer)
+            rival = clock.steps <= 1 and not self.counted_trains_model and forwards.trained_by(optimizer)
             if not rival and (steps < 2 or _first_parameter(optimizer) is not _first_parameter(current)):
                 return False
             if rival:
@@ -149,7 +149,7 @@ class Optimizers:
         self._counted_is_optimizer = passive.is_a(optimizer, Optimizer)
         self._first_trained = id(_first_parameter(optimizer))
         self._counted = weakref.ref(optimizer)
-        self._counted_trains_model = trains_model
+        self.counted_trains_model = trains_model
         if not clock.steps and torch._C._current_graph_task_id() == -1:
             clock.adopt_thread()
         clock.steps_inside_forward = clock.phase == FORWARD
