@@ -91,7 +91,7 @@ def _largest(gradients: list[Any]) -> torch.Tensor | None:
     if not filled or any(with_values(each) is None or each.device != filled[0].device for each in filled):
         return None
     with torch._C._DisableAutocast():
-        return torch.stack(torch._foreach_norm(filled, math.inf))
+        return torch.stack([torch.linalg.vector_norm(each, math.inf) for each in filled])
 
 
 def _trainable() -> dict[str, Any]:
@@ -129,7 +129,7 @@ class Updates(Source):
 
     name = "updates"
     records = "Whether the optimizer's steps change the weights"
-    needs = (*Numerics.needs, "_foreach_norm")
+    needs = Numerics.needs
 
     def __init__(self) -> None:
         super().__init__()
