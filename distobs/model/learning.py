@@ -58,7 +58,7 @@ class Draw(Struct, array_like=True, gc=False):
     batches: int
     losses: int
     is_varied: bool  # its batches are not all the same
-    is_sliced: bool  # the model was given only a part of a batch
+    is_altered: bool  # the model was given only a part of a batch, or something larger
 
 
 class Repeats(Struct, omit_defaults=True, gc=False):

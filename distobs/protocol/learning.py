@@ -61,7 +61,7 @@ class RawDraw(TypedDict):
     batches: Count
     losses: Count
     is_varied: bool
-    is_sliced: bool
+    is_altered: bool
 
 
 class RawRepeats(TypedDict):

@@ -205,7 +205,7 @@ def test_checksums_are_equal_where_the_batches_and_losses_are(ranks):
 @pytest.mark.parametrize(
     ("field", "ways"),
     [
-        ("is_sliced", ["sliced"]),
+        ("is_altered", ["sliced"]),
         ("groups", ["fsdp"]),
         ("averages_gradients", ["by_hand"]),
         ("exchanges", ["pooled"]),
@@ -251,15 +251,15 @@ def test_a_batch_without_plain_memory_has_no_checksum():
 
 
 @pytest.mark.parametrize(
-    ("given", "sliced"),
+    ("given", "altered"),
     [
         ((4, 128), True),
         ((8, 64), True),
         ((3, 2, 64), True),
         ((8, 127), False),
         ((128, 8), False),
-        ((8, 128, 32), False),
+        ((8, 128, 32), True),
     ],
 )
-def test_a_part_of_the_samples_or_of_the_sequence_is_a_slice(given, sliced):
-    assert batch_reading.is_slice([given], [(8, 128), (8,)]) == sliced
+def test_a_part_of_a_batch_or_something_far_larger_is_not_that_batch(given, altered):
+    assert batch_reading.is_altered([given], [(8, 128), (8,)]) == altered

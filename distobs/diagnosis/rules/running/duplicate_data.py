@@ -94,7 +94,7 @@ def _common_draws(data: dict[int, Data], ranks: list[int]) -> dict[int, list[Dra
 def _alike(view: View, data: dict[int, Data], replicas: ReplicaSet) -> list[list[int]]:
     """The sets of these replicas that do each other's work."""
     draws = _common_draws(data, replicas.ranks)
-    usable = [rank for rank, own in draws.items() if own and all(d.is_varied and not d.is_sliced for d in own)]
+    usable = [rank for rank, own in draws.items() if own and all(d.is_varied and not d.is_altered for d in own)]
 
     def batches(rank: int) -> Hashable:
         return tuple(draw.batches for draw in draws[rank])

@@ -69,14 +69,18 @@ def checksum(batch: Any) -> int | None:
     return total
 
 
-def is_slice(inputs: list[Shape], loaded: list[Shape]) -> bool:
-    """Whether a model's inputs hold at most half of the batch's samples, or of its sequence."""
+def is_altered(inputs: list[Shape], loaded: list[Shape]) -> bool:
+    """Whether a model's inputs are at most half of the batch's samples or sequence, or far more than the batch holds.
+
+    A batch of indices into each rank's own data is of the second kind.
+    """
     if not inputs or not loaded:
         return False
     given = max(inputs, key=_elements)
     if _elements(given) in map(_elements, loaded):
         return False
-    if _is_half(given[0], max(loaded, key=_elements)[0]):
+    largest = max(loaded, key=_elements)
+    if _is_half(given[0], largest[0]) or _is_half(_elements(largest), _elements(given)):
         return True
     return any(len(whole) == len(given) and any(map(_is_half, given, whole)) for whole in loaded)
 

@@ -44,7 +44,7 @@ class _Draw:
     batches: list[int] = field(default_factory=list)
     losses: int = 0
     loaded: list[batch_reading.Shape] = field(default_factory=list)
-    is_sliced: bool = False
+    is_altered: bool = False
 
     def result(self) -> RawDraw:
         return {
@@ -52,7 +52,7 @@ class _Draw:
             "batches": zlib.crc32(repr(self.batches).encode()),
             "losses": self.losses,
             "is_varied": len(set(self.batches)) > 1,
-            "is_sliced": self.is_sliced,
+            "is_altered": self.is_altered,
         }
 
 
@@ -142,7 +142,7 @@ class Batches(Source):
         if not torch.is_grad_enabled():
             self._passes.undecided = []
         elif draw := self._drawing:
-            draw.is_sliced |= batch_reading.is_slice(batch_reading.shapes_in(inputs), draw.loaded)
+            draw.is_altered |= batch_reading.is_altered(batch_reading.shapes_in(inputs), draw.loaded)
             self._sent_before_call = self._bytes_sent()
 
     def _note_backward_begin(self) -> None:

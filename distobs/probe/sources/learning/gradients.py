@@ -39,11 +39,11 @@ _tracing = torch.compiler.is_dynamo_compiling
 
 def _is_scaled() -> bool:
     """The script has not called `unscale_`, so the norm moves with the GradScaler's scale."""
-    states = passive.fields(optimizers.scaler()).get("_per_optimizer_states")
-    if states is None or optimizers.scaled_in != clock.steps:
+    if optimizers.scaled_in != clock.steps:
         return False
+    states = passive.fields(optimizers.scaler()).get("_per_optimizer_states")
     stages = [passive.entries(state).get("stage") for state in passive.contents(states)]
-    return all(passive.stored(stage, "_name_") != "UNSCALED" for stage in stages)
+    return states is not None and all(passive.stored(stage, "_name_") != "UNSCALED" for stage in stages)
 
 
 def _is_partial(norm: Any) -> bool:
@@ -52,9 +52,9 @@ def _is_partial(norm: Any) -> bool:
 
 
 def _are_weights(tensors: Any) -> bool:
-    """`get_total_norm` serves to log their norm, too."""
-    first = tensors if passive.is_a(tensors, torch.Tensor) else next(iter(passive.contents(tensors)), None)
-    return first is None or (passive.is_a(first, torch.Tensor) and bool(model_reading.requires_grad(first)))
+    """`get_total_norm` serves to log their norm, too. What a generator gave cannot be known."""
+    first = next(iter(passive.contents(tensors)), tensors)
+    return not passive.is_a(first, torch.Tensor) or bool(model_reading.requires_grad(first))
 
 
 class GradientChecks(Source):
