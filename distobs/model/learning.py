@@ -110,4 +110,6 @@ class Learning(Struct, omit_defaults=True, gc=False):
     data: Data | None = None
     loss: Excursion | None = None
     gradient_norm: Excursion | None = None
-    frames: Frames = ()  # where backward is called; only beside `idle` or an excursion
+    # Since when its own gradients are not finite, before they are reduced. Not under a GradScaler, which provokes that.
+    bad_gradient_step: int | None = None
+    frames: Frames = ()  # where backward is called; only beside something that is amiss

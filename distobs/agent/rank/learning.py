@@ -79,7 +79,9 @@ class LearningRecord:
 
     def summary(self) -> Learning | None:
         found = Learning(self._idle(), self._data(), self._loss.tracker.excursion(), self._norm.tracker.excursion())
-        if found.idle or found.loss or found.gradient_norm:
+        trouble = self._file.slot(slots.NON_FINITE) or {}
+        found.bad_gradient_step = None if trouble.get("scaler") else trouble.get("gradient_step")
+        if found.idle or found.loss or found.gradient_norm or found.bad_gradient_step:
             found.frames = self._frames((self._file.slot(slots.LOSSES) or {}).get("frames"))
         elif not found.data:
             return None

@@ -6,7 +6,7 @@ import pytest
 from distobs.diagnosis import diagnose
 from distobs.model.learning import Data, Draw, Excursion, Idle, Learning, NonFinite, Repeats
 from distobs.model.ranks import to_runs
-from distobs.model.snapshot import Channel, Group, Mark, Model, RankState, Snapshot
+from distobs.model.snapshot import Channel, Ending, Group, Mark, Model, RankState, Snapshot
 
 STEPS = 500
 
@@ -242,6 +242,16 @@ def test_a_nan_is_blamed_on_where_it_began(ranks, named, says):
     (finding,) = findings(*ranks)
     assert (finding.kind, finding.ranks) == ("non_finite", named)
     assert says in finding.summary
+
+
+@pytest.mark.parametrize(("began", "kind"), [(STEPS + 1, "non_finite"), (5, "rank_died")])
+def test_bad_gradients_explain_only_an_exit_in_their_first_step(began, kind):
+    ended = {"ending": Ending(code=1, called_exit=True)}
+    assert findings(ended, ended | {"learning": Learning(bad_gradient_step=began)})[0].kind == kind
+
+
+def test_bad_gradients_that_do_no_harm_are_no_finding():
+    assert verdict({}, {"learning": Learning(bad_gradient_step=STEPS + 1)}) == []
 
 
 def test_a_nan_waits_for_the_digest_of_a_rank_that_has_not_met_it_yet():

@@ -6,12 +6,13 @@ import math
 
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View
+from distobs.diagnosis.learning.sites import backward_frames
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped import collective_mismatch, rank_died
 from distobs.diagnosis.wording import at, subject, where
 from distobs.model.findings import CRITICAL, Finding
 from distobs.model.ranks import name_ranks
-from distobs.model.snapshot import NonFinite, RankState
+from distobs.model.snapshot import Frames, NonFinite, RankState
 
 KIND = Kind("non_finite", "numbers are not finite", Category.WRONG_RESULTS, order=110)
 BAD_LOSS = Cause(
@@ -37,6 +38,8 @@ BAD_STEPS_FOR_PROOF = 25
 def _find(facts: Facts) -> list[Finding]:
     view = facts.view
     troubled = {rank: state.non_finite for rank, state in view.ranks.items() if state.non_finite}
+    if not troubled:
+        return _ended_by_gradients(view)
     harmed = any(_did_harm(view.ranks[rank], trouble) for rank, trouble in troubled.items())
     if not harmed and not any(trouble.streak >= BAD_STEPS and not trouble.scaler for trouble in troubled.values()):
         return []
@@ -62,8 +65,8 @@ def _find(facts: Facts) -> list[Finding]:
     # Weights are sampled before a step's update, so bad ones in the same step came before the loss.
     if gradients:
         cause = BAD_GRADIENTS
-        summary = f"{subject(culprits)} computed gradients that are not finite in step {step}, from a finite loss."
-        evidence = [f"The backward pass at {at(trouble.frames)} gave them, before they were reduced."]
+        summary = _summary_of_gradients(culprits, step)
+        evidence = [_origin_of_gradients(trouble.frames)]
     elif loss_step < weights_step:
         cause = BAD_LOSS
         summary = f"{subject(culprits)} computed a loss of {trouble.loss} in step {step}."
@@ -82,6 +85,39 @@ def _find(facts: Facts) -> list[Finding]:
     places = where((culprits[0], trouble.frames))
     finding = cause.finding(
         critical=harmed, ranks=culprits, step=step, summary=summary, evidence=evidence, where=places, lost_share=1.0
+    )
+    return [finding]
+
+
+def _summary_of_gradients(culprits: list[int], step: int) -> str:
+    return f"{subject(culprits)} computed gradients that are not finite in step {step}, from a finite loss."
+
+
+def _origin_of_gradients(frames: Frames) -> str:
+    return f"The backward pass at {at(frames)} gave them, before they were reduced."
+
+
+def _ended_by_gradients(view: View) -> list[Finding]:
+    """The script's own check, such as `error_if_nonfinite`, ended the job before they could reach a weight."""
+    ending_steps = {state.steps + 1 for state in view.failed if state.ending and state.ending.signal is None}
+    began = {
+        rank: step
+        for rank, state in view.ranks.items()
+        if state.learning and (step := state.learning.bad_gradient_step) and step in ending_steps
+    }
+    if not began or not all_check_gradients(view):
+        return []
+    step = min(began.values())
+    culprits = sorted(rank for rank in began if began[rank] == step)
+    frames = backward_frames(view.ranks[culprits[0]])
+    finding = BAD_GRADIENTS.finding(
+        critical=True,
+        ranks=culprits,
+        step=step,
+        summary=_summary_of_gradients(culprits, step),
+        evidence=[_origin_of_gradients(frames)],
+        where=where((culprits[0], frames)),
+        lost_share=1.0,
     )
     return [finding]
 
