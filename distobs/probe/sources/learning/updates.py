@@ -135,7 +135,7 @@ class Updates(Source):
         super().__init__()
         self._streak: _Streak | None = None
         self._due_at = 0.0
-        self._rest_seconds = 0.0
+        self._earlier_cost = 0.0
         self._overflows = False  # by the latest glance, as is the next
         self._seems_zero = False
         self._seems_stuck = False
@@ -173,9 +173,11 @@ class Updates(Source):
             began = thread_time()
             self._others_seen.clear()
             self._look(optimizer, skipped)
-            self._rest_seconds = (thread_time() - began) / LOOKS_SHARE if self._is_published else 0.0
+            cost = thread_time() - began
+            rest = min(cost, self._earlier_cost) / LOOKS_SHARE  # one look may only have met a garbage collection
+            self._earlier_cost = cost
             in_doubt = self._streak or self._seems_zero or self._seems_stuck or self._overflows
-            self._due_at = clock.since + max(DOUBT_SECONDS if in_doubt else LOOK_SECONDS, self._rest_seconds)
+            self._due_at = clock.since + max(DOUBT_SECONDS if in_doubt else LOOK_SECONDS, rest)
             if not self._is_published:
                 self._end_streak()
         # Weight decay moves the weights without gradients, so there they cannot vouch for the steps between looks.
