@@ -62,7 +62,7 @@ groups:
               )
               or group by (namespace, run_id, kind, cause, severity, rank) (
                 run_rank:distobs_finding:scraped_at{kind="node_unreachable", severity="warning"}
-                or run_rank:distobs_finding:scraped_at{kind=~"collective_mismatch|job_stalled", cause!~"transport|input|io|blocked"}
+                or run_rank:distobs_finding:scraped_at{kind=~"collective_mismatch|job_stalled", cause!~"transport|input|io|blocked|rendezvous"}
                 or last_over_time(distobs_finding{kind="not_learning", severity="warning"}[2m])
                 or last_over_time(distobs_finding{kind=~"straggler|memory_growth|recompile_storm|gpu_fault|job_slowed|loss_spike|duplicate_data"}[2m])
               ) and on (namespace, run_id) run:distobs_job:active,
