@@ -202,7 +202,7 @@ class Node(RankTracker):
     async def _stderr(self, request: requests.ReadStderr, ranks: list[Rank], timeout: float) -> list[StderrTail]:
         # Ranks that were not asked may write to the same file.
         known = [secret for rank in self.ranks.values() for secret in rank.secrets]
-        places = {rank.number: rank._stderr_file.place(is_alive=not rank.gone) for rank in ranks}
+        places = {rank.number: rank.stderr_file.place(is_alive=not rank.gone) for rank in ranks}
         return await stderr_file.tails(places, known, timeout)
 
 

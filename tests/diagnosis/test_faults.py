@@ -22,6 +22,7 @@ REAL = {
     "recompiles": 3, "memory_leak": 2, "nan_on_one_rank": 3, "nccl_settings_differ": 3, "no_sync_around_forward": 2,
     "healthy_late_averaging": 2, "storage_slows_for_all": 2, "sends_fewer_tokens": 3, "local_rank_as_rank": 3,
     "nobody_hosts_the_store": 2, "dead_layer_on_all": 3, "shared_memory_runs_out": 2,
+    "optimizer_holds_stale_weights": 3, "same_data_everywhere": 3, "loss_explodes": 3,
 }  # fmt: skip
 
 

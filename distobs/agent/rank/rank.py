@@ -73,7 +73,7 @@ class Rank:
         self._has_ended_an_epoch = False
         self.died_at: float | None = None
         self._final_ending: Ending | None = None
-        self._stderr_file = StderrFile(self.process.pid)
+        self.stderr_file = StderrFile(self.process.pid)
         self._children: list[int] = []
         self._children_at = 0.0
         self._cpu: deque[_CpuSample] = deque(maxlen=3)
@@ -241,7 +241,7 @@ class Rank:
                 ending.code = None
                 ending.signal = crash.signal
             if ending.signal == "SIGABRT":
-                self._stderr_file.find_watchdogs_reason(self.number, partial(self._note_watchdogs_reason, ending))
+                self.stderr_file.find_watchdogs_reason(self.number, partial(self._note_watchdogs_reason, ending))
         self.died_at = died_at
         self._final_ending = ending
         self.rss = None

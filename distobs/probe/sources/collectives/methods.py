@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distobs.probe.hooks import interrupts
+from distobs.probe.hooks import interrupts, torch_requirements
 from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.collectives.operations import take_back
@@ -50,7 +50,7 @@ def _failed(error: BaseException, earlier: Issued) -> None:
 def install(source: Source, hooked: Container[int] = (), meet: Callable[[Any], None] | None = None) -> None:
     """`meet` is told of a group whose id is not in `hooked`, before each of its operations."""
     plain_work = dist.Work
-    with_reduction = frozenset(getattr(torch._C._distributed_c10d, name, None) for name in _OPTIONS_WITH_REDUCTION)
+    with_reduction = frozenset(torch_requirements.find(f"_C._distributed_c10d.{name}") for name in _OPTIONS_WITH_REDUCTION)
 
     def issuing(original: Any) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -153,6 +153,8 @@ class Operations:
             clock.tail_op = number
             if clock.on_tail is not None:
                 clock.on_tail()
+        if clock.before_operation is not None and (own_thread or in_backward):
+            clock.before_operation(number, tensor)
         if began:
             self.metered_seconds += thread_time() - began
             self.metered_calls += 1

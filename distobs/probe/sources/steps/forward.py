@@ -28,7 +28,7 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.loaders import leading_size, loaders
 from distobs.protocol import slots
-from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, SAMPLES, STEPS
+from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, MODELS, SAMPLES, STEPS
 
 _NOT_TIMED = -1
 _in_autograd = torch_requirements.find("_C._current_graph_task_id")
@@ -49,6 +49,7 @@ class _Called:
     is_model: bool = False
     batch_first: bool = True
     calls: int = 0
+    step: int = 0  # of its latest call
     samples: int = 0  # in its first call
 
 
@@ -68,6 +69,7 @@ class Forwards:
     def __init__(self) -> None:
         self.nesting = _Nesting()
         self.on_model: list[Callable[[nn.Module], None]] = []
+        self.on_model_call: Callable[[Any], None] | None = None  # told of the inputs; set for a few steps at a time
         self._called: dict[int, _Called] = {}
         self._anchor: weakref.ref[nn.Module] | None = None
         self._anchor_trains = False
@@ -83,12 +85,15 @@ class Forwards:
         try:
             called = self._called.get(id(module)) or self._meet(module, args or kwargs)
             called.calls += 1
+            called.step = clock.steps
             if called.is_model:
                 recorder.cells[FORWARDS] += 1
                 if not loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
                     recorder.cells[SAMPLES] += leading_size(args or kwargs, least_dimensions=2)
                 if not loaders.training and torch.is_grad_enabled():
                     clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
+                if self.on_model_call is not None and own_thread and not torch._C._is_tracing():
+                    self.on_model_call((args, kwargs))
             self.nesting.inside = True
             return clock.switch(FORWARD) if own_thread else _NOT_TIMED, called
         except Exception as error:
@@ -127,9 +132,11 @@ class Forwards:
     def knows_a_model(self) -> bool:
         return self._anchor is not None
 
-    def called_modules(self) -> list[CalledModule]:
+    def called_modules(self, since_step: int = 0) -> list[CalledModule]:
         """Those that the script has called directly, in order."""
-        pairs = [(called.module(), called.is_model) for called in list(self._called.values())]
+        pairs = [
+            (called.module(), called.is_model) for called in list(self._called.values()) if called.step >= since_step
+        ]
         return [CalledModule(module, is_model) for module, is_model in pairs if module is not None]
 
     def _meet(self, module: nn.Module, inputs: Any) -> _Called:
@@ -162,6 +169,7 @@ class Forwards:
     def _set_anchor(self, anchor: nn.Module, trains: bool) -> None:
         self._anchor = weakref.ref(anchor)
         self._anchor_trains = trains
+        recorder.cells[MODELS] += 1
         for called in list(self._called.values()):
             is_model = self._holds_anchor(called.module())
             if is_model == called.is_model:
