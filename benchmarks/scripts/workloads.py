@@ -22,7 +22,8 @@ if kind == "fsdp":
 elif kind == "ddp":
     model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-batches = iter(torch.utils.data.DataLoader(torch.randint(1000, (40_000, 65)), batch_size=8))
+tokens = torch.randint(1000, (40_000, 65), generator=torch.Generator().manual_seed(dist.get_rank()))
+batches = iter(torch.utils.data.DataLoader(tokens, batch_size=8))
 tiny = torch.zeros(1)
 
 

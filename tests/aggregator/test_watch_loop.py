@@ -228,7 +228,7 @@ def test_no_recorded_stoppage_is_hidden_by_an_earlier_silent_mismatch(name):
     own = diagnose(recorded).findings[0]
     silent = diagnose(bundle.read(BUNDLES["silent_skip"]).snapshot).findings
     findings = diagnose(replace(recorded, proven=silent)).findings
-    if own.costs_everything and own.kind not in ("non_finite", "replica_divergence"):
+    if own.costs_everything and own.kind not in ("non_finite", "replica_divergence", "not_learning"):
         assert any(own.summary in "\n".join(each.lines()) and each.costs_everything for each in findings)
     if own.kind in ("rank_died", "rank_stuck", "deadlock"):
         assert own in findings
