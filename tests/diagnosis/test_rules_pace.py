@@ -89,8 +89,8 @@ def pausing(rank, seconds, phase=None, **fields):
 
 @pytest.mark.parametrize(
     "ranks",
-    [pausing(0, 1.0), pausing(2, 4.0), pausing(2, 1.0, "forward", forwards=60), pausing(2, 1.0, "input", forwards=60)],
-    ids=["the first rank saves", "a wait of its own", "it evaluates", "it loads data to evaluate"],
+    [pausing(0, 1.0), pausing(2, 4.0), pausing(2, 1.0, "forward", forwards=60), pausing(2, 1.0, "input", samples=900)],
+    ids=["the first rank saves", "a wait of its own", "it evaluates", "it evaluates a copy of the model"],
 )
 def test_chores_make_no_straggler(ranks):
     assert not verdict(*ranks)

@@ -24,6 +24,9 @@ MOST_OUT_WHEN_BACK = 4
 LEAST_VALUES_OUT = 5  # before anyone is told
 RATE_FACTOR = 1.5
 RATE_STEPS = 20  # how far back a rise of the rate is looked for
+# A policy's loss begins at zero and rises with its KL term. Its scale is that of normalised advantages.
+ZERO = 1e-5
+POLICY_SCALE = 1.0
 NEW_RANGE_SECONDS = 3600.0  # a level that has lasted this long, and this many steps, is the new range
 NEW_RANGE_STEPS = 1000
 
@@ -66,6 +69,7 @@ class RangeTracker:
         self._joined = 0
         self._recent: list[StepValue] = []  # too new for the range, which would else follow a steady rise
         self._start: float | None = None
+        self._began_at_zero = False
         self._range: _Range | None = None
         self._away: _Away | None = None
         self._longest_away = 0
@@ -119,11 +123,13 @@ class RangeTracker:
         low, middle, high = (values[round(share * (len(values) - 1))] for share in (0.1, 0.5, 0.9))
         if self._start is None:
             self._start = middle
+            self._began_at_zero = abs(self._usual[0].value) < ZERO
         limit = max(high + WIDTHS * (high - low), middle + self._least_rise(middle, self._start))
         if self._lenient_values:
             limit = max(limit, self._start + 4 * abs(self._start))
-        # A value that has always been zero has no scale.
-        return _Range(low, middle, high, limit if limit > high else math.inf)
+        if limit <= high:  # a value that has always been zero has no scale
+            limit = math.inf
+        return _Range(low, middle, high, max(limit, POLICY_SCALE) if self._began_at_zero else limit)
 
     def _least_rise(self, middle: float, start: float) -> float:
         """Near zero, any factor is noise. Far from it, as for a negative loss, only the progress gives a scale."""

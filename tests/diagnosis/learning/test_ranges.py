@@ -36,6 +36,7 @@ def of_language(step, chance):
 
 
 HEALTHY = {
+    "a policy's, rising from zero": lambda step, chance: 1e-8 * step**2 * (1 + step // 30) ** 0.5 * chance.uniform(0.8, 1.2),
     "falling": falling,
     "heavy tail": lambda step, chance: chance.lognormvariate(0, 2.5),
     "negative": lambda step, chance: -step / 10 + chance.gauss(0, 5),

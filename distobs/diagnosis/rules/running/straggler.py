@@ -216,7 +216,9 @@ def _only_does_chores(
     # What is left of a window that is nearly all pause is too little to measure, so the median has its say too.
     if not any(paused) or (_is_lasting(view, rest, usual_lengths) and statistics.median(rest) > 0):
         return False
-    evaluates = _typical([state], lambda w: w.forwards) > _typical(others, lambda w: w.forwards) * _MORE_PASSES
+    # The passes of a copy of the model, such as its moving average, are not counted, but the samples are.
+    work: tuple[Figure, ...] = (lambda w: w.forwards, lambda w: w.samples)
+    evaluates = any(_typical([state], figure) > _typical(others, figure) * _MORE_PASSES for figure in work)
     windows = state.windows[-WINDOWS:]
     mean_pause = sum(window.paused for window in windows) / max(1, sum(window.pauses for window in windows))
     # A longer pause has been a wait of its own, and judged as one. Shorter ones are the first rank's by convention.

@@ -50,7 +50,9 @@ def _failed(error: BaseException, earlier: Issued) -> None:
 def install(source: Source, hooked: Container[int] = (), meet: Callable[[Any], None] | None = None) -> None:
     """`meet` is told of a group whose id is not in `hooked`, before each of its operations."""
     plain_work = dist.Work
-    with_reduction = frozenset(torch_requirements.find(f"_C._distributed_c10d.{name}") for name in _OPTIONS_WITH_REDUCTION)
+    with_reduction = frozenset(
+        torch_requirements.find(f"_C._distributed_c10d.{name}") for name in _OPTIONS_WITH_REDUCTION
+    )
 
     def issuing(original: Any) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
