@@ -86,6 +86,12 @@ class RankProcess(SimpleNamespace):
     def thread_in_io(self, thread):
         return False
 
+    def file_in_use(self, thread):
+        return ""
+
+    def shared_memory_free(self):
+        return None
+
     def figures(self):
         return {"cpu_seconds_total": time.monotonic(), "threads": 40, "open_fds": 120}
 
