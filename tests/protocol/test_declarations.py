@@ -17,6 +17,7 @@ prometheus_client.Counter("requests", "Served.", ["path"]).labels("/").inc()
 toy.join()
 debug.start_debug_server(port=0)
 model, optimizer = toy.ddp()
+dist.all_to_all_single(torch.ones(1), torch.ones(1))
 compiled = torch.compile(lambda x: (x + 1, print(end=""), x * 2), backend="eager", dynamic=False)
 for size, batch in enumerate(toy.batches(3), start=1):
     with distobs.span("train"):

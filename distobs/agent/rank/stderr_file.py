@@ -13,6 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from distobs.host import storage
@@ -28,6 +29,7 @@ MAX_LAST_CHARACTERS = 16 << 10
 _MASKED_BYTES = 64 << 10  # more than is kept, since a secret is known by its beginning
 _ANSWER_SHARE = 0.8  # of the time, so that a file that hangs does not cost the others
 _READ_SECONDS = 0.2
+_PREFIX = re.compile(r"(?:\[\w+\]:)+ ?")  # of a rank's traceback, and of torchrun's --tee
 # With the error, NCCL's own words follow two lines further down.
 _REASON = r"^\[rank%d\]:.*watchdog thread terminated with exception: (.*)(?:\nnccl\w+: .*\nLast error:\n(.*))?"
 
@@ -110,5 +112,19 @@ def _last_lines(place: StderrPlace, known: list[str]) -> str | None:
     if start:  # it may begin within a secret
         text = re.sub(r"^\S*", "", text)
     # A progress bar draws its line over and over.
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in mask_text(text, known).rstrip().split("\n")]
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in _masked(text, known).rstrip().split("\n")]
     return printable("\n".join(lines[-MAX_LINES:]))[-MAX_LAST_CHARACTERS:] or "[it is empty]"
+
+
+def _masked(text: str, known: list[str]) -> str:
+    """Also behind torch's prefixes, which would hide a secret that is known by its line's start or the line before."""
+    masked = []
+    for prefix, lines in groupby(text.split("\n"), key=_prefix_of):
+        bare = "\n".join(line.removeprefix(prefix) for line in lines)
+        masked += [prefix + line for line in mask_text(bare, known).split("\n")]
+    return mask_text("\n".join(masked), known)
+
+
+def _prefix_of(line: str) -> str:
+    found = _PREFIX.match(line)
+    return found[0] if found else ""

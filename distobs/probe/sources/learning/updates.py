@@ -99,7 +99,7 @@ def _trainable() -> dict[str, Any]:
     found: dict[str, Any] = {}
     for module, _ in sorted(
         forwards.called_modules(clock.steps - RECENT_STEPS), key=lambda called: not called.is_model
-    )[:16]:
+    )[:MOST_MODULES]:
         for name, parameter in model_reading.named_parameters(module).items():
             if model_reading.requires_grad(parameter) and model_reading.is_leaf(parameter):
                 found.setdefault(name if found.get(name, parameter) is parameter else f"{name} ", parameter)
