@@ -112,6 +112,18 @@ def test_one_long_stall_does_not_become_the_routine_but_two_do(run):
         assert [line.split()[0] for line in run.headlines] == expected
 
 
+def test_duplicate_data_do_not_clear_because_the_job_stalls(run):
+    duplicated = bundle.read(BUNDLES["same_data_everywhere"]).snapshot
+    run.show(duplicated)
+    stall(run, 5)
+    run.show(duplicated)
+    assert [(post["event"], post["finding"]["kind"]) for post in run.posts] == [
+        ("found", "duplicate_data"),
+        ("found", "rank_stuck"),
+        ("cleared", "rank_stuck"),
+    ]
+
+
 def test_a_rank_that_a_signal_had_stopped_teaches_no_habit(run):
     for second in range(1, 20):
         stopped = held_up(second, CHECKPOINT)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distobs.diagnosis.rules import kind_of
-from distobs.diagnosis.rules.running import environment_mismatch, gpu_fault
+from distobs.diagnosis.rules.running import duplicate_data, environment_mismatch, gpu_fault
 from distobs.diagnosis.rules.stopped import activities
 from distobs.model.findings import CRITICAL, Finding
 
@@ -92,6 +92,7 @@ class Episodes:
         """Ends the episodes that are not among the findings. Returns those that have really passed."""
         current = {_identity(finding) for finding in findings}
         ended = [episode for episode in self.open if _identity(episode.finding) not in current]
+        ended = [episode for episode in ended if not _is_only_hidden(episode.finding, findings)]
         for episode in ended:
             episode.cleared = True
         # A stop that gives way to another has only been explained better.
@@ -153,6 +154,12 @@ class Episodes:
 
 def _identity(finding: Finding) -> Identity:
     return finding.kind, tuple(finding.ranks)
+
+
+def _is_only_hidden(absent: Finding, findings: list[Finding]) -> bool:
+    """Duplicate data are not looked for during graver trouble, and would else be news again after every stall."""
+    hiding = duplicate_data.RULE.explained_by
+    return duplicate_data.KIND.matches(absent) and any(kind_of(finding).category in hiding for finding in findings)
 
 
 def _is_taken_in(ended: Finding, findings: list[Finding]) -> bool:
