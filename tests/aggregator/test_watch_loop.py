@@ -113,7 +113,7 @@ def test_one_long_stall_does_not_become_the_routine_but_two_do(run):
 
 
 def test_duplicate_data_do_not_clear_because_the_job_stalls(run):
-    duplicated = bundle.read(BUNDLES["same_data_everywhere"]).snapshot
+    duplicated = bundle.read(BUNDLES["sampler_keeps_epoch_zero"]).snapshot
     run.show(duplicated)
     stall(run, 5)
     run.show(duplicated)
