@@ -11,7 +11,6 @@ import click
 from distobs.cli.errors import CannotTell
 from distobs.cli.options import pid_option, resolve, setting_flags
 from distobs.config import Settings
-from distobs.model.findings import NO_RANK
 from distobs.model.text import first_few, printable, sentence
 
 if TYPE_CHECKING:
@@ -111,6 +110,7 @@ def _show(subject: Subject) -> None:
     from rich.text import Text
 
     from distobs.cli import terminal
+    from distobs.model.findings import NO_RANK  # it needs msgspec, which `distobs diff` must start without
 
     lines = []
 
