@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from distobs.diagnosis.analysis.habits import overdue_after
 from distobs.diagnosis.rules import kind_of
 from distobs.diagnosis.rules.running import duplicate_data, environment_mismatch, gpu_fault
 from distobs.diagnosis.rules.stopped import activities
@@ -16,9 +17,6 @@ from distobs.model.findings import CRITICAL, Finding
 
 MAX_REMEMBERED = 100  # of the episodes that have cleared, and of the symptoms that earlier ones had
 REPEATS_FOR_ROUTINE = 5
-# A routine warning is unusual again once it lasts this many times as long as usual, and this many seconds more.
-OVERDUE_FACTOR = 1.5
-OVERDUE_SECONDS = 2.0
 STEADY_SECONDS = 3.0  # for so long a stalled rank must stay at a new line before that is news
 MAX_SYMPTOMS_TOLD = 5  # in one episode
 _REPLACE_NOTHING = (environment_mismatch.KIND, gpu_fault.KIND)  # as warnings, they may stand for the whole run
@@ -59,7 +57,7 @@ class Episode:
         """A warning that has often come and gone, at this line and for about this long."""
         if self.finding.severity == CRITICAL or len(self.earlier_seconds) < REPEATS_FOR_ROUTINE:
             return False
-        return self.seconds <= OVERDUE_FACTOR * statistics.median(self.earlier_seconds) + OVERDUE_SECONDS
+        return self.seconds <= overdue_after(statistics.median(self.earlier_seconds))
 
 
 class Episodes:

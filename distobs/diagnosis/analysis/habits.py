@@ -19,8 +19,12 @@ def lines_of(frames: Frames) -> list[Line]:
     return [(frame.file, frame.line) for frame in frames if origin(frame.file) != MACHINERY]
 
 
+def overdue_after(usual: float) -> float:
+    return OVERDUE_FACTOR * usual + OVERDUE_SECONDS
+
+
 def is_within(seconds: float, usual: float) -> bool:
-    return usual > 0 and seconds <= OVERDUE_FACTOR * usual + OVERDUE_SECONDS
+    return usual > 0 and seconds <= overdue_after(usual)
 
 
 def usual_stop(view: View, rank: int, waiters: Sequence[int] = (), awaited: Sequence[Issued] = ()) -> float:

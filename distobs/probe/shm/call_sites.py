@@ -13,7 +13,7 @@ from distobs.protocol.shapes import RawError, RawFrame
 MAX_FRAMES = 12
 MAX_MESSAGE = 2000
 _MOST_ITEMS = 200
-_traceback_of = vars(BaseException)["__traceback__"].__get__
+traceback_of = vars(BaseException)["__traceback__"].__get__
 _cause_of = vars(BaseException)["__cause__"].__get__
 _context_of = vars(BaseException)["__context__"].__get__
 _arguments_of = vars(BaseException)["args"].__get__
@@ -40,7 +40,7 @@ def describe_error(
 ) -> RawError:
     """A `fatal` error ends the process, and Python is about to make it text. Only then may we call its `__str__`."""
     text_of = _own_message if fatal else message
-    walked = list(traceback.walk_tb(_traceback_of(error)))
+    walked = list(traceback.walk_tb(traceback_of(error)))
     frames = [(frame.f_code.co_filename[-400:], line or 0, frame.f_code.co_name[:100]) for frame, line in walked][::-1]
     causes: list[str] = []
     cause = _cause(error)

@@ -7,16 +7,16 @@ import traceback
 from typing import Any
 
 from distobs.probe.hooks import passive
+from distobs.probe.shm.call_sites import traceback_of
 
 MAX_NAMES = 8
 _NUMBERS = re.compile(r"Parameter indices which did not receive grad for rank \d+:((?: \d{1,9})+)")
-_traceback_of = vars(BaseException)["__traceback__"].__get__
 
 
 def names_in(error: BaseException, message: str) -> list[str]:
     """Empty for any other error. Reading a frame's variables keeps them alive, so the error must be fatal."""
     listed = _NUMBERS.search(message)
-    frames = [frame for frame, _ in traceback.walk_tb(_traceback_of(error))] if listed else []
+    frames = [frame for frame, _ in traceback.walk_tb(traceback_of(error))] if listed else []
     if not listed or not frames or not frames[-1].f_code.co_filename.endswith("/torch/nn/parallel/distributed.py"):
         return []
     names = _reduced_parameters(frames[-1].f_locals.get("self"))
