@@ -28,6 +28,8 @@ SOURCES = (
     ListedSource("exits", "exits", imports_torch=False),
     ListedSource("handlers", "handlers.source"),
     ListedSource("knobs", "justknobs", while_dormant=True),
+    ListedSource("checkpoints", "accounting.checkpoints", while_dormant=True),
+    ListedSource("lines", "accounting.lines", imports_torch=False),
     ListedSource("overhead", "overhead"),
 )
 OPTIONAL_SOURCES = tuple(source.name for source in SOURCES if source.optional)

@@ -17,6 +17,7 @@ from distobs.model.gpu_health import GpuHealth
 from distobs.model.learning import Learning
 from distobs.model.learning import NonFinite as NonFinite
 from distobs.model.ranks import Runs
+from distobs.model.runs.ledger import Ledger
 from distobs.model.scale import policy_for
 
 GIL_HELD_SECONDS = 2.0  # the probe's thread asks for the GIL twice a second
@@ -257,6 +258,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     forward_age: float | None = None  # since a forward pass last began or ended
     writing: Writing | None = None  # only while it takes no steps
     inspected: bool = False  # it was running until py-spy paused it
+    ledger: Ledger | None = None
 
     def why_off(self, source: str) -> str:
         return self.source_failures.get(source, f"DISTOBS_DISABLE turns the {source} source off")

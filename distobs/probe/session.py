@@ -75,6 +75,8 @@ class Session:
             launcher_exit.wait_for_agent()
 
     def torch_imported(self) -> None:
+        if not self._torch_ready:
+            recorder.cells[layout.TORCH_IMPORTED_AT] = time.monotonic()
         self._torch_ready = True
         if not self._armed:
             self._keep_knobs()

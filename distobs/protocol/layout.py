@@ -24,6 +24,13 @@ OWN_HANDLERS_SUFFIX = ".own"
 PHASES = ("other", "input", "forward", "backward", "optimizer", "wait")
 OTHER, INPUT, FORWARD, BACKWARD, OPTIMIZER, WAIT = range(len(PHASES))
 
+# Time that is no training. For each kind, ASIDE_SECONDS has how much of each phase it took, and of the collector's time.
+# The cell ASIDE has the kind that is under way, and ASIDE_FROM the totals up to which its time is in ASIDE_SECONDS.
+ASIDES = ("none", "startup", "evaluation", "checkpoint", "compile")
+NO_ASIDE, START_UP, EVALUATION, CHECKPOINT, COMPILATION = range(len(ASIDES))
+GC_COLUMN = len(PHASES)
+ASIDE_COLUMNS = GC_COLUMN + 1
+
 COLLECTIVES = (
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter", "all_to_all",
     "barrier", "send", "recv",
@@ -43,16 +50,20 @@ ALONE, JOINING, JOINED, LEFT = range(len(MEMBERSHIPS))
     COMPILES, RECOMPILES, COMPILE_SECONDS,
     DEVICE_STEPS, DEVICE_REACHED, DEVICE_CHECKED_AT, SERIES_DROPPED, FIRST_PHASE_AT,
     MODELS, OPTIMIZERS,
+    TORCH_IMPORTED_AT, LATER_IMPORT_SECONDS, RENDEZVOUS_SINCE, RENDEZVOUS_SECONDS, EARLY_COMPILE_SECONDS,
+    FIRST_STEP_AT, RESUMED_STEP, ASIDE, EVALUATIONS, CHECKPOINTS, SAVED_STEP, COLLECTED_AT, LOADER_WORKERS,
+    REDUCING_PASSES,
     _SCALARS,
-) = range(34)  # fmt: skip
+) = range(48)  # fmt: skip
 # A ring of values begins with their count. An entry is a step, its value, and the learning rate of the step before.
 RING_ENTRIES = 256
 ENTRY_CELLS = 3
 (
     PHASE_SECONDS, DEVICE_PHASE_SECONDS, STEP_COUNTS, OP_COUNTS, OP_BYTES, OP_WAIT_SECONDS, GC_COUNTS, GC_SECONDS,
-    LOSS_RING, NORM_RING, FIXED_CELLS,
+    ASIDE_SECONDS, ASIDE_FROM, LOSS_RING, NORM_RING, FIXED_CELLS,
 ) = accumulate(
     (_SCALARS, len(PHASES), len(PHASES), len(STEP_BUCKETS) + 1, *[len(COLLECTIVES)] * 3, 3, 3,
+     len(ASIDES) * ASIDE_COLUMNS, ASIDE_COLUMNS,
      *[1 + RING_ENTRIES * ENTRY_CELLS] * 2)
 )  # fmt: skip
 CELL_COUNT = 32768
@@ -63,7 +74,7 @@ SLOT_HEADER = struct.Struct("<QII")
 *_SLOT_STARTS, TABLE_AT = accumulate((2 * slot.size for slot in slots.ALL), initial=CELLS_AT + 8 * CELL_COUNT)
 SLOTS = {slot.name: (start, slot.size) for slot, start in zip(slots.ALL, _SLOT_STARTS, strict=True)}
 
-TABLE_SIZE = 952_000
+TABLE_SIZE = 935_000
 
 # time, value, kind, ref, tensor, step, batch, flags, seq, index
 # A step's `seq` is the index of the step before it. A span's `seq` is the index of its beginning, its `tensor` is its

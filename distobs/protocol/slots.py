@@ -9,6 +9,7 @@ from distobs.protocol.compile_report import CompileReport
 from distobs.protocol.learning import RawData, RawLosses, RawUpdates
 from distobs.protocol.learning import RawNonFinite as RawNonFinite
 from distobs.protocol.shapes import Count, Int64, RawError, RawFrame, Seconds
+from distobs.protocol.time_accounts import RawAsideSites, RawSample
 
 Document = TypeVar("Document")
 
@@ -235,9 +236,11 @@ DEVICE_WINDOWS = Slot("device_windows", list[RawDeviceWindow], kib=2)
 UPDATES = Slot("updates", RawUpdates, kib=8)
 DATA = Slot("data", RawData, kib=8)
 LOSSES = Slot("losses", RawLosses, kib=16)
+SAMPLES = Slot("samples", list[RawSample], kib=5)
+ASIDE_SITES = Slot("aside_sites", RawAsideSites, kib=3)
 
 # In the order in which they lie in the file.
 ALL: tuple[Slot[Any], ...] = (
     IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
-    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES,
+    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES,
 )  # fmt: skip

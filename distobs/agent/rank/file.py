@@ -20,7 +20,12 @@ from distobs.protocol.slots import Document, Slot
 _WRITER_LEAD = 16
 _LARGEST = float(1 << 63)
 _LONGEST_SECONDS = 1e10
-_CHOICES = {layout.MEMBERSHIP: layout.MEMBERSHIPS, layout.PHASE: layout.PHASES, layout.STEP_MODE: layout.STEP_MODES}
+_CHOICES = {
+    layout.MEMBERSHIP: layout.MEMBERSHIPS,
+    layout.PHASE: layout.PHASES,
+    layout.STEP_MODE: layout.STEP_MODES,
+    layout.ASIDE: layout.ASIDES,
+}
 _ANY_VALUE = (layout.LOSS, layout.LEARNING_RATE)
 _RECORD_SHAPES = {kind.name: kind.shape for kind in records.ALL}
 

@@ -14,7 +14,7 @@ from typing import Any
 from distobs.probe.attachment import attachment
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
-from distobs.protocol.layout import GC_COUNTS, GC_EVENT, GC_SECONDS, STEPS
+from distobs.protocol.layout import COLLECTED_AT, GC_COUNTS, GC_EVENT, GC_SECONDS, STEPS
 
 MAX_UNRECORDED = 16384
 _SHORTEST_EVENT_SECONDS = 0.001
@@ -73,6 +73,7 @@ class GcPauses(Source):
                 cells[GC_COUNTS + generation] += 1
                 cells[GC_SECONDS + generation] += seconds
                 if seconds >= _SHORTEST_EVENT_SECONDS:
+                    cells[COLLECTED_AT] = ended
                     recorder.event(began, seconds, GC_EVENT, generation, 0, int(cells[STEPS]), 0, 0, 0)
 
 

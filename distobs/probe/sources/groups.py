@@ -249,6 +249,9 @@ class Groups(Source):
         if self.on and get_ident() == clock.thread:
             cells[layout.WAIT_CALL] = 0
             cells[layout.PROGRESS_AT] = monotonic()
+            if since := cells[layout.RENDEZVOUS_SINCE]:
+                cells[layout.RENDEZVOUS_SINCE] = 0
+                cells[layout.RENDEZVOUS_SECONDS] += monotonic() - since
             if cells[layout.MEMBERSHIP] == layout.JOINING:
                 cells[layout.MEMBERSHIP] = layout.ALONE
 
@@ -318,6 +321,8 @@ def _wait(channel: ChannelCounter, call: int, flags: int = 0) -> None:
         cells[layout.WAIT_SEQ] = seq
         cells[layout.WAIT_CALL] = call
         cells[layout.PROGRESS_AT] = now
+        if not cells[layout.FIRST_STEP_AT] and not cells[layout.RENDEZVOUS_SINCE]:
+            cells[layout.RENDEZVOUS_SINCE] = now
 
 
 def _address(store: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from time import monotonic
 from types import FunctionType
 from typing import Any
@@ -18,6 +19,7 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.compile import series, usage
 from distobs.probe.sources.compile.compilations import CompileFollower, hit_the_limit, recompile_reason
 from distobs.probe.sources.compile.report import FunctionPlace
+from distobs.probe.sources.steps.asides import asides
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout, slots
 
@@ -86,6 +88,8 @@ class Compiles(Source):
         now = monotonic()
         seconds = (metrics.duration_us or 0) / 1e6
         cells[layout.COMPILE_SECONDS] += seconds
+        if get_ident() == clock.thread or clock.in_backward:
+            asides.note_compilation(seconds)
         cells[layout.PROGRESS_AT] = now
         recorder.event(now - seconds, seconds, layout.COMPILE_EVENT, 0, 0, clock.steps, 0, 0, 0)
         # The record of a compilation that was refused at the recompile limit does not name its function.

@@ -14,11 +14,12 @@ from distobs.probe.hooks import model_reading, passive
 from distobs.probe.hooks.patching import opaque, set_on_class, wrap, wrapped
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
+from distobs.probe.sources.steps.asides import asides
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import is_compiling, note_failure
 from distobs.probe.sources.steps.loaders import loaders
 from distobs.protocol import layout
-from distobs.protocol.layout import BACKWARD, FORWARD, OP_WAIT_SECONDS, OTHER, PHASE_SECONDS, WAIT
+from distobs.protocol.layout import BACKWARD, FORWARD, OP_WAIT_SECONDS, OTHER, PHASE_SECONDS, REDUCING_PASSES, WAIT
 
 _ENGINE_PARAMETERS = (
     "tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad",
@@ -64,6 +65,8 @@ class Backwards:
                 loaders.settle()
             self._trains = trains
             if trains:
+                if asides.open:
+                    asides.note_training()
                 self._started_by = thread
                 self.started_in = clock.steps
                 self.passes += 1
@@ -118,6 +121,7 @@ class Backwards:
                 recorder.event(since, tail_at - since, layout.PHASE_EVENT, BACKWARD, 0, clock.steps, 0, 0, 0)
                 clock.switch(left)
                 cells[OP_WAIT_SECONDS + clock.tail_op] += clock.since - tail_at
+                cells[REDUCING_PASSES] += 1
             if self.after_next and self._trains:
                 self._tell()
             if self._lender:

@@ -31,6 +31,8 @@ from distobs.protocol.layout import (
 
 SAMPLE_SECONDS = 2.0
 KEPT_MARKS = 6
+_OTHER_SECONDS = PHASE_SECONDS + OTHER
+_INPUT_SECONDS = PHASE_SECONDS + layout.INPUT
 
 
 class Clock:
@@ -60,6 +62,9 @@ class Clock:
         self.before_operation: Callable[[int, Any], None] | None = None
         self.after_step: dict[Callable[[], None], None] = {}  # an ordered set
         self.on_mark: list[Callable[[slots.RawMark], None]] = []
+        # The seconds of these two phases when the latest step ended: an evaluation is known only at its first pass.
+        self.other_at_step = 0.0
+        self.input_at_step = 0.0
         self._step_began = 0.0
         self._step_event = 0
         self._restart_sampling()
@@ -155,6 +160,8 @@ class Clock:
             cells[STEP_SECONDS] += seconds
             cells[STEP_AT] = self._step_began = now
             cells[STEPS] = steps
+        self.other_at_step = cells[_OTHER_SECONDS]
+        self.input_at_step = cells[_INPUT_SECONDS]
         if mark is not None:
             self._finish_mark(mark, now)
         if steps + 1 >= self._next_mark:

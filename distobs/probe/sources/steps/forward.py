@@ -25,12 +25,14 @@ from distobs.probe.hooks.patching import opaque, transparent
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
+from distobs.probe.sources.steps.asides import asides
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.loaders import leading_size, loaders
 from distobs.protocol import slots
 from distobs.protocol.layout import BATCH, BY_FORWARD, FORWARD, FORWARDS, MODELS, SAMPLES, STEPS
 
 _NOT_TIMED = -1
+_is_grad_enabled = torch.is_grad_enabled
 _in_autograd = torch_requirements.find("_C._current_graph_task_id")
 is_compiling: Callable[[], object] = torch.compiler.is_compiling
 if "_is_compiling_flag" in vars(torch.compiler):  # the same, without its two calls
@@ -46,11 +48,14 @@ class _Called:
     """A module that the script has called directly."""
 
     module: weakref.ref[nn.Module]
+    has_parameters: bool = False
     is_model: bool = False
     batch_first: bool = True
     calls: int = 0
     step: int = 0  # of its latest call
     samples: int = 0  # in its first call
+    inferred_in: int = -2  # the step of its latest call without gradients
+    infers_in_each_step: bool = False
 
 
 class CalledModule(NamedTuple):
@@ -86,11 +91,14 @@ class Forwards:
             called = self._called.get(id(module)) or self._meet(module, args or kwargs)
             called.calls += 1
             called.step = clock.steps
+            has_gradients = _is_grad_enabled()
+            if own_thread and (asides.open or not has_gradients):
+                self._note_purpose(module, called, has_gradients)
             if called.is_model:
                 recorder.cells[FORWARDS] += 1
                 if not loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
                     recorder.cells[SAMPLES] += leading_size(args or kwargs, least_dimensions=2)
-                if not loaders.training and torch.is_grad_enabled():
+                if not loaders.training and has_gradients:
                     clock.batch = recorder.cells[BATCH] = clock.batch + 1  # the measured hot path
                 if self.on_model_call is not None and own_thread and not torch._C._is_tracing():
                     self.on_model_call((args, kwargs))
@@ -100,6 +108,24 @@ class Forwards:
             self.nesting.inside = False
             self.source.fail(error)
             return None
+
+    @staticmethod
+    def _note_purpose(module: nn.Module, called: _Called, has_gradients: bool) -> None:
+        """Tells evaluation from training. Passes without gradients that every step makes, as a teacher's, train too."""
+        if not called.has_parameters or clock.mode == BY_FORWARD:
+            return
+        is_in_eval_mode = called.is_model and model_reading.module_fields(module).get("training") is False
+        if has_gradients:
+            if not is_in_eval_mode:
+                asides.note_training()
+            return
+        if called.inferred_in != clock.steps:
+            called.infers_in_each_step = clock.steps in (0, called.inferred_in + 1)
+            called.inferred_in = clock.steps
+        if is_in_eval_mode or not called.infers_in_each_step:
+            asides.note_evaluation(has_own_loader=bool(loaders.unsettled))
+        else:
+            asides.note_training()
 
     @opaque
     def end(self, began: tuple[int, _Called], result: Any = None) -> None:
@@ -147,6 +173,7 @@ class Forwards:
         if not owners:
             self._called[key] = called
             return called
+        called.has_parameters = True
         self.source.session.claim()
         layers = model_reading.layers(module).values()
         called.batch_first = all(passive.fields(layer).get("batch_first") is not False for layer in layers)

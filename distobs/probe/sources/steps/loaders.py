@@ -14,7 +14,7 @@ from distobs.probe.hooks.patching import opaque, wrap
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.clock import clock
-from distobs.protocol.layout import BATCH, EPOCH_SHIFT, EPOCHS, FORWARDS, INPUT, SAMPLES
+from distobs.protocol.layout import BATCH, EPOCH_SHIFT, EPOCHS, FORWARDS, INPUT, LOADER_WORKERS, SAMPLES
 
 NO_BATCH = object()
 # Prefetching draws a batch or two ahead. A loader that gave more before a backward pass was evaluating, unless the
@@ -56,6 +56,7 @@ class Loaders:
         self.training: set[int] = set()
         self.unsettled: dict[int, int] = {}
         self._forwards_before: dict[int, float] = {}  # an unsettled set's first batch
+        self._workers: dict[int, float] = {}  # of an unsettled set's loader
         self.fetching = False
         # Told of an iterator's fields with its first batch and its end, and with every batch while that is wanted.
         self.on_batch: Callable[[dict[str, Any], Any], None] | None = None
@@ -86,6 +87,7 @@ class Loaders:
             elif batch is not NO_BATCH and len(self.unsettled) < _MOST_TRAINING_SETS:
                 if dataset not in self.unsettled:
                     self._forwards_before[dataset] = recorder.cells[FORWARDS]
+                    self._workers[dataset] = passive.number(own.get("_num_workers")) or 0
                 self.unsettled[dataset] = self.unsettled.get(dataset, 0) + 1
             elif batch is NO_BATCH:  # a pass of its own, as for statistics
                 self._forwards_before.pop(dataset, None)
@@ -117,7 +119,9 @@ class Loaders:
                 clock.batch = clock.batch + count if self.training else max(clock.batch, count)
                 recorder.cells[BATCH] = clock.batch
                 self.training.add(dataset)
+                recorder.cells[LOADER_WORKERS] = self._workers[dataset] + 1  # 0 says that there is no loader
         self.unsettled.clear()
+        self._workers.clear()
         self._forwards_before.clear()
 
 

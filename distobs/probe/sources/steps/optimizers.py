@@ -21,7 +21,16 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.backward import backwards
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.steps.forward import forwards
-from distobs.protocol.layout import BY_OPTIMIZER, FORWARD, LEARNING_RATE, LEARNING_RATE_SEEN, OPTIMIZER, OPTIMIZERS
+from distobs.protocol import slots
+from distobs.protocol.layout import (
+    BY_OPTIMIZER,
+    FORWARD,
+    LEARNING_RATE,
+    LEARNING_RATE_SEEN,
+    OPTIMIZER,
+    OPTIMIZERS,
+    RESUMED_STEP,
+)
 
 # An optimizer that steps this often while the counted one does not has replaced it. A GAN's critic has not.
 _STEPS_TO_TAKE_OVER = 32
@@ -133,6 +142,13 @@ class Optimizers:
             self._others.clear()
         if clock.mode == BY_OPTIMIZER:
             clock.end_step()
+
+    def note_resumption(self, mark: slots.RawMark) -> None:
+        """Adam and its kin count their steps, also those before the checkpoint that they were loaded from."""
+        if mark["step"] == 1:
+            states = passive.contents(passive.fields(self._counted()).get("state"))
+            count = as_number(passive.entries(next(iter(states), None)).get("step"))
+            recorder.cells[RESUMED_STEP] = count or 0
 
     def _elect(self, optimizer: Optimizer) -> bool:
         self.source.session.claim()

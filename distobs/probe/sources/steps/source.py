@@ -6,6 +6,7 @@ from distobs.probe import spans
 from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps import backward, forward, loaders, optimizers
+from distobs.probe.sources.steps.asides import asides
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol.layout import BY_CALL
 
@@ -30,6 +31,7 @@ class Steps(Source):
 
     def install(self) -> None:
         clock.source = self
+        clock.on_mark += [asides.end_start_up, optimizers.optimizers.note_resumption]
         for hooks in (loaders, forward, backward, optimizers):
             hooks.install(self)
         spans.hide_from_compiler()

@@ -1,0 +1,166 @@
+"""Time that is set aside from the steps: start-up, evaluation, checkpoints and compilation.
+
+The phases go on counting all of it. This only notes how much of each was no training, so it costs a plain step nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic
+
+from distobs.probe.shm import call_sites
+from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.gc_pauses import gc_pauses
+from distobs.probe.sources.steps.clock import clock
+from distobs.protocol import layout, slots
+from distobs.protocol.layout import (
+    ASIDE,
+    ASIDE_COLUMNS,
+    ASIDE_FROM,
+    ASIDE_SECONDS,
+    CHECKPOINT,
+    COMPILATION,
+    EVALUATION,
+    GC_COLUMN,
+    INPUT,
+    NO_ASIDE,
+    OTHER,
+    PHASE_SECONDS,
+    PHASES,
+    START_UP,
+    WAIT,
+)
+from distobs.protocol.time_accounts import RawAsideSites, RawSite
+
+MOST_SAVERS = 4
+
+
+def _totals() -> list[float]:
+    """The seconds of each phase until this moment, and the collector's."""
+    gc_pauses.record()
+    cells = recorder.cells
+    totals = [
+        *cells[PHASE_SECONDS : PHASE_SECONDS + len(PHASES)],
+        sum(cells[layout.GC_SECONDS : layout.GC_SECONDS + 3]),
+    ]
+    if clock.since:
+        totals[clock.phase] += monotonic() - clock.since
+    return totals
+
+
+def _set_aside(column: int) -> float:
+    return sum(recorder.cells[ASIDE_SECONDS + column : ASIDE_FROM : ASIDE_COLUMNS])
+
+
+def _site() -> RawSite:
+    return call_sites.site(call_sites.stack(sys._getframe()))
+
+
+class Asides:
+    """Owns the cells of the time that is set aside. Only the training thread calls it."""
+
+    def __init__(self) -> None:
+        self.open = NO_ASIDE
+        self._before_checkpoint = NO_ASIDE
+        self._from = [0.0] * ASIDE_COLUMNS  # the totals up to which the time has been booked
+        self._sites: RawAsideSites = {"savers": []}
+        self._evaluated_after = -1  # which step
+        self._saved_after = -1
+        self._usual_gap = 0.0  # what a step spends outside any phase, and has yet to be left to it
+
+    def _enter(self, kind: int, totals: list[float]) -> None:
+        self._from = totals
+        for column, total in enumerate(totals):
+            recorder.cells[ASIDE_FROM + column] = total
+        self.open = kind
+        recorder.cells[ASIDE] = kind
+
+    def _book(self, then: int, totals: list[float]) -> None:
+        """Gives the time since the last booking to the aside that is open, and goes on with another."""
+        kind = self.open
+        earlier = self._from
+        self._enter(then, totals)  # first, so that a signal handler's exception has no time booked twice
+        if kind != NO_ASIDE:
+            for column in range(ASIDE_COLUMNS):
+                recorder.cells[ASIDE_SECONDS + kind * ASIDE_COLUMNS + column] += totals[column] - earlier[column]
+
+    def note_evaluation(self, has_own_loader: bool) -> None:
+        """A forward pass of an evaluation begins. The first one takes the time since the step's end with it."""
+        totals = _totals()
+        if self.open == NO_ASIDE:
+            start = totals.copy()
+            if clock.steps and self._evaluated_after != clock.steps:
+                start[OTHER] = max(self._from[OTHER], clock.other_at_step)
+                if has_own_loader:
+                    start[INPUT] = max(self._from[INPUT], clock.input_at_step)
+            self._usual_gap = max(0.0, start[OTHER] - _set_aside(OTHER)) / clock.steps if clock.steps else 0.0
+            self._enter(EVALUATION, start)
+            self._count_evaluation()
+        if self.open == EVALUATION:
+            self._book(EVALUATION, totals)
+
+    def _count_evaluation(self) -> None:
+        if self._evaluated_after != clock.steps:
+            self._evaluated_after = clock.steps
+            recorder.cells[layout.EVALUATIONS] += 1
+            if "evaluation" not in self._sites or self._is_rare(layout.EVALUATIONS):
+                self._sites["evaluation"] = _site()
+                recorder.publish(slots.ASIDE_SITES, self._sites)
+
+    @staticmethod
+    def _is_rare(counter: int) -> bool:
+        """True at each power of two: walking the stack is too dear for a script that does this in every step."""
+        return int(recorder.cells[counter]).bit_count() == 1
+
+    def note_training(self) -> None:
+        """A pass that trains begins. Its own batch, and what every step does outside the phases, were no evaluation."""
+        if self.open != EVALUATION:
+            return
+        totals = _totals()
+        booked = recorder.cells[ASIDE_SECONDS + EVALUATION * ASIDE_COLUMNS + OTHER]
+        totals[INPUT] = self._from[INPUT]
+        totals[OTHER] = max(totals[OTHER] - self._usual_gap, self._from[OTHER] - booked)
+        if not clock.steps:  # start-up may have gone on since
+            totals[OTHER] = self._from[OTHER]
+            totals[WAIT] = self._from[WAIT]
+        self._book(NO_ASIDE, totals)
+
+    def begin_checkpoint(self, saver: str) -> None:
+        self._before_checkpoint = self.open
+        self._book(CHECKPOINT, _totals())
+        if self._saved_after != clock.steps:
+            self._saved_after = clock.steps
+            recorder.cells[layout.CHECKPOINTS] += 1
+        savers = self._sites["savers"]
+        if (saver not in savers and len(savers) < MOST_SAVERS) or self._is_rare(layout.CHECKPOINTS):
+            self._sites["savers"] = list(dict.fromkeys([*savers, saver]))[:MOST_SAVERS]
+            self._sites["checkpoint"] = _site()
+            recorder.publish(slots.ASIDE_SITES, self._sites)
+
+    def end_checkpoint(self, worked: bool) -> None:
+        if self.open == CHECKPOINT:
+            self._book(self._before_checkpoint, _totals())
+            if worked:
+                recorder.cells[layout.SAVED_STEP] = clock.steps
+
+    def note_compilation(self, seconds: float) -> None:
+        """One has just ended, within the current phase."""
+        if not clock.since:
+            recorder.cells[layout.EARLY_COMPILE_SECONDS] += seconds
+            return
+        recorder.cells[ASIDE_SECONDS + COMPILATION * ASIDE_COLUMNS + clock.phase] += seconds
+        if self.open != NO_ASIDE:
+            self._from[clock.phase] += seconds
+            recorder.cells[ASIDE_FROM + clock.phase] += seconds
+
+    def end_start_up(self, mark: slots.RawMark) -> None:
+        """Until the first step ends, whatever is outside the passes is start-up, and so is waiting for other ranks."""
+        if mark["step"] != 1:
+            return
+        totals = _totals()
+        for column in (OTHER, WAIT, GC_COLUMN):
+            recorder.cells[ASIDE_SECONDS + START_UP * ASIDE_COLUMNS + column] += totals[column] - _set_aside(column)
+        recorder.cells[layout.FIRST_STEP_AT] = clock.since
+
+
+asides = Asides()
