@@ -1,0 +1,96 @@
+"""What each part of a step costs in a run, and how sure its history is of that."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distobs.model.runs.parts import STEP_PARTS
+from distobs.model.runs.record import Point
+
+OCCASIONAL = ("checkpoint", "evaluation")
+STEADY = tuple(part for part in STEP_PARTS if part not in OCCASIONAL)
+STRETCHES = 5
+# In a long run, a slow spell counts once it outlasts both of these.
+SPELL_SECONDS = 60.0
+SPELL_SHARE = 0.2
+
+
+class Cost(NamedTuple):
+    """In seconds a step, but for `burst`."""
+
+    low: float  # what is left if all that may be chance is taken away
+    typical: float
+    burst: float  # the seconds that the part takes now and then, which a shorter run may have missed
+
+
+class StepCosts:
+    """A run's history, with its times multiplied by `scale`. It is never changed."""
+
+    def __init__(self, history: Sequence[Point], scale: float = 1.0) -> None:
+        points = [point for point in history if _is_sound(point)]
+        self._counts = [point.steps for point in points]
+        self._seconds = {part: [scale * point.seconds.get(part, 0.0) for point in points] for part in STEP_PARTS}
+        self._lengths = [sum(point.seconds.values()) for point in points]
+        self.points = len(points)
+        self.steps = sum(self._counts)
+
+    def cost(self, part: str) -> Cost:
+        seconds = self._seconds[part]
+        return self._occasional(seconds) if part in OCCASIONAL else self._steady(seconds)
+
+    def total(self, part: str) -> float:
+        return sum(self._seconds[part])
+
+    def unrest(self) -> float:
+        """How far the middle three stretches' steps lie apart, as a share of the median."""
+        steady = [sum(each) for each in zip(*(self._seconds[part] for part in STEADY), strict=True)]
+        _, low, middle, high, _ = sorted(self._stretches(steady))
+        return (high - low) / middle if middle > 0 else 0.0
+
+    def _stretches(self, seconds: Sequence[float]) -> list[float]:
+        """The mean in each of STRETCHES equal ranges of steps. A point on a border is shared out."""
+        width = self.steps / STRETCHES
+        means = [0.0] * STRETCHES
+        start = 0
+        for count, spent in zip(self._counts, seconds, strict=True):
+            for at in range(STRETCHES):
+                shared = min(start + count, (at + 1) * width) - max(start, at * width)
+                means[at] += max(0.0, shared) / count * spent / width
+            start += count
+        return means
+
+    def _steady(self, seconds: Sequence[float]) -> Cost:
+        _, low, middle, _, _ = sorted(self._stretches(seconds))
+        lasting = self._without_spell(seconds)
+        usual = statistics.median(spent / count for spent, count in zip(seconds, self._counts, strict=True))
+        excesses = sorted(spent - usual * count for spent, count in zip(seconds, self._counts, strict=True))
+        return Cost(max(low, lasting), max(middle, lasting), max(0.0, excesses[-2]))
+
+    def _without_spell(self, seconds: Sequence[float]) -> float:
+        """The mean without the slowest points, or 0 if the run is too short to spare them."""
+        to_spare = max(SPELL_SECONDS, SPELL_SHARE * sum(self._lengths))
+        if to_spare > sum(self._lengths) / 2:
+            return 0.0
+        kept = sorted(range(self.points), key=lambda at: seconds[at] / self._counts[at])
+        while kept and to_spare > 0:
+            to_spare -= self._lengths[kept.pop()]
+        return sum(seconds[at] for at in kept) / sum(self._counts[at] for at in kept) if kept else 0.0
+
+    def _occasional(self, seconds: Sequence[float]) -> Cost:
+        events = [at for at, spent in enumerate(seconds) if spent > 0]
+        sizes = sorted(seconds[at] for at in events)
+        if len(events) < 2:
+            return Cost(0.0, sum(sizes) / self.steps, sum(sizes))
+        size = statistics.fmean([*sizes[:-1], sizes[-2]])  # the longest may have met a busy disk
+        first, *_, last = events
+        span = sum(self._counts[first : last + 1]) - (self._counts[first] + self._counts[last]) / 2
+        # The gaps between them tell their rate better than their number does, unless they come in a cluster.
+        rate = min((len(events) - 1) / span, (len(events) + 1) / self.steps)
+        return Cost(size * rate, size * rate, size)
+
+
+def _is_sound(point: Point) -> bool:
+    return point.steps > 0 and all(math.isfinite(spent) and spent >= 0 for spent in point.seconds.values())
