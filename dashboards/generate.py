@@ -5,12 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-from generator import compilation, fleet, itself, job, ranks
+from generator import compilation, fleet, goodput, itself, job, ranks
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
 
 def rendered() -> dict[str, str]:
     boards = [module.build() for module in (fleet, job, ranks, compilation, itself)]
+    boards += [goodput.of_one_run(), goodput.of_fleet()]
     return {f"{each.uid}.json": json.dumps(each, cls=JSONEncoder, indent=1, sort_keys=True) + "\n" for each in boards}
 
 

@@ -17,12 +17,15 @@ Panel = Any  # the SDK's panel builders share no base class
 SOURCE = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
 NOTHING = "None counted"
 _COLOURS = {
-    "green": ("healthy", "running"),
-    "blue": ("starting", "finished", "ended"),
-    "yellow": ("waiting",),
-    "orange": ("warning", "stopped", "now"),
-    "red": ("critical", "failed"),
-    "purple": ("named",),
+    "green": ("healthy", "running", "training"),
+    "blue": ("starting", "finished", "ended", "startup"),
+    "super-light-blue": ("compile",),
+    "yellow": ("waiting", "input"),
+    "orange": ("warning", "stopped", "now", "checkpoint"),
+    "red": ("critical", "failed", "stalled"),
+    "dark-red": ("restart",),
+    "super-light-red": ("repeated",),
+    "purple": ("named", "evaluation"),
 }
 
 

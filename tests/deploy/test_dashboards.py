@@ -62,7 +62,7 @@ def test_the_committed_files_are_the_generated_ones_and_drift_is_noticed(tmp_pat
 
 def test_uids_stay_as_published():
     assert [board["uid"] for board in BOARDS.values()] == [
-        f"distobs-{name}" for name in ("compile", "fleet", "itself", "job", "ranks")
+        f"distobs-{name}" for name in ("compile", "fleet-goodput", "fleet", "goodput", "itself", "job", "ranks")
     ]
 
 
@@ -121,7 +121,7 @@ def test_queries_use_the_catalogues_metrics_and_labels_and_no_recording_rule(boa
 def test_the_fleet_and_the_job_read_no_series_of_every_rank():
     per_rank = "|".join(metric.name for metric in ALL_METRICS if metric.scope != "job")
     for name, panel in PANELS.items():
-        for expression in values_of("expr", panel) if name.startswith(("fleet/", "job/")) else ():
+        for expression in values_of("expr", panel) if name.startswith(("fleet", "job/", "goodput/")) else ():
             assert all('rank="0"' in found for found in re.findall(rf"(?:{per_rank})\w*\{{.*?\}}", expression)), name
 
 

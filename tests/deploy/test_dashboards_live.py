@@ -68,8 +68,13 @@ RUN, WAYS, FIXTURE_RANKS = "a run", ("aggregator", "agents"), 256
 TWICE = "(aggregator|agents)"
 SETTLED_SECONDS = 5  # further back, a passing finding may have met only one way's scrape
 GPU_PANELS = [name for name in PANELS if name.startswith("ranks/GPU")]
+# The job has no tokens, and no device with a known peak. test_dashboards_goodput.py has made-up runs that do.
+UNKNOWN_SERIES = re.compile("job_tokens_total|job_mfu_ratio")
+UNKNOWN_PANELS = [name for name in PANELS if re.search("goodput/.*(Tokens|MFU)", name)]
 # Read from a clock at each scrape, and the two ways are scraped at different moments.
-MOMENTARY = re.compile(r"rate\(|age_seconds|collector_duration|otlp_|lost_seconds|memory_bytes|overhead|fetch_failures")
+MOMENTARY = re.compile(
+    r"rate\(|age_seconds|collector_duration|otlp_|(lost|job)_seconds|memory_bytes|overhead|fetch_failures"
+)
 
 
 def failed_fixture():
@@ -198,6 +203,7 @@ def run(tmp_path_factory):
 
         yield SimpleNamespace(
             job=job,
+            began=began,
             sink=sink,
             said=said,
             bundles=bundles,
@@ -213,9 +219,9 @@ def labels_of(answer):
     return sorted(sorted(series["metric"].items()) for series in answer)
 
 
-@pytest.mark.parametrize("name", [name for name in PANELS if name not in GPU_PANELS])
+@pytest.mark.parametrize("name", [name for name in PANELS if name not in GPU_PANELS + UNKNOWN_PANELS])
 def test_every_query_returns_data_and_the_same_whichever_way_the_job_is_scraped(run, name):
-    for target in PANELS[name]["targets"]:
+    for target in (each for each in PANELS[name]["targets"] if not UNKNOWN_SERIES.search(each["expr"])):
         answers = [run.viewer(run.stuck, job=way).answer(target) for way in (*WAYS, TWICE)]
         for answer in answers:
             values = [value for series in answer for _, value in series.get("values") or [series["value"]]]
@@ -331,6 +337,19 @@ def test_the_stopped_rank_is_named_and_the_counts_are_the_scripts(run, way):
     assert seen.latest("itself/Dropped telemetry")["traces: not_accepted"] > 0
     assert seen.latest("itself/Dropped telemetry")["updates of the script's metrics"] == 3
     assert seen.figure("itself/Agents connected") == 2
+
+
+@each_way
+def test_goodput_accounts_for_the_jobs_time_and_shows_no_tokens_or_mfu(run, way):
+    seen, ends = run.viewer(run.stuck, job=way), run.said[0]["ends"]
+    wall = seen.figure("goodput/Wall time")
+    assert ends[-1] - ends[0] < wall < run.stuck - run.began + 2
+    spent = {row["Category"]: row["Duration"] for row in seen.rows("goodput/Where the time went")}
+    assert sum(spent.values()) == pytest.approx(wall) and spent["startup"] > 0 and spent["stalled"] > 0
+    assert seen.figure("goodput/Goodput") == pytest.approx(spent["training"] / wall)
+    assert seen.figure("fleet-goodput/Goodput") == pytest.approx(spent["training"] / wall)
+    assert seen.figure("fleet-goodput/Rank-hours") == pytest.approx(3 * wall / 3600)
+    assert not [name for name in UNKNOWN_PANELS if seen.answer(PANELS[name]["targets"][0])]
 
 
 def test_a_run_that_vanished_keeps_its_figures_but_not_its_verdict(run):
