@@ -89,7 +89,7 @@ class StepCosts:
         span = sum(self._counts[first : last + 1]) - (self._counts[first] + self._counts[last]) / 2
         # The gaps between them tell their rate better than their number does, unless they come in a cluster.
         rate = min((len(events) - 1) / span, (len(events) + 1) / self.steps)
-        return Cost(size * rate, size * rate, size)
+        return Cost(size * rate, size * rate, sizes[-2])
 
 
 def _is_sound(point: Point) -> bool:
