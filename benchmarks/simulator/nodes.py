@@ -45,6 +45,7 @@ class File:
         model = {"signature": f"{progress.stage:08x}", "replica_group": self._groups["data"][0]}
         identity = {"rank": rank, "world_size": grid.world_size, "local_rank": rank % PER_NODE, "setup": SETUP}
         identity |= {"process": NO_SUCH_PID + rank, "started_at": progress.began, "confirmed": True}
+        identity |= {"restart": "", "run_socket": ""}
         self._slots = {"identity": identity | {"job_key": "simulated", "model": model | {"frames": FRAMES["update"]}}}
         self.mark()
 
@@ -67,6 +68,10 @@ class File:
 class RankProcess(SimpleNamespace):
     def __init__(self, pid):
         super().__init__(pid=pid, folder="/", started_at=time.monotonic(), environ={}, command=["python", SCRIPT])
+
+    @property
+    def key(self):
+        return str(self.pid)
 
     def is_alive(self):
         return True

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distobs.agent import dump_listing, handlers, recorders, sampling, stacks, tcp_store
+from distobs.agent.accounts.ways import WorkerSampler, ways_of
 from distobs.agent.metrics.collectors import Collectors
 from distobs.agent.rank import state, stderr_file
 from distobs.agent.rank.history_limits import detail_among
@@ -24,6 +25,7 @@ from distobs.export.prometheus import Samples
 from distobs.host import source_text
 from distobs.model.frames.stacks import StackGroup, group_stacks
 from distobs.model.masking import secrets
+from distobs.model.runs.ledger import RankWays
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
 from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
 from distobs.protocol import control, requests
@@ -55,6 +57,7 @@ class Node(RankTracker):
         self.telemetry = Telemetry(self.host, self.name)
         self._collectors = Collectors(self.host)
         self._profiling = asyncio.Lock()
+        self._workers = WorkerSampler(self._spy)
 
     def _state(self, rank: Rank) -> RankState:
         return state.state(rank, self.host, self.name, self.free_memory)
@@ -197,6 +200,11 @@ class Node(RankTracker):
             )
             for rank in ranks
         }
+
+    @_answers(requests.ReadWays)
+    async def _ways(self, request: requests.ReadWays, ranks: list[Rank], timeout: float) -> dict[int, RankWays]:
+        self._workers.sample_some(ranks)
+        return await source_text.with_sources(lambda: {rank.number: ways_of(rank) for rank in ranks}, timeout / 2)
 
     @_answers(requests.ReadStderr)
     async def _stderr(self, request: requests.ReadStderr, ranks: list[Rank], timeout: float) -> list[StderrTail]:

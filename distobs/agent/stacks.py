@@ -47,7 +47,7 @@ async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
         return rank.last_stacks()
     progress = rank.cells[layout.PROGRESS_AT]
     deadline = time.monotonic() + timeout
-    children = asyncio.gather(*(_child(pid, rank, spy, timeout) for pid in rank.process.python_children()))
+    children = asyncio.gather(*(child_threads(pid, rank, spy, timeout) for pid in rank.process.python_children()))
     stacks = Stacks(source="py-spy", cpu=rank.cpu_share, in_io=rank.process.thread_in_io(rank.thread))
     stacks.file = mask_text(rank.process.file_in_use(rank.thread), rank.secrets)[-MAX_PATH:]
     if rank.cells[layout.PHASE] == layout.INPUT:
@@ -132,7 +132,7 @@ async def _with_sources(build: Callable[[], source_text.Built], deadline: float)
     return await source_text.with_sources(build, max(_LEAST_READING_SECONDS, deadline - time.monotonic()))
 
 
-async def _child(pid: int, rank: Rank, spy: Spy, timeout: float) -> list[Thread]:
+async def child_threads(pid: int, rank: Rank, spy: Spy, timeout: float) -> list[Thread]:
     """A DataLoader worker's thread, or else the child's main one."""
     deadline = time.monotonic() + timeout
     try:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from distobs.aggregator.books.books import Books
 from distobs.aggregator.cluster.fanout import BucketCounts, FanOut
 from distobs.aggregator.cluster.process_limits import share_frames
 from distobs.aggregator.cluster.roster import Member, Roster
@@ -53,6 +54,7 @@ class Job:
         self.episodes = Episodes()
         self.habits = Habits()
         self.progress = Progress()
+        self.books = Books(run_id, self.roster, self.fan_out, self.episodes)
         self.profiles = Profiles()
         self.coordinator = Coordinator(self.fan_out, lambda line: say([line], [0]))
         self.dump_sizes: dict[str, BucketCounts] = {}

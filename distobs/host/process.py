@@ -55,15 +55,19 @@ def memory_of(pid: int) -> MemoryUse | None:
     return MemoryUse(resident, resident - int(pages[2]) * _PAGE)
 
 
+def started_at(key: str) -> float:
+    """When the process with that key began, by the monotonic clock."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - procfs.seconds(int(key.partition("-")[2]))
+    return time.monotonic() - age
+
+
 class RankProcess:
     """One process, also after its id has been reused. It owns a pidfd until `close`. Used on the event loop."""
 
     def __init__(self, key: str) -> None:
-        pid, _, start_ticks = key.partition("-")
         self.key = key
-        self.pid = int(pid)
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - procfs.seconds(int(start_ticks))
-        self.started_at = time.monotonic() - age
+        self.pid = int(key.partition("-")[0])
+        self.started_at = started_at(key)
         self.descriptor: int | None = None
         with tolerating("a process has no pidfd", OSError):
             self.descriptor = syscalls.pidfd_open(self.pid)

@@ -24,12 +24,10 @@ OWN_HANDLERS_SUFFIX = ".own"
 PHASES = ("other", "input", "forward", "backward", "optimizer", "wait")
 OTHER, INPUT, FORWARD, BACKWARD, OPTIMIZER, WAIT = range(len(PHASES))
 
-# Time that is no training. For each kind, ASIDE_SECONDS has how much of each phase it took, and of the collector's time.
-# The cell ASIDE has the kind that is under way, and ASIDE_FROM the totals up to which its time is in ASIDE_SECONDS.
-ASIDES = ("none", "startup", "evaluation", "checkpoint", "compile")
-NO_ASIDE, START_UP, EVALUATION, CHECKPOINT, COMPILATION = range(len(ASIDES))
-GC_COLUMN = len(PHASES)
-ASIDE_COLUMNS = GC_COLUMN + 1
+# Time that is no training. For each kind, ASIDE_SECONDS has how much of each phase it took. The cell ASIDE has the
+# kind that is under way, and ASIDE_FROM the phases' totals up to which its time is in ASIDE_SECONDS.
+ASIDES = ("none", "startup", "evaluation", "checkpoint", "compile", "gc")
+NO_ASIDE, START_UP, EVALUATION, CHECKPOINT, COMPILATION, COLLECTION = range(len(ASIDES))
 
 COLLECTIVES = (
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter", "all_to_all",
@@ -63,7 +61,7 @@ ENTRY_CELLS = 3
     ASIDE_SECONDS, ASIDE_FROM, LOSS_RING, NORM_RING, FIXED_CELLS,
 ) = accumulate(
     (_SCALARS, len(PHASES), len(PHASES), len(STEP_BUCKETS) + 1, *[len(COLLECTIVES)] * 3, 3, 3,
-     len(ASIDES) * ASIDE_COLUMNS, ASIDE_COLUMNS,
+     len(ASIDES) * len(PHASES), len(PHASES),
      *[1 + RING_ENTRIES * ENTRY_CELLS] * 2)
 )  # fmt: skip
 CELL_COUNT = 32768

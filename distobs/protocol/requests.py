@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 import msgspec
 
 from distobs.model.frames.stacks import StackGroup
+from distobs.model.runs.ledger import RankWays
 from distobs.model.snapshot import Frames, RankDetail, RankState
 from distobs.model.spans import RankSpans
 from distobs.protocol import validation
@@ -242,6 +243,17 @@ class ReadEnvironment(PerRankRequest[RankEnvironment], frozen=True):
     """The command line and the variables, masked."""
 
     method = "environment"
+
+
+class ReadWays(PerRankRequest[RankWays], frozen=True):
+    """The lines at which the ranks' time has gone, and how they work. Has a slow loader's workers sampled for later."""
+
+    method = "ways"
+
+    def check(self, reply: dict[int, RankWays], asked: list[int]) -> None:
+        super().check(reply, asked)
+        for ways in reply.values():
+            validation.check_ways(ways)
 
 
 class StderrTail(NamedTuple):

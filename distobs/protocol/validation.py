@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 from distobs.model.findings import CRITICAL, WARNING
 from distobs.model.gpu_health import GpuHealth
 from distobs.model.ranks import MAX_WORLD_SIZE, Runs
+from distobs.model.runs.ledger import LARGEST_AMOUNT, OWN_PARTS, Ledger, RankWays, own_seconds
 from distobs.model.snapshot import RankDetail, RankState, Snapshot
 from distobs.protocol.layout import STEP_MODES
 from distobs.protocol.wire import Profile
@@ -41,6 +42,29 @@ def check_state(state: RankState) -> None:
         _check_figures((group.timeout,))
     if state.gpu:
         _check_gpu(state.gpu)
+    if state.ledger:
+        _check_ledger(state.ledger)
+
+
+def _check_ledger(ledger: Ledger) -> None:
+    _check_amounts((*own_seconds(ledger), ledger.launch, ledger.stepped))
+    _check_amounts((ledger.steps, ledger.saved_step, ledger.first_step or 0))
+    _check_figures((ledger.clock,))
+    if ledger.now_in not in OWN_PARTS:
+        raise UnsoundError("a rank's time goes to no known part")
+
+
+def check_ways(ways: RankWays) -> None:
+    traits = ways.traits
+    _check_amounts((traits.loader_workers or 0, traits.reductions_per_step, traits.checkpoints, traits.evaluations))
+    _check_amounts((traits.compiles, traits.recompiles))
+    for lines in ways.lines.values():
+        _check_amounts(figure for line in lines for figure in (line.share, line.samples, abs(line.line)))
+
+
+def _check_amounts(amounts: Iterable[float]) -> None:
+    if not all(0 <= amount <= LARGEST_AMOUNT for amount in amounts):
+        raise UnsoundError("a time or count is out of range")
 
 
 def _check_gpu(gpu: GpuHealth) -> None:

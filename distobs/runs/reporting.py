@@ -79,6 +79,7 @@ def report_of(record: RunRecord, now: float) -> Report:
         command=record.command,
         versions=record.versions,
         variables=record.variables,
+        lines=record.lines,
         history=record.history,
     )
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Iterable
 
 from distobs.aggregator import roles
+from distobs.aggregator.books.keeper import RecordKeeper
 from distobs.aggregator.cluster.links import Link
 from distobs.aggregator.cluster.roster import NodeRefusedError
 from distobs.aggregator.job import Job
@@ -65,6 +66,7 @@ class Service:
     def _watch(self, job: Job) -> None:
         self.job = job
         self.watch = Watch(job, self.say, self.console.warn, self.node_name)
+        self.record_keeper = RecordKeeper(job, self.console.warn)
 
     def admit(self, digest: Digest, link: Link) -> Welcome:
         job = self.job
@@ -111,6 +113,7 @@ class Service:
 
     def start_periodic_tasks(self) -> None:
         self.guard.repeat(self.pauses.tick, TICK_SECONDS)
+        self.guard.repeat(lambda: self.record_keeper.keep(), TICK_SECONDS / 2)
         exporter.start(os.environ, self.console.warn)
         if exporter.sends("traces"):
             self.guard.repeat(lambda: self.watch.tracer.export(), TICK_SECONDS / 2)

@@ -119,7 +119,8 @@ async def _conclude_job(agent: Agent) -> list[str]:
     roster = agent.job.roster
     await _until(lambda: all(member.has_ended or member.link.closed for member in roster.members), OTHER_NODES_SECONDS)
     await agent.guard.run(lambda: agent.watch.look(final=True))
-    return summary(agent.job, agent.watch)
+    await agent.guard.run(agent.record_keeper.close)
+    return summary(agent.job, agent.watch, agent.record_keeper.path)
 
 
 async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
@@ -134,6 +135,7 @@ async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
         if agent.job.run_id == "unknown":
             agent.job.run_id = new_run_id()
         await agent.guard.run(lambda: agent.watch.look(final=True))
+    await agent.guard.run(agent.record_keeper.close)
     return summary(agent.job, agent.watch)
 
 

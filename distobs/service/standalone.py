@@ -66,9 +66,10 @@ class Standalone(Service):
         end = job.end if job.end and job.end.attempt == job.roster.attempt else None
         if ended and end is None:
             await self.watch.look(final=True)
+            await self.record_keeper.close()
             await self.watch.tracer.export()
             await self.export_metrics()
-            lines = summary(job, self.watch)
+            lines = summary(job, self.watch, self.record_keeper.path)
             job.end = AttemptEnd(job.roster.attempt, lines, time.monotonic(), awaits_scrape=self.is_scraped)
             self.console.say(lines)
             self.notify(Notice("over", lines, linger=self.is_scraped))

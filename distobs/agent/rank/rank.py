@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from distobs.agent.accounts.accountant import Accountant
+from distobs.agent.accounts.sampled_lines import SampledLines
 from distobs.agent.handler_client import NATIVE_HANDLERS, HandlerClient, queries_device
 from distobs.agent.rank.device_pace import DevicePace
 from distobs.agent.rank.ending import add_status, read_crash
@@ -62,6 +64,8 @@ class Rank:
         self.connected_store = ""
         self.device_pace = DevicePace()
         self.learning = LearningRecord(self.file, self.frames)
+        self.sampled = SampledLines()
+        self.accountant = Accountant(self.cells, self.process.started_at, self.identity)
         self.exemplars = Exemplars(STEP_BUCKETS)
         self.gpu: GpuHealth | None = None
         self.recorded = Recorded()
@@ -181,6 +185,7 @@ class Rank:
             return
         self._read_sources_early()
         self.learning.observe(now)
+        self.sampled.observe(self.file)
         used = self.process.thread_cpu_seconds(self.thread)
         if used is not None:
             self._cpu.append(_CpuSample(now, used))
@@ -200,6 +205,7 @@ class Rank:
             self.device_growth.restart()
         if has_stepped and own:
             self.device_pace.update(self.file)
+            self.accountant.observe(now, self.device_pace.windows)
             self.growth.add(now, own.anonymous + sum(child.anonymous for child in children))
             if device := self.file.slot(slots.DEVICE):
                 self.device_growth.add(now, device["cuda_allocated_bytes"])

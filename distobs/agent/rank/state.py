@@ -75,6 +75,7 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         writing=rank.signs.writing,
         inspected=rank.signs.inspected,
     )
+    result.ledger = rank.accountant.ledger(result, now, rank.sampled.counts)
     recorder_history.complete_state(rank, result, now)
     return result
 

@@ -49,6 +49,8 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
         samples.add("finding", 1, kind=kind, cause=cause, severity=severity, rank=str(rank))
     for cause, seconds in job.episodes.lost_seconds.items():
         samples.add("lost_seconds_total", seconds, cause=cause)
+    for category, seconds in job.books.counters.seconds.items():
+        samples.add("job_seconds_total", seconds, category=category)
     for endpoint, histogram in job.fan_out.durations.items():
         samples.add_histogram(
             "fetch_duration_seconds", histogram.counts, histogram.total, histogram.exemplars, endpoint=endpoint

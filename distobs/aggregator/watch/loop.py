@@ -205,8 +205,12 @@ def lasting(findings: list[Finding]) -> list[Finding]:
     return [f for f in findings if collective_mismatch.KIND.matches(f) and f.severity == CRITICAL and not f.lost_share]
 
 
-def doctor_command(path: Path) -> str:
+def typed_path(path: Path) -> str:
     home = Path.home()
     if path.is_relative_to(home) and home != Path("/"):
-        return f"distobs doctor ~/{shlex.quote(str(path.relative_to(home)))}"
-    return f"distobs doctor {shlex.quote(str(path))}"
+        return f"~/{shlex.quote(str(path.relative_to(home)))}"
+    return shlex.quote(str(path))
+
+
+def doctor_command(path: Path) -> str:
+    return f"distobs doctor {typed_path(path)}"

@@ -2,48 +2,69 @@
 
 from __future__ import annotations
 
-import statistics
+import shlex
+import time
+from pathlib import Path
 
 from distobs.aggregator.job import Job
 from distobs.aggregator.overview import ENDINGS
-from distobs.aggregator.watch.loop import Watch, doctor_command
+from distobs.aggregator.watch.loop import Watch, doctor_command, typed_path
+from distobs.config import Settings
 from distobs.diagnosis import job_state
 from distobs.model.findings import CRITICAL
-from distobs.model.overview import PHASE_NAMES
+from distobs.model.runs.parts import LABELS
+from distobs.model.runs.report import Report
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, plural, printable
+from distobs.runs.reporting import report_of
 
 MAX_FINDINGS = 3
+LEAST_SHOWN_SHARE = 0.005
 
 
-def pace_lines(snapshot: Snapshot) -> list[str]:
-    states = [state for state in snapshot.ranks.values() if state.steps]
-    if not states:
-        return ["No step was seen."]
-    fewest = min(state.steps for state in snapshot.ranks.values())
-    most = max(state.steps for state in states)
-    pace = statistics.median(state.step_seconds or sum(state.phase_seconds.values()) / state.steps for state in states)
-    steps = plural(most, "step") if fewest == most else f"{fewest} to {most} steps"
-    line = f"{steps}, {duration(pace)} each"
-    samples = sum(state.samples / state.steps for state in states)
-    if samples and pace:
-        line += f", {samples / pace:,.0f} samples/s"
-    phases = {name: sum(state.phase_seconds.get(name, 0) for state in states) for name in states[0].phase_seconds}
-    total = sum(phases.values()) or 1
-    ordered = sorted(phases, key=lambda name: -phases[name])
-    shares = [
-        f"{PHASE_NAMES.get(name, name)} {phases[name] / total:.0%}" for name in ordered if phases[name] >= total / 200
-    ]
-    return [f"{line}.", f"Time: {', '.join(shares)}."]
+def _goodput_lines(report: Report) -> list[str]:
+    if not report.steps or report.goodput is None:
+        return []
+    others = sorted(report.seconds.keys() - {"training"}, key=lambda name: (-report.seconds[name], name))
+    shares = {LABELS[name]: report.seconds[name] / report.wall_seconds for name in others}
+    rest = ", ".join(f"{label} {share:.0%}" for label, share in shares.items() if share > LEAST_SHOWN_SHARE)
+    lines = [f"Goodput {report.goodput:.0%}." + (f" The rest: {rest}." if rest else "")]
+    for largest in report.bottlenecks[:1]:
+        lines += [f"Bottleneck: {largest.summary}", f"  {largest.advice}"]
+    return lines
 
 
-def summary(job: Job, watch: Watch) -> list[str]:
+def _pace_line(report: Report, snapshot: Snapshot) -> str:
+    if not report.steps or report.step_seconds is None:
+        return "No step was seen."
+    counts = [state.steps for state in snapshot.ranks.values()]
+    is_ragged = report.attempts == 1 and len(set(counts)) > 1
+    steps = f"{min(counts)} to {max(counts)} steps" if is_ragged else plural(report.steps, "step")
+    figures = [steps, f"{duration(report.step_seconds)} each"]
+    if report.samples_per_second:
+        figures.append(f"{report.samples_per_second:,.{0 if report.samples_per_second >= 10 else 2}f} samples/s")
+    if report.tokens_per_second:
+        figures.append(f"{report.tokens_per_second:,.0f} tokens/s")
+    if report.mfu:
+        figures.append(f"an estimated MFU of {report.mfu:.1%}")
+    return f"{', '.join(figures)}."
+
+
+def _report_command(job: Job, record: Path) -> str:
+    """By the run's id, if that finds it with no setting."""
+    is_plain = job.settings.state_dir == Settings().state_dir and record.parent.name == job.run_id
+    return f"distobs report {shlex.quote(job.run_id) if is_plain else typed_path(record.parent)}"
+
+
+def summary(job: Job, watch: Watch, record: Path | None = None) -> list[str]:
     snapshot = job.snapshot()
+    report = report_of(job.books.latest_record(), time.time())
     state = "was aborted" if watch.aborted else ENDINGS.get(job_state(snapshot), "still has running ranks")
-    uptime = max((each.uptime for each in snapshot.ranks.values()), default=0.0)
-    restarts = f", {plural(snapshot.attempt, 'restart')}" if snapshot.attempt else ""
-    lines = [f"run {job.run_id} {state} after {duration(uptime)} ({job.role.describe_ranks(snapshot)}{restarts})"]
-    lines += pace_lines(snapshot)
+    seconds = report.wall_seconds or max((each.uptime for each in snapshot.ranks.values()), default=0.0)
+    count = max(snapshot.attempt, report.attempts - 1)
+    restarts = f", {plural(count, 'restart')}" if count else ""
+    lines = [f"run {job.run_id} {state} after {duration(seconds)} ({job.role.describe_ranks(snapshot)}{restarts})"]
+    lines += [*_goodput_lines(report), _pace_line(report, snapshot)]
     episodes = sorted(job.episodes.all, key=lambda e: (e.cleared, e.finding.severity != CRITICAL, -e.seen_at))
     lines += [
         f"{each.finding.severity.upper()}{' (earlier)' if each.cleared else ''}  {each.finding.summary}"
@@ -56,6 +77,8 @@ def summary(job: Job, watch: Watch) -> list[str]:
         lines.append(f"Lost: {', '.join(lost)}.")
     if not episodes:
         lines.append(job.role.no_findings)
+    if record:
+        lines.append(f"Report: {_report_command(job, record)}")
     if watch.last_incident:
         lines.append(f"Evidence: {doctor_command(watch.last_incident)}")
     return [printable(line).replace("\n", " ") for line in (lines[0], *(f"  {line}" for line in lines[1:]))]

@@ -49,3 +49,10 @@ def origin(file: str) -> int:
     if file == "<string>" or _INSTALLED.search(file):
         return LIBRARY
     return MACHINERY if _STANDARD_LIBRARY.search(file) else USER
+
+
+def site_of(frames: list[tuple[str, int, str]]) -> list[tuple[str, int, str]]:
+    """Of a stack, the innermost line of those that tell the user most, and the innermost one of a library below it."""
+    outside = [frame for frame in frames if origin(frame[0]) != MACHINERY]
+    own = max(outside, key=lambda frame: origin(frame[0]), default=None)
+    return list(dict.fromkeys([own, outside[0]])) if own else []

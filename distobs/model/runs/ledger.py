@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from msgspec import Struct
 
 from distobs.model.runs.record import Line, Traits
@@ -10,7 +12,8 @@ from distobs.model.runs.record import Line, Traits
 class Ledger(Struct, array_like=True, gc=False):
     """In seconds. The fields of OWN_PARTS add up to the age of the process."""
 
-    uptime: float  # the rank's, when this was read; a delta brings a newer one, and no ledger
+    # The rank's `uptime` where this ends, or if it is gone, its ending's `age`. A delta brings those, and no ledger.
+    clock: float
     launch: float  # from its launcher's start to its own
     imports: float
     rendezvous: float
@@ -38,6 +41,8 @@ OWN_PARTS = (
     "imports", "rendezvous", "setup", "compute", "wait", "input", "compile", "checkpoint", "evaluation",
     "evaluation_wait", "gc", "script", "exit", "unseen",
 )  # fmt: skip
+own_seconds = attrgetter(*OWN_PARTS)
+LARGEST_AMOUNT = 1e10  # of seconds, steps or anything else that is counted here
 
 
 class RankWays(Struct, omit_defaults=True):
@@ -45,5 +50,3 @@ class RankWays(Struct, omit_defaults=True):
 
     traits: Traits
     lines: dict[str, list[Line]] = {}  # by part
-    samples: dict[str, int] = {}  # by part, those at other lines too
-    worker_samples: int = 0

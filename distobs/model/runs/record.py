@@ -11,6 +11,7 @@ from distobs.model.findings import Finding
 
 FORMAT = "distobs run record"
 VERSION = 1
+WRITE_SECONDS = 30.0
 
 # With these limits, and those on texts where the record is written, it stays under MAX_BYTES.
 MAX_BYTES = 1_000_000
@@ -20,6 +21,22 @@ MAX_FINDINGS = 64
 MAX_HOSTS = 4096
 MAX_CULPRITS = 256
 MAX_LINES = 8  # of each part
+
+
+class Traits(Struct, kw_only=True, omit_defaults=True):
+    """What was seen of how the script works, which the advice depends on."""
+
+    on_device: bool = False  # training is split by a GPU's times
+    loader_workers: int | None = None
+    reductions_per_step: float = 0.0  # backward passes in which DDP reduced the gradients
+    checkpoints: int = 0  # steps after which something was saved
+    savers: list[str] = []  # such as `torch.save`
+    saved_by_one: bool = False  # other ranks saved nothing
+    evaluations: int = 0
+    evaluated_by_one: bool = False
+    compiles: int = 0
+    recompiles: int = 0
+    blind: list[str] = []  # sources that were off on some rank
 
 
 class Attempt(Struct, kw_only=True, omit_defaults=True):
@@ -40,6 +57,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     saved_step: int = 0  # its steps at its last checkpoint
     first_step: int | None = None  # the optimizer's own count before its first step
     first_weights: float | None = None  # a fingerprint
+    traits: Traits = field(default_factory=Traits)
 
 
 class Point(Struct, kw_only=True, omit_defaults=True):
@@ -65,23 +83,6 @@ class Line(Struct, kw_only=True, omit_defaults=True):
     samples: int = 0
     inside: str = ""  # the library's function that it had called, as `save_checkpoint (deepspeed/runtime/engine.py)`
     worker: bool = False  # in a DataLoader's worker; its share is of the workers' samples
-
-
-class Traits(Struct, kw_only=True, omit_defaults=True):
-    """What was seen of how the script works, which the advice depends on."""
-
-    on_device: bool = False  # training is split by a GPU's times
-    loader_workers: int | None = None
-    reductions_per_step: float = 0.0  # backward passes in which DDP reduced the gradients
-    checkpoints: int = 0  # steps after which something was saved
-    savers: list[str] = []  # such as `torch.save`
-    saved_by_one: bool = False  # other ranks saved nothing
-    evaluations: int = 0
-    evaluated_by_one: bool = False
-    compiles: int = 0
-    recompiles: int = 0
-    full_collections: int = 0  # of the garbage collector
-    blind: list[str] = []  # sources that were off on some rank
 
 
 class Mfu(Struct, kw_only=True):
@@ -120,7 +121,7 @@ class RunRecord(Struct, kw_only=True):
     updated: float  # since 1970; a live run's record is written every WRITE_SECONDS
     world_size: int
     attempts: list[Attempt] = []
-    traits: Traits = field(default_factory=Traits)
+    traits: Traits = field(default_factory=Traits)  # of all attempts together
     mfu: Mfu | None = None
     culprits: list[Culprit] = []
     findings: list[PastFinding] = []
@@ -131,6 +132,3 @@ class RunRecord(Struct, kw_only=True):
     variables: dict[str, str] = {}  # rank 0's, masked; only those that may bear on speed
     lines: dict[str, list[Line]] = {}  # by part, the most frequent first
     history: list[Point] = []
-
-
-WRITE_SECONDS = 30.0

@@ -51,4 +51,5 @@ class Report(Struct, kw_only=True):
     command: list[str] = []
     versions: dict[str, str] = {}
     variables: dict[str, str] = {}
+    lines: dict[str, list[Line]] = {}  # by part
     history: list[Point] = []

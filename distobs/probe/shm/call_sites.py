@@ -35,13 +35,6 @@ def relevant_frames(frames: list[RawFrame]) -> list[RawFrame]:
     return [frame for depth, frame in enumerate(outside) if depth < 3 or origin(frame[0]) == own][:MAX_FRAMES]
 
 
-def site(frames: list[RawFrame]) -> list[RawFrame]:
-    """The innermost line of those that tell the user most, and the innermost one of a library below it."""
-    outside = [frame for frame in frames if origin(frame[0]) != MACHINERY]
-    own = max(outside, key=lambda frame: origin(frame[0]), default=None)
-    return list(dict.fromkeys([own, outside[0]])) if own else []
-
-
 def describe_error(
     error: BaseException, step: int = 0, caught_in: FrameType | None = None, fatal: bool = False
 ) -> RawError:

@@ -7,19 +7,21 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from time import monotonic
 from typing import Any
 
 from distobs.probe.attachment import attachment
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
-from distobs.protocol.layout import COLLECTED_AT, GC_COUNTS, GC_EVENT, GC_SECONDS, STEPS
+from distobs.protocol import layout
+from distobs.protocol.layout import ASIDE, COLLECTED_AT, FIRST_STEP_AT, GC_COUNTS, GC_EVENT, GC_SECONDS, PHASE, STEPS
 
 MAX_UNRECORDED = 16384
 _SHORTEST_EVENT_SECONDS = 0.001
+_SET_ASIDE = layout.ASIDE_SECONDS + layout.COLLECTION * len(layout.PHASES)
 
-Pause = tuple[float, float, int]  # start, end, generation
+Pause = tuple[float, float, int, tuple[float, float]]  # start, end, generation, and the cells PHASE and ASIDE
 
 
 def _callbacks(pauses: deque[Pause]) -> list[Callable[..., Any]]:
@@ -32,7 +34,8 @@ def _callbacks(pauses: deque[Pause]) -> list[Callable[..., Any]]:
     now = iter(monotonic, None)
     starts = map(began.__setitem__, repeat(0), now)
     generations = map(itemgetter("generation"), map(details.__getitem__, repeat("stop")))
-    stops = map(pauses.append, zip(map(began.__getitem__, repeat(0)), now, generations, strict=False))
+    positions = map(itemgetter(PHASE, ASIDE), map(attrgetter("cells"), repeat(recorder)))
+    stops = map(pauses.append, zip(map(began.__getitem__, repeat(0)), now, generations, positions, strict=False))
 
     class Phases:
         start = property(partial(next, starts))
@@ -63,7 +66,7 @@ class GcPauses(Source):
         """At the end of each step, and on the heartbeat thread for a step that takes long."""
         while True:
             try:
-                began, ended, generation = self.unrecorded.popleft()
+                began, ended, generation, (phase, aside) = self.unrecorded.popleft()
             except IndexError:
                 return
             if self.on and began:
@@ -72,6 +75,8 @@ class GcPauses(Source):
                 cells = recorder.cells
                 cells[GC_COUNTS + generation] += 1
                 cells[GC_SECONDS + generation] += seconds
+                if cells[FIRST_STEP_AT] and not aside:
+                    cells[_SET_ASIDE + int(phase)] += seconds
                 if seconds >= _SHORTEST_EVENT_SECONDS:
                     cells[COLLECTED_AT] = ended
                     recorder.event(began, seconds, GC_EVENT, generation, 0, int(cells[STEPS]), 0, 0, 0)

@@ -7,12 +7,13 @@ from collections import deque
 from functools import lru_cache
 from time import monotonic
 
-from distobs.model.frames.origin import MACHINERY, origin
+from distobs.model.frames.origin import MACHINERY, is_probe, origin, site_of
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
+from distobs.probe.sources.gc_pauses import gc_pauses
 from distobs.protocol import layout, slots
 from distobs.protocol.shapes import RawFrame
 from distobs.protocol.time_accounts import Activity, RawSample
@@ -30,6 +31,8 @@ _AFTER_COLLECTION_SECONDS = 0.02
 
 @lru_cache(maxsize=4096)
 def _sign(file: str, function: str) -> Activity | None:
+    if function == "<module>":  # the file is only being imported
+        return None
     if _COMPILING.search(file):
         return "compile"
     is_librarys = "-packages/" in file or origin(file) == MACHINERY
@@ -55,6 +58,12 @@ def _activity(frames: list[RawFrame]) -> Activity:
     if phase == layout.OTHER and "computing" in signs:
         return "computing"
     return _PHASE_ACTIVITIES.get(phase, "compute")
+
+
+def _callers(frames: list[RawFrame]) -> list[RawFrame]:
+    """Those outside the outermost hook: the line that saves or evaluates says more than the model's own."""
+    hooks = [depth for depth, frame in enumerate(frames) if is_probe(frame[0])]
+    return frames[hooks[-1] :] if hooks else frames
 
 
 class Lines(Source):
@@ -88,10 +97,13 @@ class Lines(Source):
         if activity == "imports" and 0 < cells[layout.TORCH_IMPORTED_AT] < now:
             cells[layout.LATER_IMPORT_SECONDS] += now - max(since, cells[layout.TORCH_IMPORTED_AT])
         # The collector keeps the GIL, so a sample that was due meanwhile is taken just after it.
+        gc_pauses.record()
         if now - cells[layout.COLLECTED_AT] < _AFTER_COLLECTION_SECONDS and cells[layout.FIRST_STEP_AT]:
             activity = "gc"
+        if activity in _ASIDE_ACTIVITIES.values():
+            frames = _callers(frames)
         self._count += 1
-        self._latest.append(RawSample(self._count, activity, call_sites.site(frames)))
+        self._latest.append(RawSample(self._count, activity, site_of(frames)))
         recorder.publish(slots.SAMPLES, list(self._latest))
 
 

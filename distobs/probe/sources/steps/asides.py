@@ -8,20 +8,18 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
+from distobs.model.frames.origin import site_of
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
-from distobs.probe.sources.gc_pauses import gc_pauses
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout, slots
 from distobs.protocol.layout import (
     ASIDE,
-    ASIDE_COLUMNS,
     ASIDE_FROM,
     ASIDE_SECONDS,
     CHECKPOINT,
     COMPILATION,
     EVALUATION,
-    GC_COLUMN,
     INPUT,
     NO_ASIDE,
     OTHER,
@@ -36,24 +34,23 @@ MOST_SAVERS = 4
 
 
 def _totals() -> list[float]:
-    """The seconds of each phase until this moment, and the collector's."""
-    gc_pauses.record()
-    cells = recorder.cells
-    totals = [
-        *cells[PHASE_SECONDS : PHASE_SECONDS + len(PHASES)],
-        sum(cells[layout.GC_SECONDS : layout.GC_SECONDS + 3]),
-    ]
+    """The seconds of each phase until this moment."""
+    totals = list(recorder.cells[PHASE_SECONDS : PHASE_SECONDS + len(PHASES)])
     if clock.since:
         totals[clock.phase] += monotonic() - clock.since
     return totals
 
 
-def _set_aside(column: int) -> float:
-    return sum(recorder.cells[ASIDE_SECONDS + column : ASIDE_FROM : ASIDE_COLUMNS])
+def _cell(kind: int, phase: int) -> int:
+    return ASIDE_SECONDS + kind * len(PHASES) + phase
+
+
+def _set_aside(phase: int) -> float:
+    return sum(recorder.cells[_cell(kind, phase)] for kind in range(len(layout.ASIDES)))
 
 
 def _site() -> RawSite:
-    return call_sites.site(call_sites.stack(sys._getframe()))
+    return site_of(call_sites.stack(sys._getframe()))
 
 
 class Asides:
@@ -62,7 +59,7 @@ class Asides:
     def __init__(self) -> None:
         self.open = NO_ASIDE
         self._before_checkpoint = NO_ASIDE
-        self._from = [0.0] * ASIDE_COLUMNS  # the totals up to which the time has been booked
+        self._from = [0.0] * len(PHASES)  # the totals up to which the time has been booked
         self._sites: RawAsideSites = {"savers": []}
         self._evaluated_after = -1  # which step
         self._saved_after = -1
@@ -70,8 +67,8 @@ class Asides:
 
     def _enter(self, kind: int, totals: list[float]) -> None:
         self._from = totals
-        for column, total in enumerate(totals):
-            recorder.cells[ASIDE_FROM + column] = total
+        for phase, total in enumerate(totals):
+            recorder.cells[ASIDE_FROM + phase] = total
         self.open = kind
         recorder.cells[ASIDE] = kind
 
@@ -81,8 +78,8 @@ class Asides:
         earlier = self._from
         self._enter(then, totals)  # first, so that a signal handler's exception has no time booked twice
         if kind != NO_ASIDE:
-            for column in range(ASIDE_COLUMNS):
-                recorder.cells[ASIDE_SECONDS + kind * ASIDE_COLUMNS + column] += totals[column] - earlier[column]
+            for phase in range(len(PHASES)):
+                recorder.cells[_cell(kind, phase)] += totals[phase] - earlier[phase]
 
     def note_evaluation(self, has_own_loader: bool) -> None:
         """A forward pass of an evaluation begins. The first one takes the time since the step's end with it."""
@@ -117,7 +114,7 @@ class Asides:
         if self.open != EVALUATION:
             return
         totals = _totals()
-        booked = recorder.cells[ASIDE_SECONDS + EVALUATION * ASIDE_COLUMNS + OTHER]
+        booked = recorder.cells[_cell(EVALUATION, OTHER)]
         totals[INPUT] = self._from[INPUT]
         totals[OTHER] = max(totals[OTHER] - self._usual_gap, self._from[OTHER] - booked)
         if not clock.steps:  # start-up may have gone on since
@@ -148,7 +145,7 @@ class Asides:
         if not clock.since:
             recorder.cells[layout.EARLY_COMPILE_SECONDS] += seconds
             return
-        recorder.cells[ASIDE_SECONDS + COMPILATION * ASIDE_COLUMNS + clock.phase] += seconds
+        recorder.cells[_cell(COMPILATION, clock.phase)] += seconds
         if self.open != NO_ASIDE:
             self._from[clock.phase] += seconds
             recorder.cells[ASIDE_FROM + clock.phase] += seconds
@@ -158,8 +155,8 @@ class Asides:
         if mark["step"] != 1:
             return
         totals = _totals()
-        for column in (OTHER, WAIT, GC_COLUMN):
-            recorder.cells[ASIDE_SECONDS + START_UP * ASIDE_COLUMNS + column] += totals[column] - _set_aside(column)
+        for phase in (OTHER, WAIT):
+            recorder.cells[_cell(START_UP, phase)] += totals[phase] - _set_aside(phase)
         recorder.cells[layout.FIRST_STEP_AT] = clock.since
 
 

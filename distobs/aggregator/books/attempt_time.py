@@ -1,0 +1,85 @@
+"""Splits one attempt's wall time, from its ranks' ledgers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from distobs.aggregator.cluster.roster import Member
+from distobs.model.runs.ledger import OWN_PARTS, Ledger, own_seconds
+from distobs.model.runs.parts import PARTS, Split
+from distobs.model.snapshot import RankState
+
+MOST_RANKS_READ = 256
+_WAITS = ("wait", "evaluation_wait", "exit")
+_WAITED_FOR = ("checkpoint", "evaluation", "compile", "input", "gc", "script")
+_PART_OF = {"wait": "communication", "evaluation_wait": "evaluation"}
+
+
+class RankReading(NamedTuple):
+    state: RankState
+    ledger: Ledger
+    at: float  # by this process's clock
+
+    @property
+    def began_at(self) -> float:
+        began_at: float = self.at - sum(own_seconds(self.ledger))
+        return began_at
+
+
+class AttemptTime(NamedTuple):
+    began_at: float
+    until: float
+    split: Split  # adds up to the time between the two
+    now_in: str
+
+
+def readings(members: list[Member]) -> list[RankReading]:
+    """In the order of the ranks. Of a large job only some, among them rank 0, which often saves or evaluates alone."""
+    states = sorted(((s, m) for m in members for s in m.states if s.ledger), key=lambda each: each[0].rank)
+    # An odd stride, so as not to meet the same stage of a pipeline every time.
+    chosen = states[:: len(states) // MOST_RANKS_READ | 1]
+    return [RankReading(s, s.ledger, member.heard_at - _age(s, s.ledger)) for s, member in chosen if s.ledger]
+
+
+def _age(state: RankState, ledger: Ledger) -> float:
+    return (state.ending.age if state.ending and state.ending.gone else state.uptime) - ledger.clock
+
+
+def attempt_time(ranks: list[RankReading], not_before: float) -> AttemptTime:
+    """The mean over the ranks, once their waits are charged to what they waited for."""
+    launched_at = min(rank.began_at - rank.ledger.launch for rank in ranks)
+    began_at = min(max(launched_at, not_before), *(rank.began_at for rank in ranks))
+    until = max(rank.at for rank in ranks)
+    splits = []
+    for rank in ranks:
+        own = dict(zip(OWN_PARTS, own_seconds(rank.ledger), strict=True))
+        own["launch"] = rank.began_at - began_at
+        own[rank.ledger.now_in if rank.state.alive else "exit"] += until - rank.at
+        splits.append(own)
+    for cause in _WAITED_FOR:
+        slowest = max(splits, key=lambda own: own[cause]).copy()
+        for rank, own in zip(ranks, splits, strict=True):
+            _charge(own, cause, slowest, rank)
+    split = dict.fromkeys(PARTS, 0.0)
+    for own in splits:
+        for part, seconds in own.items():
+            split[_PART_OF.get(part, part)] += seconds / len(splits)
+    now_in = ranks[0].ledger.now_in
+    return AttemptTime(began_at, until, split, _PART_OF.get(now_in, now_in))
+
+
+def _charge(own: Split, cause: str, slowest: Split, rank: RankReading) -> None:
+    """A job loses to a cause what the rank with the most of it does, as far as the others have waited that long.
+
+    Waits that the slowest rank has too are the last to be charged: they are more likely communication.
+    """
+    hidden = []
+    if cause in ("checkpoint", "evaluation", "compile"):
+        hidden += ["script"] if rank.ledger.on_device else []  # its host waits in whichever line syncs
+        hidden += ["compute"] if rank.ledger.on_device or "collectives" in rank.state.blind else []
+    offers = [(part, slowest[part]) for part in (*_WAITS, *hidden)] + [(part, 0.0) for part in _WAITS]
+    for part, kept in offers:
+        seconds = min(slowest[cause] - own[cause], own[part] - kept)
+        if seconds > 0:
+            own[part] -= seconds
+            own[cause] += seconds

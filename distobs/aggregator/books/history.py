@@ -1,0 +1,104 @@
+"""A run's pace and loss over time, in a bounded number of points."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from distobs.model.runs.parts import STEP_PARTS, Split
+from distobs.model.runs.record import MAX_POINTS, Point
+from distobs.runs.work import JobWork
+
+
+class Moment(NamedTuple):
+    """Where an attempt stands."""
+
+    steps: int
+    stepped: float  # see `Ledger`
+    split: Split
+    now_in: str
+    work: JobWork
+
+
+class History:
+    """Owns the points, and the moment up to which they cover the current attempt."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self._last: Moment | None = None
+
+    def begin_attempt(self) -> None:
+        self._last = None
+
+    def note(self, moment: Moment, at: float, step: int) -> None:
+        last = self._last
+        if last is None or moment.steps < last.steps:
+            self._last = moment if moment.steps else None
+            return
+        if moment.steps == last.steps or moment.stepped <= last.stepped:
+            return
+        steps = moment.steps - last.steps
+        seconds = _of_whole_steps(last, moment)
+        counted = moment.work.steps - last.work.steps
+        loss = moment.work.loss
+        point = Point(
+            at=round(at, 2),
+            step=step,
+            steps=steps,
+            seconds={part: round(spent, 5) for part, spent in seconds.items() if spent >= 1e-5},
+            samples=_grown(last.work.samples, moment.work.samples, steps, counted),
+            tokens=_grown(last.work.tokens, moment.work.tokens, steps, counted),
+            loss=float(f"{loss:.6g}") if loss is not None and math.isfinite(loss) else None,
+        )
+        self.points = thinned([*self.points, point])
+        self._last = moment._replace(split={part: last.split[part] + seconds[part] for part in STEP_PARTS})
+
+
+def _of_whole_steps(last: Moment, moment: Moment) -> Split:
+    """The split runs on into a step that has not ended. That much is left for the next point."""
+    seconds = {part: max(0.0, moment.split[part] - last.split[part]) for part in STEP_PARTS}
+    length = moment.stepped - last.stepped
+    if moment.now_in in ("checkpoint", "evaluation"):
+        seconds[moment.now_in] -= min(seconds[moment.now_in], max(0.0, sum(seconds.values()) - length))
+    total = sum(seconds.values())
+    return {part: spent * length / total for part, spent in seconds.items()} if total else seconds
+
+
+def _grown(before: int | None, now: int | None, steps: int, counted_steps: int) -> int | None:
+    if before is None or now is None or now < before or counted_steps <= 0:
+        return None
+    return round((now - before) * steps / counted_steps)
+
+
+def thinned(points: list[Point]) -> list[Point]:
+    """The two neighbours that are shortest together become one, so the points stay of about one length."""
+    while len(points) > MAX_POINTS:
+        lengths = [sum(point.seconds.values()) for point in points]
+        at = min(range(len(points) - 1), key=lambda at: lengths[at] + lengths[at + 1])
+        points[at : at + 2] = [_merged(points[at], points[at + 1])]
+    return points
+
+
+def _merged(first: Point, second: Point) -> Point:
+    steps = first.steps + second.steps
+    loss = None
+    if first.loss is not None and second.loss is not None:
+        loss = float(f"{first.loss * (first.steps / steps) + second.loss * (second.steps / steps):.6g}")
+    parts = first.seconds | second.seconds
+    return Point(
+        at=second.at,
+        step=second.step,
+        steps=steps,
+        seconds={part: round(first.seconds.get(part, 0.0) + second.seconds.get(part, 0.0), 5) for part in parts},
+        samples=_joint(first.samples, second.samples, first.steps, second.steps),
+        tokens=_joint(first.tokens, second.tokens, first.steps, second.steps),
+        loss=loss,
+    )
+
+
+def _joint(first: int | None, second: int | None, first_steps: int, second_steps: int) -> int | None:
+    """A moment without a count must not blank the hours around it."""
+    if first is None or second is None:
+        longer = first if first_steps >= second_steps else second
+        return longer and round(longer * (first_steps + second_steps) / max(first_steps, second_steps))
+    return first + second

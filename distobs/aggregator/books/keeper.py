@@ -1,0 +1,131 @@
+"""Keeps a run's books up to date, and its record on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from distobs.aggregator.incidents.saving import run_folder
+from distobs.aggregator.job import Job
+from distobs.diagnosis import job_state
+from distobs.host import storage, tasks
+from distobs.host.log import log, tolerating
+from distobs.model.runs.record import WRITE_SECONDS, RunRecord
+from distobs.model.scale import policy_for
+from distobs.runs import store
+
+NOTE_SECONDS = 0.9
+FIRST_WRITE_SECONDS = 2.0  # the interval begins at this with the first step, and doubles
+STORAGE_SECONDS = 5.0  # the folder may be on the very file system that the job hangs on
+LAST_WRITE_SECONDS = 1.5  # all that this can add to the end of a job
+CLOSING_SECONDS = 5.0
+_PRUNING_SECONDS = 600.0
+
+
+class RecordKeeper:
+    """Owns the schedule of one job's books and of its record. Used on the event loop."""
+
+    def __init__(self, job: Job, warn: Callable[[str], None]) -> None:
+        self.path: Path | None = None  # once a record has been written
+        self._job = job
+        self._warn = warn
+        self._noted_at = 0.0
+        self._written_at = 0.0
+        self._interval = FIRST_WRITE_SECONDS
+        self._news: object = None  # as of the last write
+        self._closed: object = None  # the news with which the books were closed
+        self._has_read = False
+        self._may_write = job.role.sees_whole_job
+        self._turn = asyncio.Lock()
+
+    def _what_is_new(self) -> object:
+        job = self._job
+        findings = [(finding.kind, finding.severity) for finding in job.verdict.findings]
+        ended = all(member.has_ended for member in job.roster.members)
+        return job.roster.attempt, job.verdict.state, ended, findings
+
+    def note(self, closing_seconds: float = 0.0) -> None:
+        job = self._job
+        job.books.run_id = job.run_id
+        job.books.note("failed" if job.verdict.state == "failed" else job_state(job.snapshot()), closing_seconds)
+        self._noted_at = time.monotonic()
+
+    async def keep(self) -> None:
+        """Called twice a second. It waits for no write, so that the books go on while a file system hangs."""
+        job = self._job
+        news = self._what_is_new()
+        if not job.roster.members or news == self._closed:
+            return
+        now = time.monotonic()
+        is_large = policy_for(job.roster.world_size).sends_deltas
+        is_news = news != self._news and not self._turn.locked()
+        if is_news or now - self._noted_at >= max(NOTE_SECONDS, policy_for(job.roster.world_size).refresh_seconds):
+            self.note()
+        if is_news or (now - self._written_at >= self._interval and not self._turn.locked()):
+            self._news = news
+            self._written_at = now
+            if is_large or any(attempt.steps for attempt in job.books.attempts[-1:]):
+                self._interval = min(WRITE_SECONDS, 1.5 * self._interval)
+            tasks.spawn(self._write())
+
+    async def close(self) -> None:
+        """All ranks have ended, and the rules have had their last word."""
+        self._closed = self._what_is_new()
+        self.note(CLOSING_SECONDS)
+        await asyncio.wait([tasks.spawn(self._write())], timeout=LAST_WRITE_SECONDS)
+
+    async def _write(self) -> None:
+        job = self._job
+        if not job.role.sees_whole_job:
+            return
+        root = job.settings.state_dir
+        folder = run_folder(root, job.run_id)
+        async with self._turn:
+            await job.books.ask_ranks()
+            try:
+                if not self._has_read and job.books.attempts:
+                    await self._go_on_from(folder / store.FILE_NAME)
+                if self._has_read and self._may_write:
+                    writing = partial(store.write, job.books.latest_record(), folder)
+                    self.path = await storage.call(folder, writing, STORAGE_SECONDS)
+            except (OSError, asyncio.TimeoutError) as error:
+                log.warning("the run's record cannot be saved", exc_info=error)
+                reason = getattr(error, "strerror", None) or f"no answer within {STORAGE_SECONDS:g} s"
+                self._warn(f"the run's record cannot be saved in {root}: {reason}. Training goes on.")
+
+    async def _go_on_from(self, path: Path) -> None:
+        try:
+            if stored := await storage.call(path.parent, partial(_read_earlier, path), STORAGE_SECONDS):
+                self._job.books.take_over(stored)
+        except store.NewerRecordError as error:
+            self._may_write = False
+            self._warn(f"this attempt will not be recorded: {error}")
+        except store.RecordError as error:
+            self._warn(f"this run's record begins anew, and the old one is kept as {_aside(path).name}: {error}")
+        self._has_read = True
+        tasks.spawn(self._prune())
+
+    async def _prune(self) -> None:
+        root = Path(self._job.settings.state_dir)
+        with tolerating("old records cannot be deleted", OSError, asyncio.TimeoutError):
+            await storage.call(root / store.FILE_NAME, partial(store.prune, root), _PRUNING_SECONDS)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_suffix(".damaged")
+
+
+def _read_earlier(path: Path) -> RunRecord | None:
+    if not path.exists():
+        return None
+    path.open("rb").close()  # an OSError may pass, and must not be taken for damage
+    try:
+        return store.read(path)
+    except store.NewerRecordError:
+        raise
+    except store.RecordError:
+        path.replace(_aside(path))
+        raise

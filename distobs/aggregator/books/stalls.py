@@ -1,0 +1,96 @@
+"""Moves the time that findings cost from the parts in which the ranks spent it to `stalled`."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from distobs.aggregator.watch.episodes import Episode
+from distobs.diagnosis.rule import Category
+from distobs.diagnosis.rules import kind_of
+from distobs.diagnosis.rules.running import recompile_storm
+from distobs.diagnosis.rules.stopped import activities
+from distobs.model.findings import CRITICAL, Finding
+from distobs.model.runs.parts import CATEGORIES, PARTS, Split
+
+KEPT_TOTALS = 2048  # a finding may say that it began many minutes ago
+_STEADY = ("communication", "compute", "script", "input", "gc")  # every step has its usual amount of these
+_IDLE = ("exit", "unseen")
+# A slow checkpoint may raise a warning, and is a checkpoint all the same. Only a critical finding takes from these.
+_ON_PURPOSE = ("checkpoint", "evaluation", "compile", *CATEGORIES["startup"])
+
+
+class _Totals(NamedTuple):
+    at: float
+    steps: int
+    split: Split
+
+
+class Stalls:
+    """Owns what one attempt's findings have taken from each part."""
+
+    def __init__(self) -> None:
+        self._taken = dict.fromkeys(PARTS, 0.0)
+        self._past: deque[_Totals] = deque(maxlen=KEPT_TOTALS)
+        self._episode: Episode | None = None
+        self._before = _Totals(0.0, 0, dict.fromkeys(PARTS, 0.0))  # that episode
+
+    def inherit(self, seconds: float) -> None:
+        """What an earlier aggregator counted. Most of a stall is spent waiting."""
+        self._taken["communication"] += seconds
+
+    def apply(self, split: Split) -> Split:
+        """A part may have shrunk since it was taken from, as a hung rank's last line turns out to be its exit."""
+        left = {part: max(0.0, seconds - self._taken[part]) for part, seconds in split.items()}
+        owed = sum(self._taken.values()) - (sum(split.values()) - sum(left.values()))
+        for part, seconds in _in_order(owed, left, (*_IDLE, "script", *_STEADY[:2], "input", *_ON_PURPOSE)).items():
+            left[part] -= seconds
+        left["stalled"] += sum(split.values()) - sum(left.values())
+        return left
+
+    def note(self, at: float, steps: int, split: Split, episodes: list[Episode], newly_lost: float) -> None:
+        """`episodes` are the open ones, and `newly_lost` is what they have cost since the last call."""
+        costliest = max(filter(_costs_time, episodes), key=lambda each: each.finding.lost_share, default=None)
+        if costliest is not None and costliest is not self._episode:
+            earlier = [totals for totals in self._past if totals.at <= costliest.began_at]
+            self._before = earlier[-1] if earlier else next(iter(self._past), self._before)
+        # A stop has gone on for a moment after it was last seen.
+        if episode := costliest or self._episode:
+            self._take(episode.finding, steps, self.apply(split), newly_lost)
+        self._episode = costliest
+        self._past.append(_Totals(at, steps, self.apply(split)))
+
+    def _take(self, finding: Finding, steps: int, split: Split, newly_lost: float) -> None:
+        before = self._before
+        parts = (*_STEADY, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ()))
+        grown = {part: max(0.0, split[part] - before.split[part]) for part in parts}
+        pace = (steps - before.steps) / before.steps if before.steps else 0.0
+        unusual = grown | {part: max(0.0, grown[part] - pace * before.split[part]) for part in _STEADY}
+        if finding.costs_everything:
+            taken = unusual if kind_of(finding).category is Category.STOPPED else grown
+        else:
+            share = min(1.0, newly_lost / (sum(unusual.values()) or 1.0))
+            taken = {part: seconds * share for part, seconds in unusual.items()}
+            # A rank that has been slow from the start shows nothing unusual.
+            rest = {part: grown[part] - taken[part] for part in _STEADY}
+            order = sorted(_STEADY, key=lambda part: part != finding.cause or part == "compute")
+            for part, seconds in _in_order(newly_lost - sum(taken.values()), rest, order).items():
+                taken[part] += seconds
+        for part, seconds in taken.items():
+            self._taken[part] += seconds
+
+
+def _costs_time(episode: Episode) -> bool:
+    """Compilation has a category of its own, and is known as such only once it has ended."""
+    finding = episode.finding
+    compiles = recompile_storm.KIND.matches(finding) or activities.COMPILE.matches(finding)
+    return finding.lost_share > 0 and (finding.severity == CRITICAL or not compiles)
+
+
+def _in_order(seconds: float, available: Split, parts: Iterable[str]) -> Split:
+    taken = {}
+    for part in parts:
+        taken[part] = max(0.0, min(seconds, available[part]))
+        seconds -= taken[part]
+    return taken
