@@ -13,6 +13,7 @@ from distobs.model.runs.record import Point
 OCCASIONAL = ("checkpoint", "evaluation")
 STEADY = tuple(part for part in STEP_PARTS if part not in OCCASIONAL)
 STRETCHES = 5
+SPILL = 1 / 3
 # In a long run, a slow spell counts once it outlasts both of these.
 SPELL_SECONDS = 60.0
 SPELL_SHARE = 0.2
@@ -40,9 +41,6 @@ class StepCosts:
     def cost(self, part: str) -> Cost:
         seconds = self._seconds[part]
         return self._occasional(seconds) if part in OCCASIONAL else self._steady(seconds)
-
-    def total(self, part: str) -> float:
-        return sum(self._seconds[part])
 
     def unrest(self) -> float:
         """How far the middle three stretches' steps lie apart, as a share of the median."""
@@ -80,9 +78,9 @@ class StepCosts:
         return sum(seconds[at] for at in kept) / sum(self._counts[at] for at in kept) if kept else 0.0
 
     def _occasional(self, seconds: Sequence[float]) -> Cost:
-        events = [at for at, spent in enumerate(seconds) if spent > 0]
-        sizes = sorted(seconds[at] for at in events)
-        if len(events) < 2:
+        events = _events(seconds)
+        sizes = sorted(events.values())
+        if len(events) < 2 or max(events) - min(events) < 2:  # two in a row may be the halves of one
             return Cost(0.0, sum(sizes) / self.steps, sum(sizes))
         size = statistics.fmean([*sizes[:-1], sizes[-2]])  # the longest may have met a busy disk
         first, *_, last = events
@@ -90,6 +88,16 @@ class StepCosts:
         # The gaps between them tell their rate better than their number does, unless they come in a cluster.
         rate = min((len(events) - 1) / span, (len(events) + 1) / self.steps)
         return Cost(size * rate, size * rate, sizes[-2])
+
+
+def _events(seconds: Sequence[float]) -> dict[int, float]:
+    """Their seconds, by point. Ranks report at different moments, so a little of one may lie in the points beside it."""
+    events = {at: spent for at, spent in enumerate(seconds) if spent > 0}
+    for at in sorted(events, key=lambda at: seconds[at]):
+        larger = max((at - 1, at + 1), key=lambda beside: seconds[beside] if beside in events else 0.0)
+        if larger in events and seconds[at] < SPILL * seconds[larger]:
+            events[larger] += events.pop(at)
+    return events
 
 
 def _is_sound(point: Point) -> bool:
