@@ -31,6 +31,14 @@ class Points(Dataset[tuple[Tensor, Tensor]]):
         return self.inputs[index], self.inputs[index, :4].sum(0, keepdim=True).tanh()
 
 
+class Busy(nn.Module):
+    """Takes as long as a larger model would, and leaves the machine's cores free."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        time.sleep(0.9 * STEP_SECONDS)
+        return inputs
+
+
 def train_step(
     model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, targets: Tensor, mask: Tensor
 ) -> Tensor:
@@ -46,12 +54,16 @@ def main(seconds: float, fault: str) -> None:
     rank = dist.get_rank()
     own_fault = fault if rank == FAULTY_RANK else "none"
     torch.manual_seed(rank)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1)))
+    layers = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), Busy(), nn.Linear(64, 1))
+    model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
     timed_steps = int(seconds / STEP_SECONDS)
-    steps = {"hang": FAULTY_STEP, "nan": 3 * FAULTY_STEP, "straggler": timed_steps // 3}.get(fault, timed_steps)
+    steps = {"hang": FAULTY_STEP, "nan": 3 * FAULTY_STEP}.get(fault, timed_steps)
+    if fault in ("straggler", "slow-input"):
+        steps //= 3
     batches = steps - 1 if own_fault == "hang" else steps
-    data = Points(batches, STEP_SECONDS * (2.9 if own_fault == "straggler" else 0.9))
+    reads_slowly = own_fault == "straggler" or fault == "slow-input"
+    data = Points(batches, 2 * STEP_SECONDS if reads_slowly else 0.0)
 
     for step, (inputs, targets) in enumerate(DataLoader(data, batch_size=BATCH_SIZE), 1):
         if step == FAULTY_STEP and own_fault == "crash":

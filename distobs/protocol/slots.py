@@ -9,7 +9,6 @@ from distobs.protocol.compile_report import CompileReport
 from distobs.protocol.learning import RawData, RawLosses, RawUpdates
 from distobs.protocol.learning import RawNonFinite as RawNonFinite
 from distobs.protocol.shapes import Count, Int64, RawError, RawFrame, Seconds
-from distobs.protocol.time_accounts import RawAsideSites, RawSample
 
 Document = TypeVar("Document")
 
@@ -145,6 +144,31 @@ class CopiedFamily(NamedTuple):
     kind: str
     help: str
     samples: list[tuple[str, dict[str, Any], str]]  # name, the labels as its collector gave them, and the value as text
+
+
+# Parts of `model/runs/parts.py`, and two more: outside any phase, a library is `saving` or `computing`.
+Activity = Literal[
+    "imports", "setup", "compute", "communication", "input", "compile", "checkpoint", "evaluation", "gc", "script",
+    "saving", "computing",
+]  # fmt: skip
+RawSite = list[RawFrame]  # the user's innermost line, and then the library's function that it is in, if any
+
+
+class RawSample(NamedTuple):
+    number: Count
+    activity: Activity
+    site: RawSite
+
+
+class _Sites(TypedDict, total=False):
+    evaluation: RawSite
+    checkpoint: RawSite
+
+
+class RawAsideSites(_Sites):
+    """Where evaluations and checkpoints are called. Either may be too short to be sampled."""
+
+    savers: list[str]
 
 
 class FrontendRequest(TypedDict):

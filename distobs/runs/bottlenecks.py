@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from distobs.model.runs.parts import STEP_PARTS, Split
 from distobs.model.runs.record import Line, RunRecord
 from distobs.model.runs.report import Bottleneck
@@ -131,7 +133,7 @@ def bottlenecks(record: RunRecord, split: Split) -> list[Bottleneck]:
 
 def _bottleneck(record: RunRecord, cause: str, seconds: float, wall_seconds: float) -> Bottleneck:
     account = _ACCOUNTS[cause](record, seconds)
-    where = _telling(record.lines.get(cause, []))
+    where = _telling(_without_stalls(record) if cause == "script" else record.lines.get(cause, []))
     place = f", most of all at {os.path.basename(where[0].file)}:{where[0].line}" if where else ""
     return Bottleneck(
         cause=cause,
@@ -142,6 +144,16 @@ def _bottleneck(record: RunRecord, cause: str, seconds: float, wall_seconds: flo
         where=where,
         advice=account.advice,
     )
+
+
+def _without_stalls(record: RunRecord) -> list[Line]:
+    """Samples also find the line at which a rank stood still, though that time is `stalled`."""
+    stops = (past.finding for past in record.findings if past.finding.costs_everything)
+    stuck_at = {(place.file, place.line) for stop in stops for place in stop.where if place.rank in stop.ranks}
+    lines = record.lines.get("script", [])
+    rest = 1 - sum(line.share for line in lines if (line.file, line.line) in stuck_at)
+    kept = [line for line in lines if (line.file, line.line) not in stuck_at]
+    return [replace(line, share=round(line.share / max(rest, line.share, 1e-6), 4)) for line in kept]
 
 
 def _telling(lines: list[Line]) -> list[Line]:

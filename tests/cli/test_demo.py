@@ -33,6 +33,19 @@ def test_the_straggler_is_caught(launch):
     assert "CRITICAL" not in job.log
 
 
+def test_slow_input_is_found_as_a_bottleneck_and_is_no_finding(launch):
+    command = ["distobs", "demo", "--ranks", "3", "--seconds", "5", "--fault", "slow-input"]
+    job = launch("", command, watched=False, **PATIENT)
+    assert job.wait() == 0, job.log
+    for expected in (
+        "Bottleneck: Waiting for input took",
+        "most of all at train.py:30",
+        "num_workers=0",
+        "Nothing was found.",
+    ):
+        assert expected in job.log
+
+
 def install(target, environment):
     """Returns its site-packages."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)

@@ -26,12 +26,13 @@ for size, batch in enumerate(toy.batches(3), start=1):
     dumper.dump("inputs", batch[0])
     distobs.histogram("sizes").observe(size)
     toy.train_step(model, optimizer, batch)
+torch.save(model.state_dict(), "weights.pt")
 (torch.ones(1, requires_grad=True) * float("nan")).sum().backward()
 with contextlib.suppress(RuntimeError):
     model(torch.ones(1, 1, 77))
 with contextlib.suppress(SystemExit):
     sys.exit(3)
-while not all(recorder.memory[layout.SLOTS[name][0]] for name in ("registry", "dumper")):
+while not all(recorder.memory[layout.SLOTS[name][0]] for name in ("registry", "dumper", "samples")):
     time.sleep(0.05)
 open(PATH, "wb").write(recorder.memory)
 reached("written")

@@ -9,6 +9,8 @@ import msgspec
 import pytest
 
 from distobs.aggregator.cluster.links import RemoteLink
+from distobs.model.runs.ledger import RankWays
+from distobs.model.runs.record import Line, Traits
 from distobs.model.snapshot import Call, Channel, Frame, Op, RankDetail, RankState, Stacks, Thread
 from distobs.model.spans import RankSpans, Span
 from distobs.protocol import deltas, requests, wire
@@ -21,6 +23,7 @@ DETAIL = RankDetail(calls={0: Call("all_reduce", "0", frames=(FRAME,))}, ops=[Op
 STACKS = Stacks([Thread("MainThread", (FRAME,), "training")], "py-spy")
 SPANS = RankSpans(1, {"host.name": "host"}, {3: [Span("step", "t", "s", "p", 1, 2)]})
 ROW = {"step": 1, "dump_index": 2, "name": "x", "kind": "tensor", "tags": "", "bytes": 4, "file": None, "stats": None}
+WAYS = RankWays(Traits(loader_workers=2), {"input": [Line(file="train.py", line=7, share=0.5, samples=3)]})
 MESSAGE = {"verdicts": [["id", "drop"]], "nonce": "00"}
 EXCHANGES = {  # the request, its label in the metrics, and a reply
     "metrics": (requests.Metrics(openmetrics=True, node=False), "metrics", [wire.Piece("name", b"header", b"samples")]),
@@ -40,6 +43,7 @@ EXCHANGES = {  # the request, its label in the metrics, and a reply
         "environment",
         {1: requests.RankEnvironment(["python"], {"RANK": "1"})},
     ),
+    "ways": (requests.ReadWays(), "ways", {1: WAYS}),
     "stderr": (requests.ReadStderr(), "stderr", [requests.StderrTail([1], "/logs/job.err", "step 3")]),
     "store": (requests.ListStore(), "store", [("key", "value")]),
     "spans": (requests.StepSpans(("run", 0, "optimizer"), [3], None, export=True), "spans", [SPANS]),

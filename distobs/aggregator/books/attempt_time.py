@@ -76,7 +76,9 @@ def _charge(own: Split, cause: str, slowest: Split, rank: RankReading) -> None:
     hidden = []
     if cause in ("checkpoint", "evaluation", "compile"):
         hidden += ["script"] if rank.ledger.on_device else []  # its host waits in whichever line syncs
-        hidden += ["compute"] if rank.ledger.on_device or "collectives" in rank.state.blind else []
+        # DDP's wait is known only once its backward pass has ended.
+        waits_unseen = rank.ledger.on_device or rank.ledger.now_in == "compute" or "collectives" in rank.state.blind
+        hidden += ["compute"] if waits_unseen else []
     offers = [(part, slowest[part]) for part in (*_WAITS, *hidden)] + [(part, 0.0) for part in _WAITS]
     for part, kept in offers:
         seconds = min(slowest[cause] - own[cause], own[part] - kept)

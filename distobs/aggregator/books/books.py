@@ -12,7 +12,7 @@ from distobs import __version__
 from distobs.aggregator.books import restarts, ways
 from distobs.aggregator.books.attempt_time import RankReading, attempt_time, readings
 from distobs.aggregator.books.counters import CategoryCounters
-from distobs.aggregator.books.history import History, Moment, thinned
+from distobs.aggregator.books.history import History, Standing, thinned
 from distobs.aggregator.books.limits import MOST_NAME_BYTES, cut, cut_all, cut_table, within_size
 from distobs.aggregator.books.past_findings import PastFindings, Troubles, joined
 from distobs.aggregator.books.stalls import Stalls
@@ -109,9 +109,9 @@ class Books:
         self._until = spent.until + closing
         pacer = max(ranks, key=lambda rank: rank.ledger.steps).ledger
         lost_seconds = sum(self._episodes.lost_seconds.values())
-        self._stalls.note(spent.until, pacer.steps, spent.split, self._episodes.open, lost_seconds - self._lost_seconds)
+        newly_lost = lost_seconds - self._lost_seconds
         self._lost_seconds = lost_seconds
-        split = self._stalls.apply(spent.split)
+        split = self._stalls.note(spent.until, pacer.steps, spent.split, self._episodes.open, newly_lost)
         self._count_work([each for member in members for each in member.states])
         has_stepped = self._current is None or pacer.steps != self._current.steps
         self._current = self._attempt(ranks, split, time.time() - (time.monotonic() - spent.began_at))
@@ -119,7 +119,7 @@ class Books:
         whole = total_split(attempts)
         step = restarts.furthest_step(attempts[:-1]) - attempts[-1].lost_steps + pacer.steps
         self._history.note(
-            Moment(pacer.steps, pacer.stepped, split, spent.now_in, self._work), sum(whole.values()), step
+            Standing(pacer.steps, pacer.stepped, split, spent.now_in, self._work), sum(whole.values()), step
         )
         self._findings.note(self._episodes.all, self._until - sum(whole.values()), self._roster.world_size)
         self.counters.note(whole, is_settled=(has_stepped and pacer.steps > 0) or state not in ("starting", "running"))

@@ -10,7 +10,7 @@ from distobs.model.runs.record import MAX_POINTS, Point
 from distobs.runs.work import JobWork
 
 
-class Moment(NamedTuple):
+class Standing(NamedTuple):
     """Where an attempt stands."""
 
     steps: int
@@ -25,41 +25,41 @@ class History:
 
     def __init__(self) -> None:
         self.points: list[Point] = []
-        self._last: Moment | None = None
+        self._last: Standing | None = None
 
     def begin_attempt(self) -> None:
         self._last = None
 
-    def note(self, moment: Moment, at: float, step: int) -> None:
+    def note(self, standing: Standing, at: float, step: int) -> None:
         last = self._last
-        if last is None or moment.steps < last.steps:
-            self._last = moment if moment.steps else None
+        if last is None or standing.steps < last.steps:
+            self._last = standing if standing.steps else None
             return
-        if moment.steps == last.steps or moment.stepped <= last.stepped:
+        if standing.steps == last.steps or standing.stepped <= last.stepped:
             return
-        steps = moment.steps - last.steps
-        seconds = _of_whole_steps(last, moment)
-        counted = moment.work.steps - last.work.steps
-        loss = moment.work.loss
+        steps = standing.steps - last.steps
+        seconds = _of_whole_steps(last, standing)
+        counted = standing.work.steps - last.work.steps
+        loss = standing.work.loss
         point = Point(
             at=round(at, 2),
             step=step,
             steps=steps,
             seconds={part: round(spent, 5) for part, spent in seconds.items() if spent >= 1e-5},
-            samples=_grown(last.work.samples, moment.work.samples, steps, counted),
-            tokens=_grown(last.work.tokens, moment.work.tokens, steps, counted),
+            samples=_grown(last.work.samples, standing.work.samples, steps, counted),
+            tokens=_grown(last.work.tokens, standing.work.tokens, steps, counted),
             loss=float(f"{loss:.6g}") if loss is not None and math.isfinite(loss) else None,
         )
         self.points = thinned([*self.points, point])
-        self._last = moment._replace(split={part: last.split[part] + seconds[part] for part in STEP_PARTS})
+        self._last = standing._replace(split={part: last.split[part] + seconds[part] for part in STEP_PARTS})
 
 
-def _of_whole_steps(last: Moment, moment: Moment) -> Split:
+def _of_whole_steps(last: Standing, standing: Standing) -> Split:
     """The split runs on into a step that has not ended. That much is left for the next point."""
-    seconds = {part: max(0.0, moment.split[part] - last.split[part]) for part in STEP_PARTS}
-    length = moment.stepped - last.stepped
-    if moment.now_in in ("checkpoint", "evaluation"):
-        seconds[moment.now_in] -= min(seconds[moment.now_in], max(0.0, sum(seconds.values()) - length))
+    seconds = {part: max(0.0, standing.split[part] - last.split[part]) for part in STEP_PARTS}
+    length = standing.stepped - last.stepped
+    if standing.now_in in ("checkpoint", "evaluation"):
+        seconds[standing.now_in] -= min(seconds[standing.now_in], max(0.0, sum(seconds.values()) - length))
     total = sum(seconds.values())
     return {part: spent * length / total for part, spent in seconds.items()} if total else seconds
 

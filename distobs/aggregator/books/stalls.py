@@ -11,7 +11,7 @@ from distobs.diagnosis.rule import Category
 from distobs.diagnosis.rules import kind_of
 from distobs.diagnosis.rules.running import recompile_storm
 from distobs.diagnosis.rules.stopped import activities
-from distobs.model.findings import CRITICAL, Finding
+from distobs.model.findings import CRITICAL
 from distobs.model.runs.parts import CATEGORIES, PARTS, Split
 
 KEPT_TOTALS = 2048  # a finding may say that it began many minutes ago
@@ -28,57 +28,71 @@ class _Totals(NamedTuple):
 
 
 class Stalls:
-    """Owns what one attempt's findings have taken from each part."""
+    """Owns what one attempt's findings have taken from each part.
+
+    That of an open episode is worked out afresh each time: a wait in backward is known as one only when it ends.
+    """
 
     def __init__(self) -> None:
-        self._taken = dict.fromkeys(PARTS, 0.0)
+        self._settled = dict.fromkeys(PARTS, 0.0)  # by earlier episodes
         self._past: deque[_Totals] = deque(maxlen=KEPT_TOTALS)
         self._episode: Episode | None = None
-        self._before = _Totals(0.0, 0, dict.fromkeys(PARTS, 0.0))  # that episode
+        self._before = _Totals(0.0, 0, dict.fromkeys(PARTS, 0.0))  # that episode began
+        self._lost = 0.0  # to that episode
 
     def inherit(self, seconds: float) -> None:
         """What an earlier aggregator counted. Most of a stall is spent waiting."""
-        self._taken["communication"] += seconds
+        self._settled["communication"] += seconds
 
-    def apply(self, split: Split) -> Split:
-        """A part may have shrunk since it was taken from, as a hung rank's last line turns out to be its exit."""
-        left = {part: max(0.0, seconds - self._taken[part]) for part, seconds in split.items()}
-        owed = sum(self._taken.values()) - (sum(split.values()) - sum(left.values()))
-        for part, seconds in _in_order(owed, left, (*_IDLE, "script", *_STEADY[:2], "input", *_ON_PURPOSE)).items():
-            left[part] -= seconds
-        left["stalled"] += sum(split.values()) - sum(left.values())
-        return left
-
-    def note(self, at: float, steps: int, split: Split, episodes: list[Episode], newly_lost: float) -> None:
-        """`episodes` are the open ones, and `newly_lost` is what they have cost since the last call."""
+    def note(self, at: float, steps: int, split: Split, episodes: list[Episode], newly_lost: float) -> Split:
+        """Gives the split with its stalls. `newly_lost` is what the open `episodes` have cost since the last call."""
         costliest = max(filter(_costs_time, episodes), key=lambda each: each.finding.lost_share, default=None)
-        if costliest is not None and costliest is not self._episode:
-            earlier = [totals for totals in self._past if totals.at <= costliest.began_at]
-            self._before = earlier[-1] if earlier else next(iter(self._past), self._before)
-        # A stop has gone on for a moment after it was last seen.
-        if episode := costliest or self._episode:
-            self._take(episode.finding, steps, self.apply(split), newly_lost)
-        self._episode = costliest
-        self._past.append(_Totals(at, steps, self.apply(split)))
+        if costliest is not self._episode:
+            # A stop has gone on for a moment after it was last seen.
+            for part, seconds in self._taken(steps, _without(split, self._settled)).items():
+                self._settled[part] += seconds
+            if self._episode is not None:
+                self._past.clear()  # so that no moment is taken twice
+            self._episode = costliest
+            self._lost = 0.0
+            self._past.append(_Totals(at, steps, _without(split, self._settled)))
+            earlier = [totals for totals in self._past if costliest and totals.at <= costliest.began_at]
+            self._before = earlier[-1] if earlier else self._past[0]
+        self._lost += newly_lost
+        settled = _without(split, self._settled)
+        self._past.append(_Totals(at, steps, settled))
+        return _without(settled, self._taken(steps, settled))
 
-    def _take(self, finding: Finding, steps: int, split: Split, newly_lost: float) -> None:
+    def _taken(self, steps: int, split: Split) -> Split:
+        """By the open episode: what the parts have grown by since it began, beyond the pace that they had before."""
+        if self._episode is None:
+            return {}
+        finding = self._episode.finding
         before = self._before
         parts = (*_STEADY, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ()))
         grown = {part: max(0.0, split[part] - before.split[part]) for part in parts}
         pace = (steps - before.steps) / before.steps if before.steps else 0.0
         unusual = grown | {part: max(0.0, grown[part] - pace * before.split[part]) for part in _STEADY}
         if finding.costs_everything:
-            taken = unusual if kind_of(finding).category is Category.STOPPED else grown
-        else:
-            share = min(1.0, newly_lost / (sum(unusual.values()) or 1.0))
-            taken = {part: seconds * share for part, seconds in unusual.items()}
-            # A rank that has been slow from the start shows nothing unusual.
-            rest = {part: grown[part] - taken[part] for part in _STEADY}
-            order = sorted(_STEADY, key=lambda part: part != finding.cause or part == "compute")
-            for part, seconds in _in_order(newly_lost - sum(taken.values()), rest, order).items():
-                taken[part] += seconds
-        for part, seconds in taken.items():
-            self._taken[part] += seconds
+            return unusual if kind_of(finding).category is Category.STOPPED else grown
+        share = min(1.0, self._lost / (sum(unusual.values()) or 1.0))
+        taken = {part: seconds * share for part, seconds in unusual.items()}
+        # A rank that has been slow from the start shows nothing unusual.
+        rest = {part: grown[part] - taken[part] for part in _STEADY}
+        order = sorted(_STEADY, key=lambda part: part != finding.cause or part == "compute")
+        for part, seconds in _in_order(self._lost - sum(taken.values()), rest, order).items():
+            taken[part] += seconds
+        return taken
+
+
+def _without(split: Split, taken: Split) -> Split:
+    """A part may have shrunk since it was taken from, as when a hung rank's last line turns out to be its exit."""
+    left = {part: max(0.0, seconds - taken.get(part, 0.0)) for part, seconds in split.items()}
+    owed = sum(taken.values()) - (sum(split.values()) - sum(left.values()))
+    for part, seconds in _in_order(owed, left, (*_IDLE, "script", "input", *_ON_PURPOSE, *_STEADY[:2])).items():
+        left[part] -= seconds
+    left["stalled"] += max(0.0, sum(split.values()) - sum(left.values()))
+    return left
 
 
 def _costs_time(episode: Episode) -> bool:

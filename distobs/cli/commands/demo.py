@@ -13,7 +13,7 @@ from distobs.cli.commands.run import run_watched
 from distobs.cli.errors import require_torch
 from distobs.cli.options import Duration, resolve, setting_flags
 
-FAULTS = ("hang", "straggler", "crash", "nan")
+FAULTS = ("hang", "straggler", "crash", "nan", "slow-input")
 _SCRIPT = Path(__file__).resolve().parents[2] / "demo" / "train.py"
 _CRITICAL_SECONDS = "3"
 

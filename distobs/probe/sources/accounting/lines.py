@@ -16,7 +16,7 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.gc_pauses import gc_pauses
 from distobs.protocol import layout, slots
 from distobs.protocol.shapes import RawFrame
-from distobs.protocol.time_accounts import Activity, RawSample
+from distobs.protocol.slots import Activity, RawSample
 
 KEPT_SAMPLES = 4  # the agent looks once a second, and there are two in a second
 _PHASE_ACTIVITIES: dict[int, Activity] = {layout.OTHER: "script", layout.INPUT: "input", layout.WAIT: "communication"}

@@ -28,7 +28,7 @@ from distobs.protocol.layout import (
     START_UP,
     WAIT,
 )
-from distobs.protocol.time_accounts import RawAsideSites, RawSite
+from distobs.protocol.slots import RawAsideSites, RawSite
 
 MOST_SAVERS = 4
 
