@@ -140,8 +140,8 @@ def local_jobs() -> list[LiveJob]:
     return list(jobs.values())
 
 
-def find_job(target: str | None, settings: config.Settings) -> LiveJob:
-    """The job with that run id or address, or else the only one on this machine."""
+def find_job(target: str | None, settings: config.Settings, also: str = "") -> LiveJob:
+    """The job with that run id or address, or else the only one on this machine. `also` is what else it is not."""
     trust = (settings.tls_cert, settings.tls_ca)
     jobs = local_jobs()
     for job in jobs:
@@ -150,7 +150,7 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
     if target is not None:
         if named := [job for job in jobs if job.run_id == target]:
             return named[0]
-        url = _url(target, settings)
+        url = _url(target, settings, also)
         if jobs and _is_this_machine(target):
             return _only(at_own_port)
         return next((job for job in jobs if job.url == url), LiveJob(url, settings.token, trust=trust))
@@ -179,9 +179,9 @@ def _is_this_machine(host: str) -> bool:
     return host.lower() in ("localhost", "127.0.0.1", "::1", "[::1]", own, own.partition(".")[0])
 
 
-def _url(target: str, settings: config.Settings) -> str:
+def _url(target: str, settings: config.Settings, also: str = "") -> str:
     """The target as a URL. A mistyped file name or run id must not pass for a host, which would be sent the token."""
-    unknown = CannotTell(f"{target} is no file, folder, running job or known host")
+    unknown = CannotTell(f"{target} is no file, folder, running job or known host{also and f', and no {also}'}")
     address = f"[{target}]" if _IPV6.fullmatch(target) else target
     is_bare = ":" not in address.partition("/")[0]
     if is_bare and (not _HOST_NAME.fullmatch(address) or _FILE_NAME.search(address)):

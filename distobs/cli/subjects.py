@@ -1,4 +1,4 @@
-"""What a reporting command looks at: a live job, a bundle, flight-recorder dumps, logs, or a job's processes.
+"""What a reporting command looks at: a live job, a bundle, a record, flight-recorder dumps, logs, or processes.
 
 Each kind loads its own code: a live job needs no rules here, and the others need no HTTP client.
 """
@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from distobs.cli import records
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.config import Settings
-from distobs.model.findings import Diagnosis
+from distobs.model.findings import CRITICAL, Diagnosis
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
 
@@ -30,6 +31,15 @@ if TYPE_CHECKING:
 # How long a pipe may stay silent. Scripts and ssh leave one open that never brings a log.
 PIPE_SECONDS = 10.0
 PIPE_SECONDS_BESIDE_A_JOB = 1.0
+_STILL_RUNNING = "It has had no finding so far. For a verdict on this moment, name the host of its rank 0."
+_WITHOUT_FINDINGS = {
+    "finished": "The run ended with no finding.",
+    "cancelled": "The run was cancelled, and ended with no finding.",
+    "failed": "The run failed, and its record does not say why. `distobs doctor LOG` reads its log.",
+    "lost": "The run was killed before it could say why. `distobs doctor LOG` reads its log.",
+    "starting": _STILL_RUNNING,
+    "running": _STILL_RUNNING,
+}
 
 
 class _NothingSaved(CannotTell):
@@ -55,12 +65,65 @@ def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Sett
     if pid is not None:
         return find_subject(targets[0] if targets else None, pid, settings)
     if not targets:
-        return _from_logs(["-"]) if _is_given_a_log() else find_subject(None, None, settings)
+        return _from_logs(["-"]) if _is_given_a_log() else _live_or_ended(None, settings)
     if len(targets) > 1 or targets[0] == "-" or Path(targets[0]).is_fifo():
         return _from_logs(targets)
     if os.path.exists(targets[0]):
-        return _from_disk_or_logs(Path(targets[0]))
-    return find_subject(targets[0], None, settings)
+        return _from_disk_or_logs(Path(targets[0]), settings)
+    return _live_or_ended(targets[0], settings)
+
+
+def _live_or_ended(target: str | None, settings: Settings) -> Subject:
+    from distobs.cli.live_jobs import local_jobs
+
+    jobs = local_jobs()
+    path = None
+    if target is None and not jobs and not settings.aggregator:
+        path = records.newest_under(Path(settings.state_dir), most_depth=1)
+    elif target is not None and all(job.run_id != target for job in jobs):
+        path = records.of_run(target, settings)
+    if path is None:
+        return find_subject(target, None, settings)
+    if saved := _newest_bundle(path.parent):
+        return _with_later_run(_from_bundle(saved), path, settings)
+    return _from_record(path, settings)
+
+
+def _from_record(path: Path, settings: Settings) -> Subject:
+    """All that was found in the run's course. It is healthy only if it has ended well, and nothing was."""
+    from distobs.runs.reporting import state_of
+
+    found = records.read(path)
+    record = found.record
+    state = state_of(record.state, record.updated, found.now)
+    findings = sorted((past.finding for past in record.findings), key=lambda finding: finding.severity != CRITICAL)
+    status = findings[0].severity if findings else "healthy" if state in ("finished", "cancelled") else "unknown"
+    restarts = max(0, sum(attempt.count for attempt in record.attempts) - 1)
+    diagnosis = Diagnosis(
+        run_id=record.run_id,
+        world_size=record.world_size,
+        status=status,
+        findings=findings,
+        state=state,
+        attempt=restarts,
+    )
+    notes = [f"Where its time went: {records.report_command(found, settings)}"]
+    if findings:
+        notes.insert(0, "These were found in the course of the run, and may have passed before its end.")
+    return Subject(diagnosis, found.source, notes=notes, remark="" if findings else _WITHOUT_FINDINGS[state])
+
+
+def _with_later_run(subject: Subject, path: Path | None, settings: Settings) -> Subject:
+    """Says so if the newest record is of another run, or of a good end: a bundle would pass for the last word."""
+    from distobs.runs.reporting import state_of
+
+    with contextlib.suppress(CannotTell):
+        found = records.read(path) if path else None
+        if found and (found.record.run_id != subject.diagnosis.run_id or found.record.state == "finished"):
+            state = state_of(found.record.state, found.record.updated, found.now)
+            command = records.report_command(found, settings)
+            subject.notes.append(f"The newest record is of run {found.record.run_id}, {state}: {command}")
+    return subject
 
 
 def _is_given_a_log() -> bool:
@@ -81,19 +144,24 @@ def _is_given_a_log() -> bool:
     return False
 
 
-def _from_disk_or_logs(path: Path) -> Subject:
+def _from_disk_or_logs(path: Path, settings: Settings) -> Subject:
     from distobs.unwatched import logs
 
+    if path.is_file() and records.is_meant_as_record(path):
+        return _from_record(path, settings)
     if path.is_file() and _is_plainly_a_log(path):
         return _from_logs([str(path)])
     try:
-        return _from_disk(path)
+        subject = _from_disk(path)
     except _NothingSaved:
         with contextlib.suppress(logs.LogError):
             found = logs.examine([str(path)])
             if found.is_of_a_job:
                 return _of_logs(found)
+        if newest := records.newest_under(path):
+            return _from_record(newest, settings)
         raise
+    return _with_later_run(subject, records.newest_under(path, most_depth=1), settings)
 
 
 def _is_plainly_a_log(path: Path) -> bool:

@@ -11,6 +11,7 @@ from distobs.web.pages.page import Page
 MODULES = [
     "distobs.web.pages.overview",
     "distobs.web.pages.rank",
+    "distobs.web.pages.report",
     "distobs.web.pages.stacks",
     "distobs.web.pages.collectives",
     "distobs.web.pages.flame",

@@ -52,7 +52,7 @@ def test_each_route_has_the_methods_and_the_level_that_are_written_down():
 def test_the_navigation_has_the_order_of_the_list():
     paths = {heading: " ".join(link.path for link in links) for heading, links in registry.navigation().items()}
     assert list(paths.items()) == [
-        ("Find the cause", "stacks collectives flame timeline compile"),
+        ("Find the cause", "report stacks collectives flame timeline compile"),
         ("Capture and control", "profile dumper knobs metrics incidents"),
         (
             "torch's own sources",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hashlib
 import re
 import time
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from distobs.model.frames.stacks import as_traceback, group_stacks
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.protocol.requests import ReadEnvironment, ReadStderr, StderrTail
+from distobs.runs.store import run_folder as run_folder
 
 MAX_RANKS_ATTACHED = 64
 MAX_KEPT_BYTES = 1 << 30
@@ -81,14 +81,6 @@ def _stderr_text(tails: list[StderrTail], snapshot: Snapshot, named: list[int]) 
         host = snapshot.ranks[tail.ranks[0]].host
         sections.append(f"=== {name_ranks(tail.ranks)}: {tail.path} on {host} ===\n{tail.text}\n")
     return "\n".join(sections)
-
-
-def run_folder(root: str, run_id: str) -> Path:
-    """Where a run's bundles are kept. Its id is the user's text, so it is the folder's name only if it is plain."""
-    plain = re.sub(r"[^A-Za-z0-9._-]", "_", run_id).lstrip(".-")
-    if plain != run_id:
-        plain = f"{plain[:64]}-{hashlib.sha256(run_id.encode()).hexdigest()[:8]}".lstrip("-")
-    return Path(root, plain)
 
 
 def save(content: bytes, folder: Path, keep: int, suffix: str = "") -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ import click
 
 from distobs.cli.errors import CannotTell
 from distobs.cli.options import pid_option, resolve, setting_flags
+from distobs.cli.page_file import write_page
 from distobs.config import Settings
 from distobs.model.text import first_few, printable, sentence
 
@@ -41,7 +43,7 @@ def doctor(
 
     TARGET is a run id, a host or address, an incident bundle (also unzipped, gzipped or tarred), a folder or archive
     of bundles (the newest counts) or a folder of torch's flight-recorder dumps. Without it, the job that you are
-    running on this machine.
+    running on this machine. A run that has ended and left no bundle is judged by its record.
 
     LOG is a text log of one job, which needs no distobs: a file (also gzipped), a folder, or - for standard input.
 
@@ -95,14 +97,7 @@ def _write_page(subject: Subject, path: Path) -> None:
     from distobs.web.views.incident_page import incident_page
 
     origin = " ".join([f"{sentence(subject.source)}.", subject.remark, *subject.notes])
-    page = incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr)
-    try:
-        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
-            raise CannotTell(f"{path} exists and is no .html file; --html takes the name of the page to write")
-        path.write_bytes(page.encode(errors="replace"))
-    except OSError as error:
-        raise CannotTell(f"the page cannot be written to {path}: {error.strerror}") from None
-    click.echo(printable(f"distobs: wrote {path}"), err=True)
+    write_page(incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr), path)
 
 
 def _show(subject: Subject) -> None:
@@ -135,6 +130,8 @@ def _show(subject: Subject) -> None:
             add()
         add(*remark)
     notes = [*subject.notes, _HAS_STDERR] if subject.stderr else subject.notes
+    if subject.job and subject.job.run_id and (diagnosis.state, diagnosis.status) == ("finished", "healthy"):
+        notes = [*notes, f"Where its time went: distobs report {shlex.quote(diagnosis.run_id)}"]
     if notes:
         add()
     for note in notes:
