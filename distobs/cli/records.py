@@ -46,9 +46,8 @@ def find_record(target: str | None, settings: Settings) -> FoundRecord:
             f"no job of yours is being watched on this machine, and {settings.state_dir} holds no run's record.\n"
             "  Start one:  distobs run -- torchrun --nproc-per-node 4 train.py"
         )
-    if target is not None and all(job.run_id != target for job in jobs):
-        if path := of_run(target, settings):
-            return read(path)
+    if target is not None and all(job.run_id != target for job in jobs) and (path := of_run(target, settings)):
+        return read(path)
     return _from_job(find_job(target, settings, also=f"recorded run under {settings.state_dir}"), settings)
 
 
@@ -116,9 +115,9 @@ def _from_disk(path: Path, settings: Settings) -> FoundRecord:
     from distobs.aggregator.incidents import bundle_search
     from distobs.unwatched import flight_recorder, logs
 
-    if path.is_dir() or bundle_search.is_meant_as_bundle(path):
-        if found := _from_archive(path) or _from_bundle(path, settings):
-            return found
+    may_hold_bundle = path.is_dir() or bundle_search.is_meant_as_bundle(path)
+    if may_hold_bundle and (found := _from_archive(path) or _from_bundle(path, settings)):
+        return found
     if flight_recorder.holds_dumps(path):
         raise CannotTell(f"flight-recorder dumps, as in {path}, {_NO_TIMES}; `distobs doctor` reads dumps")
     if path.is_dir():

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sized
 from itertools import chain
 from operator import attrgetter
 
+from msgspec.structs import astuple
+
 from distobs.model.findings import CRITICAL, NO_RANK, WARNING
 from distobs.model.ranks import MAX_WORLD_SIZE
 from distobs.model.runs import record as limits
@@ -23,9 +25,6 @@ SMALLEST = 1e-40
 HEADROOM = 4  # times the writer's limits on lists, which a later release may raise
 _ATTEMPT_COUNTS = attrgetter("steps", "samples", "tokens", "flops", "repeated_steps", "lost_steps", "saved_step")
 _POINT_COUNTS = attrgetter("step", "steps", "samples", "tokens")
-_TRAIT_COUNTS = attrgetter(
-    "loader_workers", "reductions_per_step", "checkpoints", "evaluations", "compiles", "recompiles", "full_collections"
-)
 
 
 def check_record(record: RunRecord) -> None:
@@ -34,8 +33,10 @@ def check_record(record: RunRecord) -> None:
     _require(record.state in JOB_STATES, "its state is none that a job can be in")
     _within("a date", (record.started, record.updated), LAST_DATE)
     _within("the world size", (record.world_size,), MAX_WORLD_SIZE)
-    _within("a count", (record.host_count, *_TRAIT_COUNTS(record.traits)))
-    _within("the peak of FLOPs", (record.mfu and record.mfu.peak_flops,))
+    _within(
+        "a count", (record.host_count, *(each for each in astuple(record.traits) if not isinstance(each, list | str)))
+    )
+    _within("the peak of FLOPs", (record.mfu.peak_flops if record.mfu else None,))
     _not_too_many("attempts", record.attempts, limits.MAX_ATTEMPTS)
     _not_too_many("points of history", record.history, limits.MAX_POINTS)
     _not_too_many("findings", record.findings, limits.MAX_FINDINGS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,7 +58,7 @@ def runs(by_host: bool, as_json: bool, **flags: object) -> None:
 
 
 def _show(lines: list[str]) -> None:
-    click.echo("\n".join(lines).encode(click.get_text_stream("stdout").encoding or "utf-8", errors="replace"))
+    click.echo("\n".join(lines).encode(sys.stdout.encoding or "utf-8", errors="replace"))
 
 
 def _run_rows(listed: list[ListedRun]) -> list[list[str]]:

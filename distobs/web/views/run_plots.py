@@ -140,7 +140,7 @@ def _pace(stretches: list[_Stretch]) -> Plot | None:
 
 
 def _area(stretches: list[_Stretch], heights: list[float]) -> str:
-    path = []
+    path: list[str] = []
     reached = None
     for each, y in zip(stretches, heights, strict=True):
         if each.left != reached:
