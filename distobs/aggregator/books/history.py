@@ -9,6 +9,8 @@ from distobs.model.runs.parts import STEP_PARTS, Split
 from distobs.model.runs.record import MAX_POINTS, Point
 from distobs.runs.work import JobWork
 
+_PAUSES = ["checkpoint", "evaluation", "compile", "stalled"]
+
 
 class Standing(NamedTuple):
     """Where an attempt stands."""
@@ -58,10 +60,13 @@ def _of_whole_steps(last: Standing, standing: Standing) -> Split:
     """The split runs on into a step that has not ended. That much is left for the next point."""
     seconds = {part: max(0.0, standing.split[part] - last.split[part]) for part in STEP_PARTS}
     length = standing.stepped - last.stepped
-    if standing.now_in in ("checkpoint", "evaluation"):
-        seconds[standing.now_in] -= min(seconds[standing.now_in], max(0.0, sum(seconds.values()) - length))
-    total = sum(seconds.values())
-    return {part: spent * length / total for part, spent in seconds.items()} if total else seconds
+    steady = [part for part in STEP_PARTS if part not in _PAUSES]
+    for parts in ([standing.now_in] if standing.now_in in _PAUSES else [], steady, _PAUSES):
+        beyond = sum(seconds.values()) - length
+        total = sum(seconds[part] for part in parts)
+        if total > 0 and (beyond > 0 or parts is steady):
+            seconds |= {part: seconds[part] * max(0.0, 1 - beyond / total) for part in parts}
+    return seconds
 
 
 def _grown(before: int | None, now: int | None, steps: int, counted_steps: int) -> int | None:

@@ -6,7 +6,7 @@ import inspect
 import sys
 from functools import partial
 from threading import get_ident
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -56,8 +56,9 @@ class Checkpoints(Source):
         """Scripts have bound these functions by then, so it is their code that is replaced."""
         try:
             for listed in list(self._unhooked) if self.on else ():
-                module, name, saver = listed
-                function = passive.fields(sys.modules.get(module)).get(name)
+                path, name, saver = listed
+                module = sys.modules.get(path)
+                function = vars(module).get(name) if type(module) is ModuleType else None
                 # Two threads come here, and only one of them can take the entry out.
                 if type(function) is FunctionType and self._unhooked.pop(listed, False) is None:
                     self._hook(inspect.unwrap(function), saver)
