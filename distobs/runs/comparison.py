@@ -5,26 +5,18 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from distobs.model.runs.comparison import Comparison, Difference, PartChange
-from distobs.model.runs.parts import LABELS, STEP_PARTS
+from distobs.model.runs.parts import LABELS
 from distobs.model.runs.record import Line
 from distobs.model.runs.report import Report
 from distobs.model.text import aligned, duration, plural, printable, sentence
-from distobs.runs.costs import OCCASIONAL, Cost, StepCosts
+from distobs.runs.costs import StepCosts
 from distobs.runs.differences import SAME_BATCH, batches, differences
+from distobs.runs.noise import Contender, Judgement, PartCosts, judge
 
 LEAST_POINTS = 2
 LEAST_STEPS = 3
-FEW_POINTS = 4  # with fewer, a steady part's drift counts twice
-LEAST_SHARE = 0.1  # of a step, for a verdict
-LEAST_PART_SHARE = 0.02  # of a step, for a change
-LEAST_SECONDS = 0.003  # a step, for both: about what it costs to wait once for a CPU
-# By what share of itself a part may differ between two runs of one script, though it is even within each.
-DRIFT = {"compute": 0.2, "communication": 0.5, "checkpoint": 0.5, "stalled": 0.5}
-OTHER_DRIFT = 0.25
-LONGER = 1.25  # a run with this many times the other's steps may meet pauses that the other never reached
 LEAST_LINE_SHARE = 0.2  # of its part's growth
 MOST_LINES = 3
 # Start-up or compilation that has grown by both gets a remark.
@@ -32,19 +24,6 @@ ONCE_FACTOR = 1.5
 ONCE_SECONDS = 5.0
 MOST_SHOWN_DIFFERENCES = 20
 MOST_SHOWN_CHARACTERS = 100
-
-
-class _Part(NamedTuple):
-    """What a part of the step costs in each run, in seconds a step."""
-
-    name: str
-    before: float
-    after: float
-    is_beyond_noise: bool
-
-    @property
-    def growth(self) -> float:
-        return self.after - self.before
 
 
 def compare(run: Report, against: Report) -> Comparison:
@@ -68,26 +47,10 @@ def compare(run: Report, against: Report) -> Comparison:
             )
             return found
 
-    parts = [_part(name, after, before) for name in STEP_PARTS]
-    # A save that only one run happened to reach must neither hide a change nor add to one.
-    parts = [part for part in parts if part.is_beyond_noise or part.name not in OCCASIONAL or part.before * part.after]
-    old_step = sum(part.before for part in parts)
-    new_step = sum(part.after for part in parts)
-    shorter = min(old_step, new_step)
-    changed = [p for p in parts if p.is_beyond_noise and abs(p.growth) >= LEAST_PART_SHARE * shorter]
-    least = max(LEAST_SECONDS, LEAST_SHARE * shorter)
-    proven = sum(part.growth for part in changed)
-    # Time may only have moved, as between compute and waiting for a peer's compute. So the whole must agree.
-    whole = sum(part.growth for part in parts if part.is_beyond_noise or part.name not in OCCASIONAL)
-    if min(proven, whole) >= least:
-        found.verdict = "slower"
-    elif max(proven, whole) <= -least:
-        found.verdict = "faster"
-    elif min(after.points, before.points) >= FEW_POINTS or abs(whole) < least:
-        found.verdict = "same"
-    changed.sort(key=lambda part: part.growth if found.verdict == "faster" else -part.growth)
-    found.changes = [_change(part, run, against) for part in changed]
-    found.summary = _summary(found, old_step, new_step)
+    judged = judge(Contender(run, after), Contender(against, before))
+    found.verdict = judged.verdict
+    found.changes = [_change(part, run, against) for part in judged.changed]
+    found.summary = _summary(found, judged)
     return found
 
 
@@ -97,24 +60,7 @@ def _step_size(run: Report, against: Report) -> tuple[str, float]:
     return (unit, size) if abs(size - 1) > SAME_BATCH else ("step", 1.0)
 
 
-def _part(name: str, after: StepCosts, before: StepCosts) -> _Part:
-    drift = DRIFT.get(name, OTHER_DRIFT)
-    if name not in OCCASIONAL and min(after.points, before.points) < FEW_POINTS:
-        drift *= 2
-    drift += max(after.unrest(), before.unrest())
-    old = before.cost(name)
-    new = after.cost(name)
-
-    def exceeds(more: Cost, steps: int, less: Cost, other_steps: int) -> bool:
-        is_unmet = steps > LONGER * other_steps or (name in OCCASIONAL and less.low == 0)
-        missed = more.burst / other_steps if is_unmet else 0.0
-        return more.low > (less.typical + missed) * (1 + drift) + LEAST_SECONDS
-
-    is_beyond_noise = exceeds(new, after.steps, old, before.steps) or exceeds(old, before.steps, new, after.steps)
-    return _Part(name, old.typical, new.typical, is_beyond_noise)
-
-
-def _change(part: _Part, run: Report, against: Report) -> PartChange:
+def _change(part: PartCosts, run: Report, against: Report) -> PartChange:
     return PartChange(
         cause=part.name,
         seconds_per_step=round(part.growth, 6),
@@ -136,7 +82,7 @@ def _shares(lines: Iterable[Line]) -> dict[tuple[object, ...], float]:
     return shares
 
 
-def _grown(part: _Part, lines: Sequence[Line], earlier: Sequence[Line]) -> list[Line]:
+def _grown(part: PartCosts, lines: Sequence[Line], earlier: Sequence[Line]) -> list[Line]:
     """A worker's lines come first: the rank's own only shows that it waits for them."""
     old = _shares(earlier)
     new = _shares(lines)
@@ -149,15 +95,19 @@ def _grown(part: _Part, lines: Sequence[Line], earlier: Sequence[Line]) -> list[
     return sorted(grown, key=lambda line: (not line.worker, -growth(line)))[:MOST_LINES]
 
 
-def _summary(found: Comparison, before: float, after: float) -> str:
-    step = "a step" if found.compared_per == "step" else f"as many {found.compared_per}s as in one of its steps"
-    takes = "takes" if found.compared_per == "step" else "take"
-    pace = f"{step} {takes} {duration(after)}, against {duration(before)}"
+def _summary(found: Comparison, judged: Judgement) -> str:
+    step = "a step takes" if found.compared_per == "step" else f"the {found.compared_per}s of one of its steps take"
+    pace = f"{step} {duration(judged.after)}, against {duration(judged.before)}"
+    if judged.is_crowded:
+        return (
+            f"Cannot be told from {found.against}: {pace}, but the slower run's machine was busier, which may explain "
+            "that. Compare them on a quiet machine."
+        )
     if found.verdict == "unknown":
         return f"Too short to tell from {found.against}: {pace}, which may be noise. Let both run longer."
     if found.verdict == "same":
-        return f"No slower or faster than {found.against}, beyond the noise: {pace}."
-    share = f" ({after / before - 1:+.0%})" if before > 0 else ""
+        return f"Within the noise of {found.against}: {pace}."
+    share = f" ({judged.after / judged.before - 1:+.0%})" if judged.before > 0 else ""
     most = found.changes[0]
     place = f", at {os.path.basename(most.where[0].file)}:{most.where[0].line}" if most.where else ""
     return f"{sentence(found.verdict)} than {found.against}: {pace}{share}, most of all in {LABELS[most.cause]}{place}."
