@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from distobs.model.runs.comparison import Comparison, Difference, PartChange
 from distobs.model.runs.parts import LABELS
@@ -173,7 +174,9 @@ def _sides(difference: Difference) -> str:
     sides = [difference.before, difference.after]
     start = 0
     if max(len(side or "") for side in sides) > MOST_SHOWN_CHARACTERS:
-        start = max(0, len(os.path.commonprefix([side or "" for side in sides])) - MOST_SHOWN_CHARACTERS // 4)
+        pairs = zip_longest(*(side or "" for side in sides))
+        parting = next((at for at, (old, new) in enumerate(pairs) if old != new), 0)
+        start = max(0, parting - MOST_SHOWN_CHARACTERS // 4)
     end = start + MOST_SHOWN_CHARACTERS
 
     def shown(side: str | None) -> str:

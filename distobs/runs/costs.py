@@ -91,7 +91,7 @@ class StepCosts:
 
 
 def _events(seconds: Sequence[float]) -> dict[int, float]:
-    """Their seconds, by point. Ranks report at different moments, so a little of one may lie in the points beside it."""
+    """Their seconds, by point. Ranks report at different moments, so a little of one may lie in the next point."""
     events = {at: spent for at, spent in enumerate(seconds) if spent > 0}
     for at in sorted(events, key=lambda at: seconds[at]):
         larger = max((at - 1, at + 1), key=lambda beside: seconds[beside] if beside in events else 0.0)

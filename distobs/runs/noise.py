@@ -15,6 +15,7 @@ LEAST_SECONDS = 0.003  # a step, for both: about what it costs to wait once for 
 # By what share of itself a part may differ between two runs of one script, though it is even within each.
 DRIFT = {"compute": 0.2, "communication": 0.5, "checkpoint": 0.5, "stalled": 0.5}
 OTHER_DRIFT = 0.25
+UNEVEN_COMPUTE = 0.25
 LONGER = 1.25  # a run with this many times the other's steps may meet pauses that the other never reached
 MOST_SLOWNESS = 2.0  # that slow imports can excuse
 
@@ -93,7 +94,13 @@ def _margin(name: str, slow: Contender, fast: Contender) -> float:
     less = fast.costs.cost(name)
     may_have_missed = slow.costs.steps > LONGER * fast.costs.steps or (name in OCCASIONAL and less.low == 0)
     missed = more.burst / fast.costs.steps if may_have_missed else 0.0
-    return more.low - (less.typical + missed) * (1 + drift) - LEAST_SECONDS
+    return more.low - less.typical - missed - drift * (_unsteady(name, fast) + missed) - LEAST_SECONDS
+
+
+def _unsteady(name: str, run: Contender) -> float:
+    """The seconds a step of which the part's drift is a share. Ranks wait for each other whenever compute is uneven."""
+    uneven = UNEVEN_COMPUTE * run.costs.cost("compute").typical if name == "communication" else 0.0
+    return run.costs.cost(name).typical + uneven
 
 
 def _crowding(part: PartCosts, slow: Contender, fast: Contender) -> float:
@@ -106,4 +113,4 @@ def _crowding(part: PartCosts, slow: Contender, fast: Contender) -> float:
         return 0.0
     slowness = min(slow_imports / fast_imports, MOST_SLOWNESS)
     # The drift has been allowed for already, and has the same cause.
-    return max(0.0, slowness - 1 - DRIFT.get(part.name, OTHER_DRIFT)) * min(part.before, part.after)
+    return max(0.0, slowness - 1 - DRIFT.get(part.name, OTHER_DRIFT)) * _unsteady(part.name, fast)
