@@ -47,7 +47,7 @@ def check_state(state: RankState) -> None:
 
 
 def _check_ledger(ledger: Ledger) -> None:
-    _check_amounts((*own_seconds(ledger), ledger.launch, ledger.stepped))
+    _check_amounts((*own_seconds(ledger), ledger.launch, ledger.stepped, ledger.cpu_wait))
     _check_amounts((ledger.steps, ledger.saved_step, ledger.first_step or 0))
     _check_figures((ledger.clock,))
     if ledger.now_in not in OWN_PARTS:

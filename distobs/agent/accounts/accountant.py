@@ -39,6 +39,7 @@ class Accountant:
         self._began_at = began_at
         self._launch = _launch_seconds(identity, began_at)
         self._device = DeviceSplit()
+        self.cpu_wait = 0.0  # see `Ledger`
 
     @property
     def input_seconds(self) -> float:
@@ -69,6 +70,7 @@ class Accountant:
             stepped=_bounded(cells[layout.STEP_AT] - cells[layout.FIRST_STEP_AT]) if state.steps else 0.0,
             saved_step=int(_bounded(cells[layout.SAVED_STEP])),
             first_step=int(_bounded(cells[layout.RESUMED_STEP] - 1)) if cells[layout.RESUMED_STEP] else None,
+            cpu_wait=_bounded(self.cpu_wait),
             **{part: _bounded(spent) for part, spent in seconds.items()},
         )
 

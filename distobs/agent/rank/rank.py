@@ -197,6 +197,7 @@ class Rank:
         self.rss = own.resident if own else None
         self.children_rss = sum(child.resident for child in children)
         delays = CpuDelays(procfs.runnable_seconds(self.process.pid, self.thread), throttled_seconds)
+        self.accountant.cpu_wait = max(self.accountant.cpu_wait, delays.runnable)
         has_stepped = self.pace.update(self.cells, now, self.waits_on_device, delays)
         self.signs.observe(now, self.thread, has_stepped)
         if self.cells[layout.EPOCHS] and not self._has_ended_an_epoch:  # what grew until now may have been a cache

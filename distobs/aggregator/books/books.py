@@ -118,9 +118,9 @@ class Books:
         attempts = self.attempts
         whole = total_split(attempts)
         step = restarts.furthest_step(attempts[:-1]) - attempts[-1].lost_steps + pacer.steps
-        self._history.note(
-            Standing(pacer.steps, pacer.stepped, split, spent.now_in, self._work), sum(whole.values()), step
-        )
+        cpu_wait = sum(rank.ledger.cpu_wait for rank in ranks) / len(ranks)
+        standing = Standing(pacer.steps, pacer.stepped, split, spent.now_in, self._work, cpu_wait)
+        self._history.note(standing, sum(whole.values()), step)
         self._findings.note(self._episodes.all, self._until - sum(whole.values()), self._roster.world_size)
         self.counters.note(whole, is_settled=(has_stepped and pacer.steps > 0) or state not in ("starting", "running"))
         self._hosts |= dict.fromkeys(cut(member.digest.host, MOST_NAME_BYTES) for member in members)

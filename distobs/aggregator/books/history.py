@@ -20,6 +20,7 @@ class Standing(NamedTuple):
     split: Split
     now_in: str
     work: JobWork
+    cpu_wait: float = 0.0  # see `Ledger`; the mean over the ranks
 
 
 class History:
@@ -51,6 +52,7 @@ class History:
             samples=_grown(last.work.samples, standing.work.samples, steps, counted),
             tokens=_grown(last.work.tokens, standing.work.tokens, steps, counted),
             loss=float(f"{loss:.6g}") if loss is not None and math.isfinite(loss) else None,
+            cpu_wait=round(max(0.0, standing.cpu_wait - last.cpu_wait), 4) if last.cpu_wait else None,
         )
         self.points = thinned([*self.points, point])
         self._last = standing._replace(split={part: last.split[part] + seconds[part] for part in STEP_PARTS})
@@ -90,6 +92,7 @@ def _merged(first: Point, second: Point) -> Point:
     if first.loss is not None and second.loss is not None:
         loss = float(f"{first.loss * (first.steps / steps) + second.loss * (second.steps / steps):.6g}")
     parts = first.seconds | second.seconds
+    waits = [point.cpu_wait for point in (first, second) if point.cpu_wait is not None]
     return Point(
         at=second.at,
         step=second.step,
@@ -98,6 +101,7 @@ def _merged(first: Point, second: Point) -> Point:
         samples=_joint(first.samples, second.samples, first.steps, second.steps),
         tokens=_joint(first.tokens, second.tokens, first.steps, second.steps),
         loss=loss,
+        cpu_wait=round(sum(waits), 4) if waits else None,
     )
 
 

@@ -35,6 +35,7 @@ class Ledger(Struct, array_like=True, gc=False):
     stepped: float  # from the first step's end to the latest one's
     saved_step: int
     first_step: int | None
+    cpu_wait: float = 0.0  # its training thread was ready to run and had no CPU; this is within the other fields
 
 
 OWN_PARTS = (

@@ -70,6 +70,7 @@ class Point(Struct, kw_only=True, omit_defaults=True):
     samples: int | None = None
     tokens: int | None = None
     loss: float | None = None  # the mean over ranks and readings; None also where it was not finite
+    cpu_wait: float | None = None  # of `seconds`, a rank's mean wait for a free CPU; None if the kernel does not say
 
 
 class Line(Struct, kw_only=True, omit_defaults=True):
