@@ -35,12 +35,17 @@ class StepCosts:
         self._counts = [point.steps for point in points]
         self._seconds = {part: [scale * point.seconds.get(part, 0.0) for point in points] for part in STEP_PARTS}
         self._lengths = [sum(point.seconds.values()) for point in points]
+        self._cpu_waits = [scale * point.cpu_wait for point in points if point.cpu_wait is not None]
         self.points = len(points)
         self.steps = sum(self._counts)
 
     def cost(self, part: str) -> Cost:
         seconds = self._seconds[part]
         return self._occasional(seconds) if part in OCCASIONAL else self._steady(seconds)
+
+    def cpu_wait(self) -> float | None:
+        """The seconds of a typical step in which a rank had no CPU to run on; None if that was not measured."""
+        return self._steady(self._cpu_waits).typical if len(self._cpu_waits) == self.points else None
 
     def unrest(self) -> float:
         """How far the middle three stretches' steps lie apart, as a share of the median."""

@@ -17,6 +17,7 @@ DRIFT = {"compute": 0.2, "communication": 0.5, "checkpoint": 0.5, "stalled": 0.5
 OTHER_DRIFT = 0.25
 UNEVEN_COMPUTE = 0.25
 LONGER = 1.25  # a run with this many times the other's steps may meet pauses that the other never reached
+MOST_STRETCH = 5.0  # times its own cost, that waiting for a CPU can add to a part
 MOST_SLOWNESS = 2.0  # that slow imports can excuse
 
 
@@ -104,10 +105,12 @@ def _unsteady(name: str, run: Contender) -> float:
 
 
 def _crowding(part: PartCosts, slow: Contender, fast: Contender) -> float:
-    """The seconds a step that a busier machine may have added to the part in `slow`.
-
-    Every job imports torch, so the time that this took is a measure of its machine.
-    """
+    """The seconds a step that a busier machine may have added to the part in `slow`."""
+    slow_wait, fast_wait = (run.costs.cpu_wait() for run in (slow, fast))
+    if slow_wait is not None and fast_wait is not None:
+        # The kernel does not say in which part. But waiting only stretches work, and makes none where there was none.
+        return max(0.0, min(slow_wait - fast_wait, MOST_STRETCH * _unsteady(part.name, fast)))
+    # Every job imports torch, so the time that this took is a measure of its machine.
     slow_imports, fast_imports = (run.report.parts.get("startup", {}).get("imports", 0.0) for run in (slow, fast))
     if not slow_imports > fast_imports > 0:
         return 0.0
