@@ -168,6 +168,6 @@ def test_the_run_announces_itself_and_ends_with_a_summary(job):
     job.finish()
     assert f"distobs: watching 4 ranks at {job.url}" in job.log
     assert "10 steps" in job.log
-    assert "Time: " in job.log
+    assert "Goodput " in job.log
     assert not job.warnings()
     assert "Server listening" not in job.log

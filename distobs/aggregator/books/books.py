@@ -163,13 +163,13 @@ class Books:
         attempt.traits.blind = [name for name in OPTIONAL_SOURCES if any(name in rank.state.blind for rank in ranks)]
         return attempt
 
-    async def ask_ranks(self) -> None:
+    async def ask_ranks(self, timeout: float) -> None:
         """For what no digest has. What a rank has last said stands if it does not answer."""
         number = self._number
-        asked = ways.ranks_to_ask(self._roster.world_size)
+        asked = ways.ranks_to_ask(self._roster)
         said, environments = await asyncio.gather(
-            self._fan_out.ask(ReadWays(), asked, ASKING_SECONDS),
-            self._fan_out.ask(ReadEnvironment(), [] if self._knows_environment else asked[:1], ASKING_SECONDS),
+            self._fan_out.ask(ReadWays(), asked, timeout),
+            self._fan_out.ask(ReadEnvironment(), [] if self._knows_environment else asked[:1], timeout),
         )
         if self._roster.is_at(number):
             self._ways |= said.result
@@ -183,7 +183,7 @@ class Books:
 
     async def record(self) -> RunRecord:
         """With the lines as they are now."""
-        await self.ask_ranks()
+        await self.ask_ranks(ASKING_SECONDS)
         return self.latest_record()
 
     def latest_record(self) -> RunRecord:

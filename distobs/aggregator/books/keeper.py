@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from distobs.aggregator.books.books import ASKING_SECONDS
 from distobs.aggregator.incidents.saving import run_folder
 from distobs.aggregator.job import Job
 from distobs.diagnosis import job_state
@@ -18,7 +19,8 @@ from distobs.model.scale import policy_for
 from distobs.runs import store
 
 NOTE_SECONDS = 0.9
-FIRST_WRITE_SECONDS = 2.0  # the interval begins at this with the first step, and doubles
+FIRST_WRITE_SECONDS = 2.0  # a short run needs its lines soon, so the interval grows from this
+_SLOWING = 1.5
 STORAGE_SECONDS = 5.0  # the folder may be on the very file system that the job hangs on
 LAST_WRITE_SECONDS = 1.5  # all that this can add to the end of a job
 CLOSING_SECONDS = 5.0
@@ -38,7 +40,8 @@ class RecordKeeper:
         self._news: object = None  # as of the last write
         self._closed: object = None  # the news with which the books were closed
         self._has_read = False
-        self._may_write = job.role.sees_whole_job
+        self._may_write = True
+        self._saving: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
 
     def _what_is_new(self) -> object:
@@ -47,9 +50,8 @@ class RecordKeeper:
         ended = all(member.has_ended for member in job.roster.members)
         return job.roster.attempt, job.verdict.state, ended, findings
 
-    def note(self, closing_seconds: float = 0.0) -> None:
+    def _note(self, closing_seconds: float = 0.0) -> None:
         job = self._job
-        job.books.run_id = job.run_id
         job.books.note("failed" if job.verdict.state == "failed" else job_state(job.snapshot()), closing_seconds)
         self._noted_at = time.monotonic()
 
@@ -60,35 +62,38 @@ class RecordKeeper:
         if not job.roster.members or news == self._closed:
             return
         now = time.monotonic()
-        is_large = policy_for(job.roster.world_size).sends_deltas
-        is_news = news != self._news and not self._turn.locked()
-        if is_news or now - self._noted_at >= max(NOTE_SECONDS, policy_for(job.roster.world_size).refresh_seconds):
-            self.note()
-        if is_news or (now - self._written_at >= self._interval and not self._turn.locked()):
+        policy = policy_for(job.roster.world_size)
+        is_idle = self._saving is None or self._saving.done()
+        is_due = is_idle and (news != self._news or now - self._written_at >= self._interval)
+        if is_due or now - self._noted_at >= max(NOTE_SECONDS, policy.refresh_seconds):
+            self._note()
+        if is_due:
             self._news = news
             self._written_at = now
-            if is_large or any(attempt.steps for attempt in job.books.attempts[-1:]):
-                self._interval = min(WRITE_SECONDS, 1.5 * self._interval)
-            tasks.spawn(self._write())
+            if policy.sends_deltas:
+                self._interval = WRITE_SECONDS
+            elif any(attempt.steps for attempt in job.books.attempts[-1:]):
+                self._interval = min(WRITE_SECONDS, _SLOWING * self._interval)
+            self._saving = tasks.spawn(self._save(ASKING_SECONDS))
 
     async def close(self) -> None:
         """All ranks have ended, and the rules have had their last word."""
         self._closed = self._what_is_new()
-        self.note(CLOSING_SECONDS)
-        await asyncio.wait([tasks.spawn(self._write())], timeout=LAST_WRITE_SECONDS)
+        self._note(CLOSING_SECONDS)
+        await asyncio.wait([tasks.spawn(self._save(LAST_WRITE_SECONDS / 3))], timeout=LAST_WRITE_SECONDS)
 
-    async def _write(self) -> None:
+    async def _save(self, asking_seconds: float) -> None:
         job = self._job
-        if not job.role.sees_whole_job:
+        if not job.role.sees_whole_job or not job.books.attempts:
             return
         root = job.settings.state_dir
         folder = run_folder(root, job.run_id)
+        await job.books.ask_ranks(asking_seconds)
         async with self._turn:
-            await job.books.ask_ranks()
             try:
-                if not self._has_read and job.books.attempts:
+                if not self._has_read:
                     await self._go_on_from(folder / store.FILE_NAME)
-                if self._has_read and self._may_write:
+                if self._may_write:
                     writing = partial(store.write, job.books.latest_record(), folder)
                     self.path = await storage.call(folder, writing, STORAGE_SECONDS)
             except (OSError, asyncio.TimeoutError) as error:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from distobs.aggregator.books.limits import cut_all, cut_line, cut_table
+from distobs.aggregator.cluster.roster import Roster
 from distobs.model.runs.ledger import RankWays
 from distobs.model.runs.parts import STEP_PARTS
 from distobs.model.runs.record import MAX_LINES, Line, Traits
@@ -21,9 +22,11 @@ _BEARS_ON_SPEED = re.compile(
 )
 
 
-def ranks_to_ask(world_size: int) -> list[int]:
-    """Rank 0, and others from all over the job."""
-    return sorted({place * world_size // MOST_RANKS_ASKED for place in range(MOST_RANKS_ASKED)}) if world_size else []
+def ranks_to_ask(roster: Roster) -> list[int]:
+    """Rank 0, and others from all over the job. Only those that can answer, as a failed fetch may raise an alert."""
+    spread = sorted({place * roster.world_size // MOST_RANKS_ASKED for place in range(MOST_RANKS_ASKED)})
+    holders = {rank: roster.holder(rank) for rank in spread}
+    return [rank for rank, node in holders.items() if node and not node.is_out_of_sight and node.digest.ranks[0].ledger]
 
 
 def telling_variables(variables: Mapping[str, str]) -> dict[str, str]:

@@ -35,9 +35,9 @@ def _goodput_lines(report: Report) -> list[str]:
 
 
 def _pace_line(report: Report, snapshot: Snapshot) -> str:
-    if not report.steps or report.step_seconds is None:
-        return "No step was seen."
     counts = [state.steps for state in snapshot.ranks.values()]
+    if not report.steps or report.step_seconds is None:  # the agents may be of a release that keeps no ledgers
+        return f"{plural(max(counts), 'step')}." if any(counts) else "No step was seen."
     is_ragged = report.attempts == 1 and len(set(counts)) > 1
     steps = f"{min(counts)} to {max(counts)} steps" if is_ragged else plural(report.steps, "step")
     figures = [steps, f"{duration(report.step_seconds)} each"]

@@ -8,9 +8,10 @@ import operator
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import FrameType
+from itertools import accumulate, chain, compress, repeat, starmap, takewhile
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from distobs.probe.hooks import interrupts
@@ -23,6 +24,7 @@ _BLOCKED = signal.valid_signals() - {getattr(signal, name, None) for name in _FA
 # `signal` wraps this module in Python, where a handler could raise before the mask is restored.
 _signal = sys.modules["_signal"]
 _NEVER: Any = object()
+_ONCE = ((),)  # for `starmap`: one call, with no arguments
 
 
 def without_signals(function: Callable[..., Result], *args: Any) -> Result:
@@ -59,6 +61,28 @@ def current_frames() -> dict[int, FrameType]:
         frames: dict[int, FrameType] = list(map(operator.call, calls))[1]
         return frames
     return sys._current_frames()
+
+
+def places_of(thread: int) -> list[tuple[CodeType, int | None]]:
+    """Another thread's stack, innermost first. It is read within one call of C, with the collector off.
+
+    If that thread ran while we held one of its frames, the frame's variables could be finalized late, and on ours.
+    """
+    was_collecting: list[bool] = []
+    innermost = map(operator.methodcaller("get", thread), starmap(sys._current_frames, _ONCE))
+    links: Iterator[Any] = chain(innermost, repeat("f_back"))
+    steps: Iterator[Any] = chain(
+        map(was_collecting.append, starmap(gc.isenabled, _ONCE)),
+        starmap(gc.disable, _ONCE),
+        map(operator.attrgetter("f_code", "f_lineno"), takewhile(bool, accumulate(links, getattr))),
+        starmap(gc.enable, compress(_ONCE, was_collecting)),
+    )
+    try:
+        return list(filter(None, steps))
+    except Exception:  # as from an audit hook
+        if any(was_collecting):
+            gc.enable()
+        raise
 
 
 def repeat_hidden(wait: Callable[[], Result], work: Callable[[Result], bool]) -> int:

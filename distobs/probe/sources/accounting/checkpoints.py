@@ -69,6 +69,7 @@ class Checkpoints(Source):
         if type(function) is FunctionType and not function.__closure__:
             vars(function)["__signature__"] = inspect.signature(function)
             redirect(function, partial(self._timed, saver))
+            transparent(function)
 
     def _timed(self, saver: str, original: Any) -> Any:
         @transparent

@@ -10,7 +10,6 @@ from time import monotonic
 from distobs.model.frames.origin import MACHINERY, is_probe, origin, site_of
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads
-from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.gc_pauses import gc_pauses
@@ -90,7 +89,8 @@ class Lines(Source):
         now = monotonic()
         since = self._sampled_at
         self._sampled_at = now
-        frames = call_sites.stack(hidden_threads.current_frames().get(int(cells[layout.THREAD_IDENT])))
+        places = hidden_threads.places_of(int(cells[layout.THREAD_IDENT]))
+        frames = [(code.co_filename[-400:], line or 0, code.co_name[:100]) for code, line in places]
         if not frames:
             return
         activity = _activity(frames)
