@@ -45,7 +45,7 @@ class File:
         model = {"signature": f"{progress.stage:08x}", "replica_group": self._groups["data"][0]}
         identity = {"rank": rank, "world_size": grid.world_size, "local_rank": rank % PER_NODE, "setup": SETUP}
         identity |= {"process": NO_SUCH_PID + rank, "started_at": progress.began, "confirmed": True}
-        identity |= {"restart": "", "run_socket": ""}
+        identity |= {"restart": ""}
         self._slots = {"identity": identity | {"job_key": "simulated", "model": model | {"frames": FRAMES["update"]}}}
         self.mark()
 

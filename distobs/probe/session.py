@@ -24,9 +24,9 @@ from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import loading
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
+from distobs.protocol.layout import HEARTBEAT_SECONDS
 from distobs.source_list import SOURCES, ListedSource
 
-HEARTBEAT_SECONDS = 0.5
 _LONE = RankPosition(0, 1)
 
 

@@ -20,6 +20,7 @@ MAGIC = b"distobs1"
 RANK_SUFFIX = ".rank"
 TORCH_HANDLERS_SUFFIX = ".sock"
 OWN_HANDLERS_SUFFIX = ".own"
+HEARTBEAT_SECONDS = 0.5  # also between two samples of the training thread's line
 
 PHASES = ("other", "input", "forward", "backward", "optimizer", "wait")
 OTHER, INPUT, FORWARD, BACKWARD, OPTIMIZER, WAIT = range(len(PHASES))

@@ -146,10 +146,11 @@ class CopiedFamily(NamedTuple):
     samples: list[tuple[str, dict[str, Any], str]]  # name, the labels as its collector gave them, and the value as text
 
 
-# Parts of `model/runs/parts.py`, and two more: outside any phase, a library is `saving` or `computing`.
+# Parts of `model/runs/parts.py`, and what a library does outside the phases: `saving` a checkpoint, waiting for the
+# `gathering` of its state, or `computing`.
 Activity = Literal[
     "imports", "setup", "compute", "communication", "input", "compile", "checkpoint", "evaluation", "gc", "script",
-    "saving", "computing",
+    "saving", "gathering", "computing",
 ]  # fmt: skip
 RawSite = list[RawFrame]  # the user's innermost line, and then the library's function that it is in, if any
 

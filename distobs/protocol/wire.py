@@ -156,6 +156,7 @@ class RunMessage(TypedDict, total=False):
 class RunNews(TypedDict, total=False):
     """A line of JSON from `distobs run` to an agent."""
 
+    launched_at: float  # when the command began, or its previous job ended; by the monotonic clock
     cancelled: bool
     status: int
     pid: int

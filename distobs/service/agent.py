@@ -95,6 +95,9 @@ class Agent(Service):
     async def _connect_runs(self) -> None:
         for rank in self.node.processes:
             await self.console.connect(rank.identity["run_socket"])
+            run = self.console.runs.get(rank.identity["run_socket"])
+            if run and run.launched_at:
+                rank.accountant.note_launch(run.launched_at)
 
     def _cancel(self) -> None:
         self.node.cancelled = True

@@ -26,9 +26,9 @@ def _bounded(amount: float) -> float:
 
 
 def _launch_seconds(identity: RankIdentity, began_at: float) -> float:
-    """A parent that is no launcher, such as a notebook, may have done anything before it started this job."""
-    is_launcher = bool(identity["restart"] or identity["run_socket"]) and runtime.is_alive(identity["launcher"])
-    return began_at - started_at(identity["launcher"]) if is_launcher else 0.0
+    """Any other parent, such as a notebook, may have done anything before it started this job."""
+    is_torchrun = bool(identity["restart"]) and runtime.is_alive(identity["launcher"])
+    return began_at - started_at(identity["launcher"]) if is_torchrun else 0.0
 
 
 class Accountant:
@@ -39,6 +39,10 @@ class Accountant:
         self._began_at = began_at
         self._launch = _launch_seconds(identity, began_at)
         self._device = DeviceSplit()
+
+    def note_launch(self, at: float) -> None:
+        """When `distobs run` started the command, which may be long before the launcher."""
+        self._launch = max(self._launch, self._began_at - at)
 
     @property
     def input_seconds(self) -> float:
@@ -53,7 +57,7 @@ class Accountant:
         seconds = self._by_host(now, has_ended=state.ending is not None)
         for part, correction in self._device.corrections.items():
             seconds[part] += correction
-        _sort_out_script(seconds, samples)
+        _sort_out_by_samples(seconds, samples)
         self._split_start_up(seconds, now)
         if "steps" in state.blind:
             rest = "script" if state.steps else "setup"
@@ -123,11 +127,13 @@ class Accountant:
             seconds["setup"] -= seconds[part]
 
 
-def _sort_out_script(seconds: dict[str, float], samples: Counter[str]) -> None:
-    """Outside the phases, only samples tell the script's own lines from a loss function or a framework's saving."""
-    outside = seconds["script"]
-    count = samples["script"] + samples["computing"] + samples["saving"]
-    for activity, part in (("computing", "compute"), ("saving", "checkpoint")):
-        if samples[activity]:
-            seconds[part] += outside * samples[activity] / count
-            seconds["script"] -= outside * samples[activity] / count
+def _sort_out_by_samples(seconds: dict[str, float], samples: Counter[str]) -> None:
+    """Outside the phases, only samples tell the script's own lines from a framework's saving or a loss function."""
+    for activity, part in (("saving", "script"), ("gathering", "wait")):
+        saving = max(0.0, min(seconds[part], samples[activity] * layout.HEARTBEAT_SECONDS))
+        seconds["checkpoint"] += saving
+        seconds[part] -= saving
+    if samples["computing"]:
+        computing = seconds["script"] * samples["computing"] / (samples["computing"] + samples["script"])
+        seconds["compute"] += computing
+        seconds["script"] -= computing

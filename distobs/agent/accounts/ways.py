@@ -22,7 +22,7 @@ from distobs.protocol.shapes import RawFrame
 LEAST_INPUT_SHARE = 0.05  # of the time since the last look, for a loader's workers to be sampled
 WORKER_SAMPLES = 10  # at each look
 _DUMP_SECONDS = 2.0
-_PART_OF_ACTIVITY = {"saving": "checkpoint", "computing": "compute"}
+_PART_OF_ACTIVITY = {"saving": "checkpoint", "gathering": "checkpoint", "computing": "compute"}
 
 
 def ways_of(rank: Rank) -> RankWays:

@@ -75,6 +75,7 @@ class Supervisor:
             # One that is ignored, as under nohup, stays so for the command.
             if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGCHLD:
                 signal.signal(number, lambda *_: None)
+        self._news["launched_at"] = time.monotonic()
         self._child = subprocess.Popen(command, env=environ, close_fds=False)
         self._witness = SignalWitness()
 
@@ -198,6 +199,7 @@ class Supervisor:
             self._summaries.append(summary)
         if "done" in message:
             agent.done = True
+            self._news["launched_at"] = time.monotonic()
             agent.stays = message.get("stays", False)
             agent.linger = message.get("linger", 0.0)
         if "abort" in message and self._status is None and self._kill_at is None:

@@ -27,6 +27,7 @@ class RunConnection:
     """To one `distobs run`. Under `srun distobs run ...`, several share an agent."""
 
     writer: asyncio.StreamWriter
+    launched_at: float | None = None
     ended_at: float | None = None
     status: int | None = None
     command: int = 0  # its process id
@@ -77,6 +78,7 @@ class Console:
         with tolerating("the connection to `distobs run` has broken", Exception):
             async for line in reader:
                 message: RunNews = json.loads(line)
+                run.launched_at = message.get("launched_at", run.launched_at)
                 if message.get("cancelled"):
                     self._on_cancel()
                 if "status" in message:

@@ -50,10 +50,10 @@ def _activity(frames: list[RawFrame]) -> Activity:
         return "compile"
     if not cells[layout.FIRST_STEP_AT] and phase == layout.OTHER and not cells[layout.ASIDE]:
         return "imports" if "imports" in signs else "setup"
-    if cells[layout.ASIDE] and (phase != layout.WAIT or cells[layout.ASIDE] == layout.CHECKPOINT):
+    if cells[layout.ASIDE]:
         return _ASIDE_ACTIVITIES[int(cells[layout.ASIDE])]
-    if phase == layout.OTHER and "saving" in signs:
-        return "saving"
+    if phase in (layout.OTHER, layout.WAIT) and "saving" in signs:
+        return "saving" if phase == layout.OTHER else "gathering"
     if phase == layout.OTHER and "computing" in signs:
         return "computing"
     return _PHASE_ACTIVITIES.get(phase, "compute")
