@@ -122,6 +122,14 @@ def _sources(text: str) -> frozenset[str]:
     return names
 
 
+def _flops(text: str) -> float:
+    """`989e12`, or with a prefix and perhaps the unit: `989T`, `989 TFLOPS`, `2.25 PFLOP/s`."""
+    found = re.fullmatch(r"(.+?) *([kmgtp]?)(flops?(/s)?)?", text.lower())
+    if found is None:
+        raise ValueError(text)
+    return float(found[1]) * 1000.0 ** ("", *"kmgtp").index(found[2])
+
+
 def _setting(default: Any, parse: Callable[[str], Any], allowed: str, meaning: str, secret: bool = False) -> Any:
     return field(default=default, metadata={"parse": parse, "allowed": allowed, "meaning": meaning, "secret": secret})
 
@@ -186,6 +194,10 @@ class Settings:
     log: str | None = _setting(
         None, _folder, "a file", "Where the agent writes its own log, with tracebacks. Agents may share one file."
     )
+    peak_flops: float | None = _setting(
+        None, number(_flops, 1e6, 1e21), "a million FLOP/s or more, such as 989e12 or 989 TFLOPS",
+        "One device's peak, for [MFU](figures.md#mfu). Unset: by the GPU's name.",
+    )  # fmt: skip
     keep_incidents: int = _setting(20, number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
     keep_dumps: int = _setting(100, number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
     registry: bool = _setting(False, *SWITCH, "Also export what the script keeps in `prometheus_client`'s registry.")

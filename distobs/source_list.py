@@ -23,6 +23,7 @@ SOURCES = (
     ListedSource("updates", "learning.updates"),
     ListedSource("batches", "learning.batches"),
     ListedSource("gradients", "learning.gradients", while_dormant=True),
+    ListedSource("work", "work.source", while_dormant=True),
     ListedSource("compile", "compile.source", while_dormant=True),
     ListedSource("cuda", "cuda.source", while_dormant=True),
     ListedSource("exits", "exits", imports_torch=False),

@@ -29,6 +29,7 @@ def live_overview(job: Job, snapshot: Snapshot) -> Overview:
     shown = overview(job.verdict, snapshot)
     shown.caveats = caveats(job)
     shown.recent = job.progress.recent()
+    shown.throughput = job.progress.throughput()
     return shown
 
 

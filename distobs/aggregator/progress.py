@@ -5,57 +5,123 @@ from __future__ import annotations
 import statistics
 import time
 from collections import deque
+from typing import NamedTuple
 
 import msgspec
 
-from distobs.model.overview import ProgressPoint
-from distobs.model.snapshot import Snapshot
+from distobs.model.overview import ProgressPoint, Throughput
+from distobs.model.snapshot import RankState, Snapshot
+from distobs.runs.work import JobWork, job_work
 
 KEPT_POINTS = 120
 SPACING_SECONDS = 0.9
 RANKS_PER_SECOND = 4096  # a larger job is sampled less often
-# A rank may have drawn the next step's batch already, so the samples per step are taken over several points.
-_BATCH_POINTS = 10
+THROUGHPUT_SECONDS = 60.0
+_LATE_SECONDS = 10.0  # by which reports may lag
+
+
+class _Totals(NamedTuple):
+    """The job's, with the mean of the steps that its ranks had taken by then."""
+
+    ranks: int
+    steps: float
+    samples: float
+    tokens: float
+    peak_seconds: float  # that the FLOPs would have taken at the devices' peak
+
+
+class _Noted(NamedTuple):
+    at: float
+    seconds: float  # that its steps took together
+    point: ProgressPoint
+
+
+def _totals(states: list[RankState], work: JobWork) -> _Totals:
+    steps = [state.work.steps for state in states if state.work]
+    if not steps:  # nothing is trained, as in inference
+        drawn = sum(state.samples for state in states)
+        return _Totals(len(states), statistics.fmean(state.steps for state in states), drawn, 0, 0)
+    peak_seconds = work.flops / work.mfu.peak_flops / len(states) if work.flops and work.mfu else 0
+    return _Totals(len(states), sum(steps) / len(steps), work.samples or 0, work.tokens or 0, peak_seconds)
 
 
 class Progress:
     """Owns the recent points, and where each rank stood at the last one. Used on the event loop."""
 
     def __init__(self) -> None:
-        self._points: deque[tuple[float, ProgressPoint]] = deque(maxlen=KEPT_POINTS)
-        self._batches: deque[tuple[float, int]] = deque(maxlen=_BATCH_POINTS)  # steps and samples
-        # Each rank's steps, when the last one ended, and samples. Plain tuples, for speed: a large job has many.
-        self._counts: dict[int, tuple[int, float, int]] = {}
+        self._points: deque[_Noted] = deque(maxlen=KEPT_POINTS)
+        # Each rank's steps, and when the last one ended. Plain tuples, for speed: a large job has many.
+        self._counts: dict[int, tuple[int, float]] = {}
+        self._totals = _Totals(0, 0, 0, 0, 0)
+        self._mfu_method = ""
         self._attempt = 0
         self._due_at = 0.0
 
     def recent(self) -> list[ProgressPoint]:
         now = time.monotonic()
-        return [msgspec.structs.replace(point, age=round(now - at, 2)) for at, point in self._points]
+        return [msgspec.structs.replace(point, age=round(now - at, 2)) for at, _, point in self._points]
+
+    def throughput(self) -> Throughput | None:
+        """Each point weighs as much as it took, so a pause lowers the figure by its share of the time."""
+        latest = []
+        seconds = 0.0
+        for noted in reversed(self._points):
+            latest.append(noted)
+            seconds += noted.seconds
+            if seconds >= THROUGHPUT_SECONDS:
+                break
+        if not latest:
+            return None
+
+        def mean(name: str) -> float | None:
+            known = [(rate, each.seconds) for each in latest if (rate := getattr(each.point, name)) is not None]
+            weight = sum(seconds for _, seconds in known)
+            return sum(rate * seconds for rate, seconds in known) / weight if weight else None
+
+        return Throughput(seconds, mean("samples_per_second"), mean("tokens_per_second"), mean("mfu"), self._mfu_method)
+
+    def current_mfu(self, now: float) -> float | None:
+        """It falls while a step is overdue."""
+        lately = self.throughput()
+        if lately is None or lately.mfu is None:
+            return None
+        at, _, point = self._points[-1]
+        overdue = max(0.0, now - at - point.step_seconds - _LATE_SECONDS)
+        return lately.mfu * max(0.0, 1 - overdue / max(THROUGHPUT_SECONDS, lately.seconds))
 
     def note(self, snapshot: Snapshot, now: float) -> None:
         if now < self._due_at:
             return
         self._due_at = now + max(SPACING_SECONDS, len(snapshot.ranks) / RANKS_PER_SECOND)
-        states = snapshot.ranks.values()
-        counts = {s.rank: (s.steps, s.uptime - s.step_age, s.samples) for s in states if s.step_age is not None}
+        states = list(snapshot.ranks.values())
+        counts = {s.rank: (s.steps, s.uptime - s.step_age) for s in states if s.step_age is not None}
         if snapshot.attempt != self._attempt:
             self._attempt = snapshot.attempt
             self._counts = {}
-            self._batches.clear()
         pairs = [(self._counts[rank], mark) for rank, mark in counts.items() if rank in self._counts]
         moved = [(old, new) for old, new in pairs if new[0] > old[0] and new[1] > old[1]]
         # Nodes report at different moments, so a step counts once most ranks have shown it.
         if 2 * len(moved) < len(pairs) and all(new[0] >= old[0] for old, new in pairs):
             return
         self._counts = counts
+        if not counts:
+            return
+        work = job_work(states, len(states))
+        earlier = self._totals
+        self._totals = _totals(states, work)
+        self._mfu_method = work.mfu.method if work.mfu else ""
         if not moved:
             return
         seconds = statistics.median((new[1] - old[1]) / (new[0] - old[0]) for old, new in moved)
-        steps = sum(new[0] - old[0] for old, new in moved) / len(counts)
-        self._batches.append((steps, sum(new[2] - old[2] for old, new in moved)))
-        per_step = sum(samples for _, samples in self._batches) / sum(steps for steps, _ in self._batches)
-        losses = [float(state.loss) for state in states if state.loss is not None]
-        loss = f"{sum(losses) / len(losses):.6g}" if losses else None
-        rate = per_step / seconds if per_step > 0 else None
-        self._points.append((now, ProgressPoint(0.0, max(new[0] for _, new in moved), seconds, rate, loss)))
+        steps = self._totals.steps - earlier.steps
+
+        def rate(name: str) -> float | None:
+            before: float = getattr(earlier, name)
+            after: float = getattr(self._totals, name)
+            is_comparable = earlier.ranks == len(states) and steps > 0 and 0 < before < after
+            return (after - before) / steps / seconds if is_comparable else None
+
+        loss = None if work.loss is None else f"{work.loss:.6g}"
+        step = max(new[0] for _, new in moved)
+        point = ProgressPoint(0.0, step, seconds, rate("samples"), loss, rate("tokens"), rate("peak_seconds"))
+        self._points.append(_Noted(now, statistics.median(new[1] - old[1] for old, new in moved), point))

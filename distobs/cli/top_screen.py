@@ -79,9 +79,13 @@ def _figures(overview: Overview) -> list[Text]:
         times = [point.step_seconds for point in recent]
         out.append(_charted("Step time", duration(times[-1]), times, floor=0.0))
         rates = [point.samples_per_second for point in recent]
-        digits = 1 if rates[-1] and rates[-1] < 100 else 0
-        rate = f"{rates[-1]:,.{digits}f} samples/s" if rates[-1] else "not known"
-        out.append(_charted("Throughput", rate, rates, floor=0.0))
+        lately = overview.throughput or recent[-1]
+        out.append(_charted("Throughput", _rate(lately.samples_per_second, "samples"), rates, floor=0.0))
+        if lately.tokens_per_second:
+            tokens = [point.tokens_per_second for point in recent]
+            out.append(_charted("", _rate(lately.tokens_per_second, "tokens"), tokens, floor=0.0))
+        if lately.mfu:
+            out.append(_charted("MFU", f"{100 * lately.mfu:.3g}% (estimate)", [each.mfu for each in recent], floor=0.0))
         losses = [None if point.loss is None else float(point.loss) for point in recent]
         out.append(_charted("Loss", "not known" if losses[-1] is None else f"{losses[-1]:.4g}", losses, floor=None))
     shares = [(name, share) for name, share in overview.phase_shares.items() if share >= 0.005]
@@ -89,6 +93,11 @@ def _figures(overview: Overview) -> list[Text]:
     if parts:
         out += wrapped(f"Time in     {', '.join(parts)}", hang=12)
     return out
+
+
+def _rate(value: float | None, unit: str) -> str:
+    digits = 1 if value and value < 100 else 0
+    return f"{value:,.{digits}f} {unit}/s" if value else "not known"
 
 
 def _charted(name: str, figure: str, values: Sequence[float | None], floor: float | None) -> Text:

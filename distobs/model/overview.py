@@ -41,8 +41,20 @@ class ProgressPoint(Struct):
     age: float
     step: int
     step_seconds: float  # of the median rank
-    samples_per_second: float | None  # of all ranks together
-    loss: str | None  # the ranks' mean; text, as JSON has no NaN
+    samples_per_second: float | None  # trained on, by all ranks together
+    loss: str | None  # of a step, the ranks' mean; text, as JSON has no NaN
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+
+
+class Throughput(Struct):
+    """Over the last minute of steps, with the evaluations and checkpoints between them."""
+
+    seconds: float
+    samples_per_second: float | None
+    tokens_per_second: float | None
+    mfu: float | None
+    mfu_method: str = ""
 
 
 class Caveat(Struct):
@@ -61,4 +73,5 @@ class Overview(Struct, kw_only=True):
     steps: tuple[int, int] | None = None  # the fewest and the most that a rank has completed
     step_age: float | None = None  # since any rank last completed one
     recent: list[ProgressPoint] = []  # oldest first
+    throughput: Throughput | None = None
     phase_shares: dict[str, float] = {}  # of recent steps, in the order of a step; they add up to 1

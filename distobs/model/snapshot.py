@@ -18,6 +18,7 @@ from distobs.model.learning import Learning
 from distobs.model.learning import NonFinite as NonFinite
 from distobs.model.ranks import Runs
 from distobs.model.runs.ledger import Ledger
+from distobs.model.runs.work import Work, Workload
 from distobs.model.scale import policy_for
 
 GIL_HELD_SECONDS = 2.0  # the probe's thread asks for the GIL twice a second
@@ -259,6 +260,14 @@ class RankState(Struct, omit_defaults=True, gc=False):
     writing: Writing | None = None  # only while it takes no steps
     inspected: bool = False  # it was running until py-spy paused it
     ledger: Ledger | None = None
+    work: Work | None = None
+    workload: Workload | None = None
+
+    @property
+    def step_loss(self) -> float | None:
+        """As a trainer would log it. Where the steps' losses are not known, as in an older bundle, the last pass's."""
+        text = self.work.loss if self.work and self.work.loss is not None else self.loss
+        return None if text is None else float(text)
 
     def why_off(self, source: str) -> str:
         return self.source_failures.get(source, f"DISTOBS_DISABLE turns the {source} source off")

@@ -13,8 +13,11 @@ from distobs.model.snapshot import RankState
 from distobs.protocol import validation
 from distobs.protocol.wire import Delta, Digest, Position
 
-_position_of = attrgetter(*Position.__struct_fields__)
-_identity_of = attrgetter("rank", "pid", "membership", "blind", "from_recorder", "step_mode", "model", "setup")
+_position_of = attrgetter(*Position.__struct_fields__[:-1])
+_with_work = attrgetter(*Position.__struct_fields__)
+_identity_of = attrgetter(
+    "rank", "pid", "membership", "blind", "from_recorder", "step_mode", "model", "setup", "workload"
+)
 _POSITIONS = msgspec.msgpack.Decoder(list[Position])
 
 
@@ -41,7 +44,7 @@ class DeltaEncoder:
             self._skipped += 1
             return None
         self._skipped = 0
-        positions = msgspec.msgpack.encode([_position_of(state) for state in digest.ranks])
+        positions = msgspec.msgpack.encode([_with_work(s) if s.work else _position_of(s) for s in digest.ranks])
         return Delta(longest_idle(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
 
 
@@ -70,6 +73,7 @@ def advance(states: list[RankState], delta: Delta) -> list[RankState]:
             waiting=at.waiting,
             channels=at.channels,
             non_finite=at.non_finite,
+            work=at.work,
         )
         for state, at in zip(states, _POSITIONS.decode(delta.positions), strict=True)
     ]

@@ -58,13 +58,16 @@ ALONE, JOINING, JOINED, LEFT = range(len(MEMBERSHIPS))
 # A ring of values begins with their count. An entry is a step, its value, and the learning rate of the step before.
 RING_ENTRIES = 256
 ENTRY_CELLS = 3
+# Written at once, at a step's end: its number, the totals of samples, tokens and FLOPs, and its backward passes.
+WORK_CELLS = 5
+FLOPS_UNIT = 1e9  # a reader takes a cell above 2**63 for damaged
 (
     PHASE_SECONDS, DEVICE_PHASE_SECONDS, STEP_COUNTS, OP_COUNTS, OP_BYTES, OP_WAIT_SECONDS, GC_COUNTS, GC_SECONDS,
-    ASIDE_SECONDS, ASIDE_FROM, LOSS_RING, NORM_RING, FIXED_CELLS,
+    ASIDE_SECONDS, ASIDE_FROM, LOSS_RING, NORM_RING, WORK, FIXED_CELLS,
 ) = accumulate(
     (_SCALARS, len(PHASES), len(PHASES), len(STEP_BUCKETS) + 1, *[len(COLLECTIVES)] * 3, 3, 3,
      len(ASIDES) * ASIDE_COLUMNS, ASIDE_COLUMNS,
-     *[1 + RING_ENTRIES * ENTRY_CELLS] * 2)
+     *[1 + RING_ENTRIES * ENTRY_CELLS] * 2, WORK_CELLS)
 )  # fmt: skip
 CELL_COUNT = 32768
 CELLS_AT = 64
@@ -74,7 +77,7 @@ SLOT_HEADER = struct.Struct("<QII")
 *_SLOT_STARTS, TABLE_AT = accumulate((2 * slot.size for slot in slots.ALL), initial=CELLS_AT + 8 * CELL_COUNT)
 SLOTS = {slot.name: (start, slot.size) for slot, start in zip(slots.ALL, _SLOT_STARTS, strict=True)}
 
-TABLE_SIZE = 935_000
+TABLE_SIZE = 932_000
 
 # time, value, kind, ref, tensor, step, batch, flags, seq, index
 # A step's `seq` is the index of the step before it. A span's `seq` is the index of its beginning, its `tensor` is its

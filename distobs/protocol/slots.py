@@ -3,12 +3,12 @@
 To add a slot, declare its document and its `Slot` here, and put it last in `ALL`.
 """
 
-from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from distobs.protocol.compile_report import CompileReport
 from distobs.protocol.learning import RawData, RawLosses, RawUpdates
 from distobs.protocol.learning import RawNonFinite as RawNonFinite
-from distobs.protocol.shapes import Count, Int64, RawError, RawFrame, Seconds
+from distobs.protocol.shapes import Bounds, Count, Int64, RawError, RawFrame, Seconds
 from distobs.protocol.time_accounts import RawAsideSites, RawSample
 
 Document = TypeVar("Document")
@@ -111,7 +111,11 @@ class RawRecompiles(_RecompileReason):
     frames: list[RawFrame]
 
 
-class DeviceMemory(TypedDict):
+class _DeviceName(TypedDict, total=False):
+    name: str
+
+
+class DeviceMemory(_DeviceName):
     uuid: str
     total: int
     cuda_allocated_bytes: int
@@ -218,6 +222,21 @@ class DumpersReport(TypedDict):
     captures: list[CaptureStatus]
 
 
+Precision = Literal["16-bit", "tf32", "float32"]
+
+
+class RawWorkload(TypedDict):
+    """See `work.Workload`."""
+
+    replicas: Count | None
+    context: Count
+    sums_losses: bool  # the script has divided them, so a step's loss is their sum and not their mean
+    has_attention: bool
+    has_frozen: bool
+    precision: Precision
+    peak_flops: Annotated[float, Bounds(1, 1e21)] | None
+
+
 IDENTITY = Slot("identity", RankIdentity, kib=48)
 ENDING = Slot("ending", RawEnding, kib=32)
 FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a forward or backward pass
@@ -238,9 +257,10 @@ DATA = Slot("data", RawData, kib=8)
 LOSSES = Slot("losses", RawLosses, kib=16)
 SAMPLES = Slot("samples", list[RawSample], kib=5)
 ASIDE_SITES = Slot("aside_sites", RawAsideSites, kib=3)
+WORKLOAD = Slot("workload", RawWorkload, kib=1)
 
 # In the order in which they lie in the file.
 ALL: tuple[Slot[Any], ...] = (
     IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
-    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES,
+    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES, WORKLOAD,
 )  # fmt: skip

@@ -39,6 +39,8 @@ def check_state(state: RankState) -> None:
     for group in state.groups.values():
         _check_runs(group.members)
         _check_figures((group.timeout,))
+    if state.workload:
+        _check_figures((state.workload.replicas, state.workload.context, state.workload.peak_flops))
     if state.gpu:
         _check_gpu(state.gpu)
 
@@ -57,8 +59,11 @@ def check_position(state: RankState) -> None:
     """The part that changes with a delta."""
     times = (state.uptime, state.stopped_for, state.step_seconds, state.step_age, state.idle)
     _check_figures((*times, state.steps, state.batch, state.samples, state.ending.age if state.ending else None))
+    if work := state.work:
+        _check_figures((work.steps, work.samples, work.tokens, work.flops))
     try:
         float(0 if state.loss is None else state.loss)
+        float(0 if work is None or work.loss is None else work.loss)
     except ValueError:
         raise UnsoundError("a loss is no number") from None
     if state.non_finite and state.non_finite.loss_step is None and state.non_finite.weights_step is None:

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from msgspec import Raw, Struct, field
 
+from distobs.model.runs.work import Work
 from distobs.model.snapshot import Channel, Ending, Frame, NonFinite, RankDetail, RankState
 
 PROTOCOL = 1
@@ -51,6 +52,7 @@ class Position(Struct, array_like=True, gc=False):
     waiting: tuple[str, int] | None
     channels: dict[str, Channel]
     non_finite: NonFinite | None
+    work: Work | None = None  # left out where there is none
 
 
 class Delta(Struct, tag="Pulse"):  # the tag that released agents send

@@ -114,6 +114,12 @@ async def _steps(rank: Rank, samples: Samples) -> None:
     ):
         if cells[seen]:
             samples.add(name, cells[value])
+    if work := rank.learning.work():
+        for name, count in (("trained_samples_total", work.samples), ("tokens_total", work.tokens)):
+            if count:
+                samples.add(name, count)
+        if work.loss is not None:
+            samples.add("step_loss", float(work.loss))
     for name, first in (
         ("step_phase_seconds_total", layout.PHASE_SECONDS),
         ("device_phase_seconds_total", layout.DEVICE_PHASE_SECONDS),

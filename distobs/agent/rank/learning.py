@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import msgspec
 
@@ -10,12 +13,14 @@ from distobs.agent.rank.file import RankFile
 from distobs.diagnosis.learning.ranges import RangeTracker, StepValue
 from distobs.model.frames.frame import Frames
 from distobs.model.learning import Data, Draw, Idle, Learning, NonFinite, Repeats
+from distobs.model.runs.work import Work, Workload
 from distobs.protocol import layout, slots
 from distobs.protocol.shapes import RawFrame
 
 LOSS_FACTOR = 2.0
 NORM_FACTOR = 10.0  # a healthy run's norm may well double
 LEAST_IDLE_STEPS = 5  # fewer are not worth a place in the digest
+_MOST_FLOPS = 9e23  # a digest with a larger figure is refused
 _WRITER_LEAD = 16  # entries that may be overwritten while the ring is read
 
 
@@ -41,6 +46,13 @@ class _Series:
             step, value, rate = self._cells[entry : entry + layout.ENTRY_CELLS]
             self._add(StepValue(max(0, int(step)), value, rate, now))
         self._read = max(0, count)
+
+    def latest(self) -> Iterator[Sequence[float]]:
+        """The steps and values that the ring holds, newest first."""
+        count = int(self._cells[self._ring])
+        for number in reversed(range(max(0, count - layout.RING_ENTRIES + _WRITER_LEAD), count)):
+            entry = self._ring + 1 + number % layout.RING_ENTRIES * layout.ENTRY_CELLS
+            yield self._cells[entry : entry + 2]
 
     def _add(self, reading: StepValue) -> None:
         if self._open and reading.step < self._open[0].step:  # the steps are counted anew
@@ -86,6 +98,48 @@ class LearningRecord:
         elif not found.data:
             return None
         return found
+
+    def work(self) -> Work | None:
+        steps, samples, tokens, flops, passes = self._file.cells[layout.WORK : layout.WORK + layout.WORK_CELLS]
+        workload = self._file.slot(slots.WORKLOAD)
+        if steps <= 0 or workload is None or not self._is_on("work"):
+            return None
+        loss = self._step_loss(steps, passes, workload["sums_losses"])
+        flops = min(flops * layout.FLOPS_UNIT, _MOST_FLOPS)
+        return Work(int(steps), int(samples), int(tokens), flops, None if loss is None else repr(loss))
+
+    def _step_loss(self, step: float, passes: float, is_sum: bool) -> float | None:
+        """Of the latest step whose losses have all come: a GPU's come late. The ring has only finite ones."""
+        cells = self._file.cells
+        if cells[layout.LOSS_SEEN] and not math.isfinite(cells[layout.LOSS]):
+            return cells[layout.LOSS]
+        trouble = self._file.slot(slots.NON_FINITE) or {}
+        if trouble.get("loss_step", 0) + trouble.get("streak", 0) > step:
+            return math.nan
+        partial = None
+        for place, (number, entries) in enumerate(groupby(self._loss.latest(), key=itemgetter(0))):
+            values = [value for _, value in entries]
+            mean = sum(values) / len(values)
+            if number <= step and (place or len(values) >= passes):
+                is_cut_off = len(values) < passes and 2 * passes > layout.RING_ENTRIES - _WRITER_LEAD
+                return mean * (passes if is_cut_off else len(values)) if is_sum else mean
+            partial = mean * passes if is_sum else mean
+        return partial
+
+    def workload(self) -> Workload | None:
+        raw = self._file.slot(slots.WORKLOAD)
+        if raw is None:
+            return None
+        device = self._file.slot(slots.DEVICE)
+        return Workload(
+            raw["replicas"],
+            raw["context"],
+            raw["has_attention"],
+            raw["has_frozen"],
+            raw["precision"],
+            device.get("name", "") if device else "",
+            raw["peak_flops"],
+        )
 
     def non_finite(self) -> NonFinite | None:
         raw = self._file.slot(slots.NON_FINITE)

@@ -63,6 +63,8 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         marks=rank.marks,
         non_finite=rank.learning.non_finite(),
         learning=rank.learning.summary(),
+        work=rank.learning.work(),
+        workload=rank.learning.workload(),
         recompiles=[_recompiles(rank, function, now) for function in rank.file.slot(slots.RECOMPILES) or ()],
         setup=identity.get("setup", {}),
         device=rank.device,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import statistics
+import time
 from collections import Counter
 from collections.abc import Mapping
 from itertools import filterfalse
@@ -15,6 +16,7 @@ from distobs.export.prometheus import Samples
 from distobs.model import overview as letters
 from distobs.model.catalogue import MAX_LISTED_RANKS, RANK_STATES
 from distobs.model.snapshot import RankState, Snapshot
+from distobs.runs.work import job_work
 
 # Below this, ranks are listed by number. Otherwise noise would start new series at every scrape of a large job.
 NOTABLE_WAIT_RATIO = 0.05
@@ -67,9 +69,18 @@ def add_roll_ups(samples: Samples, job: Job, snapshot: Snapshot) -> None:
         samples.add("job_phase_ratio", share, phase=phase)
     _states(samples, {rank: _CODES[letter] for rank, letter in rank_letters(job.verdict, snapshot).items()})
     # Silent nodes count with their last figure, and a partial sum is left out: a counter that fell would be a reset.
-    drawn = {state.rank: state.samples for member in job.roster.members for state in member.states}
-    if len(drawn) == snapshot.world_size and any(drawn.values()):
-        samples.add("job_samples_total", sum(drawn.values()))
+    latest = list({state.rank: state for member in job.roster.members for state in member.states}.values())
+    if len(latest) == snapshot.world_size and (drawn := sum(state.samples for state in latest)):
+        samples.add("job_samples_total", drawn)
+    work = job_work(latest, snapshot.world_size)
+    for name, value in (
+        ("job_trained_samples_total", work.samples),
+        ("job_tokens_total", work.tokens),
+        ("job_step_loss", work.loss),
+        ("job_mfu_ratio", job.progress.current_mfu(time.monotonic()) if any(s.alive for s in states) else None),
+    ):
+        if value is not None:
+            samples.add(name, value)
 
 
 def _roll_up(samples: Samples, name: str, values: dict[int, float]) -> None:

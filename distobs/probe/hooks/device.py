@@ -14,6 +14,7 @@ from distobs.probe.hooks.cuda_driver import Driver, DriverEvent, RawStream, Stic
 class Identity(NamedTuple):
     uuid: str
     total_memory: int
+    name: str = ""
 
 
 class Runtime:
@@ -63,7 +64,7 @@ class Runtime:
 
     def identity(self, device: torch.device) -> Identity:
         about = torch.cuda.get_device_properties(device)
-        return Identity(str(getattr(about, "uuid", "")), about.total_memory)
+        return Identity(str(getattr(about, "uuid", "")), about.total_memory, str(getattr(about, "name", "")))
 
     def memory_stats(self, device: torch.device) -> dict[str, Any]:
         return torch.cuda.memory_stats(device)

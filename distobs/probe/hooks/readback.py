@@ -18,6 +18,11 @@ _dispatch_modes = torch_requirements.find("_C._len_torch_dispatch_stack")
 _is_profiled = torch_requirements.find("_C._autograd._profiler_enabled")
 
 
+def unwatched() -> bool:
+    """No dispatch mode or profiler would see a tensor being read."""
+    return not _dispatch_modes() and not _is_profiled()
+
+
 def readable(value: Any) -> torch.Tensor | None:
     """The plain, local tensor behind `value`, if no dispatch mode or profiler would see it being read.
 

@@ -112,6 +112,7 @@ class Numerics(Source):
     def __init__(self) -> None:
         super().__init__()
         self.on_loss: Callable[[int, float], None] | None = None  # told of the step and the value, while it is set
+        self.loss_scale = 1.0  # DeepSpeed's, which the ring's losses are freed of
         self._wrappers: list[weakref.ref[torch.nn.Module]] = []
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._scaled: tuple[int, Any] | None = None
@@ -193,17 +194,18 @@ class Numerics(Source):
             if loss is None or loss.numel() != 1 or _is_transformed(loss):
                 return
             if not loss.is_cpu:
-                judge = partial(self._judge_loss, clock.steps + 1, clock.batch, self._frames_of_backward())
+                frames = self._frames_of_backward()
+                judge = partial(self._judge_loss, clock.steps + 1, clock.batch, frames, self.loss_scale)
                 readback.read(loss.detach().reshape(()), judge)
                 return
             value = float(loss.item())
         if value - value == 0 and not self._bad_step and self.on_loss is None:  # finite, as it has been
             recorder.cells[LOSS] = value
             recorder.cells[LOSS_SEEN] = 1.0
-            series.append(LOSS_RING, clock.steps + 1, value)
+            series.append(LOSS_RING, clock.steps + 1, value / self.loss_scale)
         else:
             frames = [] if self._bad_step or value - value == 0 else self._frames_of_backward()
-            self._judge_loss(clock.steps + 1, clock.batch, frames, value)
+            self._judge_loss(clock.steps + 1, clock.batch, frames, self.loss_scale, value)
 
     def _frames_of_backward(self) -> list[RawFrame]:
         """A GPU's loss is judged later, so every pass needs these. The stack is walked only for a new site."""
@@ -212,10 +214,10 @@ class Numerics(Source):
             self._frames[site] = call_sites.relevant_frames(call_sites.stack(sys._getframe()))
         return self._frames[site]
 
-    def _judge_loss(self, step: int, batch: int, frames: list[RawFrame], value: float) -> None:
+    def _judge_loss(self, step: int, batch: int, frames: list[RawFrame], scale: float, value: float) -> None:
         recorder.cells[LOSS] = value
         recorder.cells[LOSS_SEEN] = 1
-        series.append(LOSS_RING, step, value)
+        series.append(LOSS_RING, step, value / scale)
         if self.on_loss is not None:
             self.on_loss(step, value)
         trouble = self._trouble

@@ -61,6 +61,7 @@ def _describe(state: RankState) -> dict[str, object]:
         "phase": state.phase,
         "idle_seconds": state.idle,
         "loss": state.loss,
+        "step_loss": state.work.loss if state.work else None,
         "resident_memory_bytes": state.rss,
         "exit_code": ending.code if ending else None,
         "signal": ending.signal if ending else None,

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distobs.model.overview import Overview
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration
+from distobs.runs.work import job_work
 
 WIDTH = 240
 HEIGHT = 48
 MARGIN = 4
 Series = list[tuple[float, float]]  # age and value, oldest first
+
+
+class ChartNote(NamedTuple):
+    """A further figure beneath a chart's own."""
+
+    text: str
+    hint: str
 
 
 @dataclass
@@ -27,6 +36,8 @@ class Chart:
     last: str = ""  # a path of no length, which a round cap makes a dot
     span: str = ""
     extremes: str = ""
+    hint: str = ""
+    notes: list[ChartNote] = field(default_factory=list)
 
 
 def _rate(value: float) -> str:
@@ -45,17 +56,25 @@ def charts(overview: Overview, snapshot: Snapshot) -> list[Chart]:
     if not recent:  # a bundle has no past, and neither has a job that hung in its first seconds
         states = snapshot.ranks.values()
         typical = sorted(state.step_seconds for state in states if state.step_seconds is not None)
-        own = [float(state.loss) for state in states if state.loss is not None]
         paces = [(0.0, typical[len(typical) // 2])] if typical else []
-        losses = [(0.0, sum(own) / len(own))] if own else []
-        samples = sum(state.samples / state.steps for state in states if state.steps)
+        work = job_work(list(states), len(states))
+        losses = [] if work.loss is None else [(0.0, work.loss)]
+        samples = (work.samples or 0) / max(1, work.steps)
+        if not any(state.work for state in states):
+            samples = sum(state.samples / state.steps for state in states if state.steps)
         if paces and paces[0][1] and samples:
             rates = [(0.0, samples / paces[0][1])]
-    return [
-        _chart(Chart("Step time"), paces, duration, from_zero=True),
-        _chart(Chart("Throughput", unit="samples/s"), rates, _rate, from_zero=True),
-        _chart(Chart("Loss"), losses, say_loss, from_zero=False),
-    ]
+    throughput = _chart(Chart("Throughput", unit="samples/s"), rates, _rate, from_zero=True)
+    shown = [_chart(Chart("Step time"), paces, duration, from_zero=True), throughput]
+    if lately := overview.throughput:
+        throughput.hint = f"Over the last {duration(lately.seconds)}, with any evaluation and checkpoints."
+        if lately.samples_per_second:
+            throughput.value = _rate(lately.samples_per_second)
+        if lately.tokens_per_second:
+            throughput.notes.append(ChartNote(f"{_rate(lately.tokens_per_second)} tokens/s", "Padding counts."))
+        if lately.mfu:
+            throughput.notes.append(ChartNote(f"MFU {100 * lately.mfu:.3g}% (estimate)", lately.mfu_method))
+    return [*shown, _chart(Chart("Loss"), losses, say_loss, from_zero=False)]
 
 
 def _chart(chart: Chart, series: Series, say: Callable[[float], str], from_zero: bool) -> Chart:

@@ -52,14 +52,16 @@ def figures(state: RankState) -> dict[str, str]:
     def time(seconds: float | None, suffix: str = "") -> str:
         return "" if seconds is None else duration(seconds) + suffix
 
+    samples = state.work.samples if state.work else state.samples
     known = {
         "Steps": f"{state.steps:,}" if state.steps or (state.uptime and "steps" not in state.blind) else "",
         "Step time": time(state.step_seconds),
         "Last step": time(state.step_age, " ago") if state.alive else "",
         "Input wait": time(per_step(state, "input"), " a step"),
         "Wait for peers": time(per_step(state, "wait"), " a step"),
-        "Loss": "" if state.loss is None else say_loss(float(state.loss)),
-        "Samples": f"{state.samples:,}" if state.samples else "",
+        "Loss": "" if state.step_loss is None else say_loss(state.step_loss),
+        "Samples": f"{samples:,}" if samples else "",
+        "Tokens": f"{state.work.tokens:,}" if state.work and state.work.tokens else "",
         "Memory": "" if state.rss is None else size(state.rss),
     }
     return {name: text for name, text in known.items() if text}

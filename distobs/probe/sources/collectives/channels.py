@@ -35,6 +35,7 @@ class Channels:
     def __init__(self) -> None:
         self.generation = 0  # group names start again with each init_process_group
         self.members: dict[str, list[int]] = {}
+        self.labelled: dict[str, int] = {}  # by description, the size of the latest group that this rank is in
         self._priors: dict[str, int] = {}
         self.by_name: dict[str, ChannelCounter] = {}
         self.collective: list[ChannelCounter] = []
@@ -46,6 +47,7 @@ class Channels:
     def reset(self, generation: int) -> None:
         self.generation = generation
         self.members = {}
+        self.labelled = {}
         self._priors = {}
         self.by_name = {}
         self.collective = []
@@ -56,6 +58,8 @@ class Channels:
     def add_group(self, key: str, members: list[int], label: str, prior: int, frame: FrameType | None) -> None:
         self.members[key] = members
         self._priors[key] = prior
+        if members and prior >= 0:
+            self.labelled[label] = len(members)
         frames = call_sites.relevant_frames(call_sites.stack(frame))[:4]
         record = records.GroupRecord(name=key, members=to_runs(members), label=label[:80], prior=prior, frames=frames)
         recorder.describe(records.GROUP, record, essential=prior >= 0)

@@ -199,6 +199,8 @@ class Cuda(Source):
     def _publish_device(self, allocated: int) -> None:
         if about := self._identity:
             memory = slots.DeviceMemory(uuid=about.uuid, total=about.total_memory, cuda_allocated_bytes=allocated)
+            if about.name:
+                memory["name"] = about.name[:100]
             recorder.publish(slots.DEVICE, memory)
 
     def _start_watching(self) -> None:

@@ -45,6 +45,7 @@ class Backwards:
     def __init__(self) -> None:
         self.on_loss: Callable[[Any], None] | None = None
         self.on_begin: Callable[[], None] | None = None  # of a pass that trains; set for a few steps at a time
+        self.on_pass: Callable[[Any], None] | None = None  # the same, and told of its roots
         self.after_next: dict[Callable[[], None], None] = {}  # an ordered set; each is called once, after a pass
         self.passes = 0  # that train
         # Who started the latest pass that trains, and in which step.
@@ -72,6 +73,8 @@ class Backwards:
                 self.passes += 1
                 if self.on_begin is not None:
                     self.on_begin()
+                if self.on_pass is not None:
+                    self.on_pass(roots)
                 outermost = clock.phase != FORWARD or clock.steps_inside_forward
                 if outermost and self.on_loss is not None and len(roots) == 1:
                     self.on_loss(roots[0])

@@ -60,6 +60,7 @@ class Clock:
         self.on_tail: Callable[[], None] | None = None
         # Told of the training's operations before they are issued: the place in COLLECTIVES, and the first tensor.
         self.before_operation: Callable[[int, Any], None] | None = None
+        self.on_step: Callable[[], None] | None = None
         self.after_step: dict[Callable[[], None], None] = {}  # an ordered set
         self.on_mark: list[Callable[[slots.RawMark], None]] = []
         # The seconds of these two phases when the latest step ended: an evaluation is known only at its first pass.
@@ -166,6 +167,8 @@ class Clock:
             self._finish_mark(mark, now)
         if steps + 1 >= self._next_mark:
             self.mark = {"step": steps + 1}
+        if self.on_step is not None:
+            self.on_step()
         if self.after_step:
             for call in list(self.after_step):
                 call()

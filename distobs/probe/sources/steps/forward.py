@@ -75,6 +75,7 @@ class Forwards:
         self.nesting = _Nesting()
         self.on_model: list[Callable[[nn.Module], None]] = []
         self.on_model_call: Callable[[Any], None] | None = None  # told of the inputs; set for a few steps at a time
+        self.on_training_call: Callable[[nn.Module, Any, Any], None] | None = None  # of the model, with gradients
         self._called: dict[int, _Called] = {}
         self._anchor: weakref.ref[nn.Module] | None = None
         self._anchor_trains = False
@@ -95,6 +96,8 @@ class Forwards:
             if own_thread and (asides.open or not has_gradients):
                 self._note_purpose(module, called, has_gradients)
             if called.is_model:
+                if has_gradients and self.on_training_call is not None:
+                    self.on_training_call(module, args, kwargs)
                 recorder.cells[FORWARDS] += 1
                 if not loaders.counts_samples and called.batch_first and not torch._C._is_tracing():
                     recorder.cells[SAMPLES] += leading_size(args or kwargs, least_dimensions=2)
@@ -164,6 +167,13 @@ class Forwards:
             (called.module(), called.is_model) for called in list(self._called.values()) if called.step >= since_step
         ]
         return [CalledModule(module, is_model) for module, is_model in pairs if module is not None]
+
+    def training_modules(self) -> list[nn.Module]:
+        """The model, and the others with weights that the latest step has called, but never without gradients."""
+        recent = [called for called in list(self._called.values()) if called.step >= clock.steps - 1]
+        models = [called for called in recent if called.is_model]
+        others = [each for each in recent if each.has_parameters and not each.is_model and not each.infers_in_each_step]
+        return [module for called in (*models, *others) if (module := called.module()) is not None]
 
     def _meet(self, module: nn.Module, inputs: Any) -> _Called:
         key = id(module)

@@ -42,6 +42,11 @@ def leading_size(value: Any, least_dimensions: int = 1, depth: int = 3) -> int:
     return 0
 
 
+def _replicas_of(batch_sampler: Any) -> int:
+    count = passive.fields(passive.fields(batch_sampler).get("sampler")).get("num_replicas")
+    return count if type(count) is int else 0
+
+
 class Loaders:
     """Owns which data sets are trained on. Only the training thread uses it.
 
@@ -57,6 +62,11 @@ class Loaders:
         self.unsettled: dict[int, int] = {}
         self._forwards_before: dict[int, float] = {}  # an unsettled set's first batch
         self._workers: dict[int, float] = {}  # of an unsettled set's loader
+        self._samples: dict[int, int] = {}  # that an unsettled set has given
+        self._shards: dict[int, int] = {}  # of an unsettled set's sampler
+        self.drawn = 0  # samples of training sets, since the reader last set this to 0
+        self.batch_size = 0  # of the latest loader that has given those
+        self.sampler_replicas = 0  # of a training set's DistributedSampler
         self.fetching = False
         # Told of an iterator's fields with its first batch and its end, and with every batch while that is wanted.
         self.on_batch: Callable[[dict[str, Any], Any], None] | None = None
@@ -88,6 +98,7 @@ class Loaders:
                 if dataset not in self.unsettled:
                     self._forwards_before[dataset] = recorder.cells[FORWARDS]
                     self._workers[dataset] = passive.number(own.get("_num_workers")) or 0
+                    self._shards[dataset] = _replicas_of(own.get("_index_sampler"))
                 self.unsettled[dataset] = self.unsettled.get(dataset, 0) + 1
             elif batch is NO_BATCH:  # a pass of its own, as for statistics
                 self._forwards_before.pop(dataset, None)
@@ -100,7 +111,13 @@ class Loaders:
             if type(full) is int and own.get("_auto_collation"):
                 size = leading_size(batch)
                 self.counts_samples = True
-                recorder.cells[SAMPLES] += size if 0 < size < full else full
+                size = size if 0 < size < full else full
+                recorder.cells[SAMPLES] += size
+                if dataset in self.training:
+                    self.drawn += size
+                    self.batch_size = full
+                elif dataset in self.unsettled:
+                    self._samples[dataset] = self._samples.get(dataset, 0) + size
         except Exception as error:
             self.source.fail(error)
 
@@ -119,9 +136,14 @@ class Loaders:
                 clock.batch = clock.batch + count if self.training else max(clock.batch, count)
                 recorder.cells[BATCH] = clock.batch
                 self.training.add(dataset)
+                self.drawn += self._samples.get(dataset, 0)
+                self.batch_size = self._samples.get(dataset, 0) // count
+                self.sampler_replicas = self._shards[dataset]
                 recorder.cells[LOADER_WORKERS] = self._workers[dataset] + 1  # 0 says that there is no loader
         self.unsettled.clear()
         self._workers.clear()
+        self._samples.clear()
+        self._shards.clear()
         self._forwards_before.clear()
 
 

@@ -1,0 +1,46 @@
+"""The job's figures are those that a real trainer logs. The scripts are in `frameworks/logged/`."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from support.jobs import PATIENT, PYTHON_PATH, torchrun
+
+SCRIPTS = Path(__file__).parents[2] / "frameworks" / "logged"
+VARIABLES = {
+    "PYTHONPATH": os.pathsep.join([PYTHON_PATH, str(SCRIPTS)]),
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DS_ACCELERATOR": "cpu",
+    "DISTOBS_PEAK_FLOPS": "1 GFLOPS",
+}
+
+
+def agrees_with_its_log(launch, script, **variables):
+    job = launch((SCRIPTS / f"{script}.py").read_text(), torchrun(2), prelude="", **VARIABLES, **variables)
+    logged = job.reached("done")[0]
+    job.metrics(lambda metrics: (metrics.value("job_steps", stat="min") or 0) >= logged["steps"])
+    metrics = job.metrics()
+    assert metrics.per_rank("steps_total") == [logged["steps"]] * 2
+    assert metrics.value("job_trained_samples_total") == sum(metrics.per_rank("trained_samples_total"))
+    assert metrics.value("job_trained_samples_total") == logged["samples"]
+    assert metrics.value("job_tokens_total") == logged["tokens"]
+    assert metrics.value("job_step_loss") == pytest.approx(logged["loss"], rel=1e-4)
+    assert not job.warnings()
+    return job, logged
+
+
+@pytest.mark.parametrize(("stage", "more"), [(1, {}), (2, {"ZERO_FP16": "1"}), (3, {})], ids=["1", "2 in fp16", "3"])
+def test_deepspeed_zero(launch, stage, more):
+    job, logged = agrees_with_its_log(launch, "deepspeed_zero", ZERO_STAGE=str(stage), **more)
+    assert bool(logged["skipped"]) == bool(more)
+    job.finding("rank_stuck", ranks=[1], step=logged["steps"] + 1)
+
+
+def test_trl(launch):
+    agrees_with_its_log(launch, "trl_sft", **PATIENT)
+
+
+def test_lightning(launch):
+    agrees_with_its_log(launch, "lightning_accumulation", **PATIENT)
