@@ -46,6 +46,8 @@ class File:
         identity = {"rank": rank, "world_size": grid.world_size, "local_rank": rank % PER_NODE, "setup": SETUP}
         identity |= {"process": NO_SUCH_PID + rank, "started_at": progress.began, "confirmed": True}
         self._slots = {"identity": identity | {"job_key": "simulated", "model": model | {"frames": FRAMES["update"]}}}
+        workload = {"replicas": grid.per_stage // PER_NODE, "context": 1, "sums_losses": False, "precision": "16-bit"}
+        self._slots["workload"] = workload | {"has_attention": True, "has_frozen": False, "peak_flops": 989e12}
         self.mark()
 
     def mark(self):

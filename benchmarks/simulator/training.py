@@ -123,6 +123,10 @@ class Progress:
             for cell in (layout.STEPS, layout.STEP_SECONDS, layout.FORWARDS, layout.BATCH, layout.STEP_COUNTS + 7):
                 cells[cell] = float(self.steps)
             cells[layout.SAMPLES], cells[layout.LOSS] = 16.0 * self.steps, 2 + 6 / math.sqrt(self.steps)
+            work = (self.steps, 16.0 * self.steps, 16.0 * 4096 * self.steps, 4e14 / layout.FLOPS_UNIT * self.steps, 1)
+            cells[layout.WORK : layout.WORK + layout.WORK_CELLS] = work
+            entry = layout.LOSS_RING + 1 + (self.steps - 1) % layout.RING_ENTRIES * layout.ENTRY_CELLS
+            cells[layout.LOSS_RING], cells[entry], cells[entry + 1] = self.steps, self.steps, cells[layout.LOSS]
             cells[layout.LOSS_SEEN] = cells[layout.LEARNING_RATE_SEEN] = 1.0
             cells[layout.MEMBERSHIP], cells[layout.STEP_MODE] = layout.JOINED, layout.BY_OPTIMIZER
             cells[layout.STEP_AT] = cells[layout.PROGRESS_AT] = self.began + self.steps

@@ -15,7 +15,7 @@ MOST_TIME_LINES = 30
 
 def build() -> Dashboard:
     pace = of_runs("job_step_duration_seconds", 'stat="median"')
-    samples = of_runs("job_samples_total")
+    samples = of_runs("job_trained_samples_total")
     lost = of_runs("lost_seconds_total")
 
     def counted(name: str, matcher: str) -> str:

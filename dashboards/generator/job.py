@@ -70,11 +70,16 @@ def build() -> Dashboard:
         spread("Step time", "A rank's typical recent step.", "s", "job_step_duration_seconds"),
         graph(
             "Samples per second",
-            "Of all ranks together. Ranks that share a batch each count it.",
+            "Trained on, each once however many ranks see it. Evaluation's are not among them.",
             "short",
-            {"samples/s": of_run("job_samples_total").rate},
+            {"samples/s": of_run("job_trained_samples_total").rate},
         ),
-        spread("Loss", "The last value that backward was called on.", "none", "job_loss"),
+        graph(
+            "Loss",
+            "Of a whole step, as a trainer logs it: the mean over the ranks.",
+            "none",
+            {"loss": of_run("job_step_loss").now},
+        ),
     ]
     time = [
         graph(

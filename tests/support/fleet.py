@@ -9,6 +9,7 @@ import time
 
 from distobs import config
 from distobs.aggregator.cluster.links import LocalLink
+from distobs.model.runs.work import Work, Workload
 from distobs.model.snapshot import RankState, Window
 from distobs.protocol.wire import Digest
 from distobs.service.standalone import Standalone
@@ -32,6 +33,8 @@ def _state(rank, host, step, slow, noise):
         step_age=0.1,
         samples=16 * step,
         loss=repr(2 + 6 / math.sqrt(step) + noise.uniform(0, 0.2)),
+        work=Work(step, 16 * step, 16 * 2048 * step, 4e14 * step),
+        workload=Workload(device="NVIDIA H100 80GB HBM3"),
         windows=[window] * 8,
         rss=int(noise.uniform(10, 11) * 2**30),
     )
@@ -66,7 +69,8 @@ class Fleet:
         for step in range(1, SECONDS):
             past.ranks = {rank: _state(rank, "", step, self._slow, noise) for rank in range(min(4, self._world_size))}
             for state in past.ranks.values():
-                state.samples = state.samples * self._world_size // len(past.ranks)
+                state.work.samples = state.work.samples * self._world_size // len(past.ranks)
+                state.work.tokens = state.work.tokens * self._world_size // len(past.ranks)
             self.job.progress.note(past, time.monotonic() - SECONDS + step)
         await self.service.watch.look()
         self.silent = set()  # the hosts that report no more

@@ -12,6 +12,8 @@ import torch
 from support.steering import reached
 
 STEPS, STAGE, HALF = 25, int(os.environ["ZERO_STAGE"]), "ZERO_FP16" in os.environ
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes half a minute to build
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for instructions that only make it faster
 deepspeed.init_distributed("gloo")
 model = language.Tiny()
 groups = [{"params": [each for each in model.parameters() if each.dim() == size]} for size in (2, 1)]

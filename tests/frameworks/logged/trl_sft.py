@@ -11,6 +11,10 @@ from trl import SFTConfig, SFTTrainer
 from support.steering import gate, reached
 
 ROWS, EPOCHS = 44, 2
+if "ZERO_STAGE" in os.environ:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes half a minute to build
 torch.manual_seed(0)
 words = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, unk_token="0"))
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
@@ -31,6 +35,7 @@ arguments = SFTConfig(
     per_device_train_batch_size=2,
     gradient_accumulation_steps=3,
     include_num_input_tokens_seen="all",
+    optim="adamw_torch",
     eval_strategy="steps",
     eval_steps=3,
     logging_steps=1,

@@ -33,13 +33,14 @@ def agrees_with_its_log(launch, script, **variables):
 
 @pytest.mark.parametrize(("stage", "more"), [(1, {}), (2, {"ZERO_FP16": "1"}), (3, {})], ids=["1", "2 in fp16", "3"])
 def test_deepspeed_zero(launch, stage, more):
-    job, logged = agrees_with_its_log(launch, "deepspeed_zero", ZERO_STAGE=str(stage), **more)
+    job, logged = agrees_with_its_log(launch, "deepspeed_zero", ZERO_STAGE=str(stage), DISTOBS_STALL_AFTER="2", **more)
     assert bool(logged["skipped"]) == bool(more)
     job.finding("rank_stuck", ranks=[1], step=logged["steps"] + 1)
 
 
-def test_trl(launch):
-    agrees_with_its_log(launch, "trl_sft", **PATIENT)
+@pytest.mark.parametrize("more", [{}, {"ZERO_STAGE": "2"}], ids=["ddp", "deepspeed"])
+def test_trl(launch, more):
+    agrees_with_its_log(launch, "trl_sft", **PATIENT, **more)
 
 
 def test_lightning(launch):

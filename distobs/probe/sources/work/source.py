@@ -68,6 +68,7 @@ class WorkCounts(Source):
         super().__init__()
         self._shapes: list[Shape] = []  # of this step's calls
         self._doubtful: Shape = ()  # of a call that trains only if a backward pass follows
+        self._surplus: list[Shape] = []  # of the first step's calls
         self._known_shapes: list[Shape] = []
         self._known_amount = _Amount()
         self._samples = 0
@@ -207,7 +208,7 @@ class WorkCounts(Source):
             self._shapes = []
             self._passes += passes
             if self._is_watching:
-                self._conclude(shapes, passes)
+                shapes = self._conclude(shapes, passes)
             if shapes != self._known_shapes:
                 self._known_amount = self._amount(shapes)
                 self._known_shapes = shapes
@@ -220,7 +221,7 @@ class WorkCounts(Source):
             self._tokens += tokens
             self._flops += flops
             _pack(recorder.memory, _WORK_AT, clock.steps, self._samples, self._tokens, self._flops, passes)
-            if clock.mark is not None or passes > self._most_passes:
+            if clock.mark is not None or passes > self._most_passes or self._surplus:
                 self._most_passes = max(passes, self._most_passes)
                 self._watch()
         except Exception as error:
@@ -265,8 +266,13 @@ class WorkCounts(Source):
         is_known = len(shape) >= dimensions and self._batch_first and not self._described.is_packed
         return shape[1 - dimensions] * self._sharing.context if is_known else 0
 
-    def _conclude(self, shapes: list[Shape], passes: int) -> None:
-        """Of a watched step: a model's first, a sampled one, or one after more passes than ever."""
+    def _conclude(self, shapes: list[Shape], passes: int) -> list[Shape]:
+        """Of a watched step: a model's first or second, a sampled one, or one after more passes than ever.
+
+        Returns the shapes to count now. A first step may have calls that only try the model out, as a pipeline's does.
+        So those beyond its backward passes count only if the second step has such calls too.
+        """
+        is_first = self._first is not None
         divisors = self._divisors
         self._divisors = []
         self._is_watching = False
@@ -281,6 +287,13 @@ class WorkCounts(Source):
             samples, tokens, _ = self._amount(shapes)
             self._sums_losses = division.is_divided(divisors[0], divisors[1], passes, samples, tokens)
         self._say_workload(shapes)
+        if self._surplus and not is_first and len(shapes) > passes:
+            samples, tokens, flops = self._amount(self._surplus)
+            self._samples += 0 if loaders.drawn else samples
+            self._tokens += tokens
+            self._flops += flops
+        self._surplus = shapes[:-passes] if is_first else []
+        return shapes[len(self._surplus) :]
 
     def _describe(self, first: _FirstStep) -> None:
         first.traffic.whole.close()
@@ -289,6 +302,9 @@ class WorkCounts(Source):
         layers = [layer for module in modules for layer in model_reading.layers(module).values()]
         self._model = recorder.cells[MODELS]
         self._described = first
+        self._ahead = 0
+        self._follows_loader = False
+        self._drew = True
         self._has_tokens = first.has_indexes and (first.is_named or any(map(costs.is_embedding, layers)))
         self._batch_first = all(module_fields(layer).get("batch_first") is not False for layer in layers)
         self._sharing = Sharing(None)
