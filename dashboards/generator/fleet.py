@@ -103,7 +103,7 @@ def build() -> Dashboard:
         ),
         graph(
             "Samples per second",
-            f"Of all ranks together, for the {TOP} runs with the most.",
+            f"Trained on, for the {TOP} runs with the most.",
             "short",
             {"{{run_id}}": top(samples.rate, samples.over_range("increase"), "run_id")},
         ),

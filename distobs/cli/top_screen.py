@@ -101,7 +101,7 @@ def _rate(value: float | None, unit: str) -> str:
 
 
 def _charted(name: str, figure: str, values: Sequence[float | None], floor: float | None) -> Text:
-    label = f"{name:12}{figure}".ljust(_FIGURE_WIDTH)
+    label = f"{name:12}{figure} ".ljust(_FIGURE_WIDTH)
     chart = _sparkline(values[-max(1, terminal.width() - len(label)) :], floor)
     return Text.assemble(label, (chart, "cyan")) if chart else Text(label.rstrip())
 

@@ -37,7 +37,7 @@ def job_work(states: Sequence[RankState], world_size: int) -> JobWork:
     has_all_flops = is_countable
     is_early = False  # some rank has yet to end its first step
     for state in states:
-        if (loss := state.step_loss) is not None:
+        if state.steps and (loss := state.step_loss) is not None:
             losses.append(loss)
         work = state.work
         workload = state.workload
