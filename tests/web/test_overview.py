@@ -52,9 +52,7 @@ def test_a_healthy_job_shows_its_pace_and_no_alarm(job, browser):
     assert [node.ranks for node in shown.nodes] == [[(0, 3, 1)]]
     assert sum(shown.phase_shares.values()) == pytest.approx(1)
     assert shown.recent[-1].step_seconds >= 0.04  # a batch sleeps that long
-    # A batch that is drawn ahead skews the first points, the more the fewer steps they have.
-    batch = pytest.approx(3 * 8, rel=0.3)
-    job.until(lambda: (point := overview(job).recent[-1]).samples_per_second * point.step_seconds == batch)
+    assert shown.recent[0].samples_per_second * shown.recent[0].step_seconds == pytest.approx(3 * 8)
     with visit(browser, job.url) as tab:
         tab.wait_for_selector("h1 >> text=Nothing is wrong")
         assert (tab.locator("#pace svg").count(), tab.locator("#map a").count()) == (3, 3)
