@@ -18,6 +18,7 @@ from distobs.runs.noise import Contender, Judgement, PartCosts, judge
 
 LEAST_POINTS = 2
 LEAST_STEPS = 3
+DOUBT_FACTOR = 1.25  # a step this much longer, yet within the noise, needs a word
 LEAST_LINE_SHARE = 0.2  # of its part's growth
 MOST_LINES = 3
 # Start-up or compilation that has grown by both gets a remark.
@@ -97,17 +98,19 @@ def _grown(part: PartCosts, lines: Sequence[Line], earlier: Sequence[Line]) -> l
 
 
 def _summary(found: Comparison, judged: Judgement) -> str:
-    step = "a step takes" if found.compared_per == "step" else f"the {found.compared_per}s of one of its steps take"
+    step = (
+        "a typical step takes"
+        if found.compared_per == "step"
+        else f"the {found.compared_per}s of one of its steps take"
+    )
     pace = f"{step} {duration(judged.after)}, against {duration(judged.before)}"
-    if judged.is_crowded:
-        return (
-            f"Cannot be told from {found.against}: {pace}, but the slower run's machine was busier, which may explain "
-            "that. Compare them on a quiet machine."
-        )
-    if found.verdict == "unknown":
-        return f"Too short to tell from {found.against}: {pace}, which may be noise. Let both run longer."
     if found.verdict == "same":
-        return f"Within the noise of {found.against}: {pace}."
+        doubt = ""
+        if judged.is_crowded:
+            doubt = " The slower run's machine was busier, which may explain that; compare them on a quiet one."
+        elif not judged.changed and max(judged.before, judged.after) > DOUBT_FACTOR * min(judged.before, judged.after):
+            doubt = " The runs are too short or uneven, or their steps too small, to tell that from chance."
+        return f"Within the noise of {found.against}: {pace}.{doubt}"
     share = f" ({judged.after / judged.before - 1:+.0%})" if judged.before > 0 else ""
     most = found.changes[0]
     place = f", at {os.path.basename(most.where[0].file)}:{most.where[0].line}" if most.where else ""

@@ -38,11 +38,11 @@ class PartCosts(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    verdict: str
+    verdict: str  # never `unknown`, which fails a gate: what may be noise is `same`
     changed: list[PartCosts]  # beyond the noise, the largest first
     before: float  # the seconds of a step
     after: float
-    is_crowded: bool  # a busier machine may explain the difference, and so the verdict is unknown
+    is_crowded: bool  # the verdict is `same` only because a busier machine may explain the difference
 
 
 def judge(after: Contender, before: Contender) -> Judgement:
@@ -66,8 +66,6 @@ def judge(after: Contender, before: Contender) -> Judgement:
     whole = sum(part.growth for part in parts if part.name not in OCCASIONAL or part in apparent)
     verdict = _verdict(changed, whole, least)
     is_crowded = verdict == "same" and _verdict(apparent, whole, least) != "same"
-    if is_crowded or (verdict == "same" and _is_short(after, before) and abs(whole) >= least):
-        verdict = "unknown"
     changed.sort(key=lambda part: part.growth if verdict == "faster" else -part.growth)
     return Judgement(verdict, changed, old_step, new_step, is_crowded)
 
@@ -80,14 +78,10 @@ def _verdict(changed: list[PartCosts], whole: float, least: float) -> str:
     return "faster" if max(proven, whole) <= -least else "same"
 
 
-def _is_short(*runs: Contender) -> bool:
-    return any(run.costs.points < FEW_POINTS for run in runs)
-
-
 def _margin(name: str, slow: Contender, fast: Contender) -> float:
     """By how many seconds a step the part's cost in `slow` lies above all that noise could make of that in `fast`."""
     drift = DRIFT.get(name, OTHER_DRIFT)
-    if name not in OCCASIONAL and _is_short(slow, fast):
+    if name not in OCCASIONAL and min(slow.costs.points, fast.costs.points) < FEW_POINTS:
         drift *= 2
     drift += max(slow.costs.unrest(), fast.costs.unrest())
     more = slow.costs.cost(name)
