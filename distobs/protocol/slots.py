@@ -3,12 +3,12 @@
 To add a slot, declare its document and its `Slot` here, and put it last in `ALL`.
 """
 
-from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from distobs.protocol.compile_report import CompileReport
 from distobs.protocol.learning import RawData, RawLosses, RawUpdates
 from distobs.protocol.learning import RawNonFinite as RawNonFinite
-from distobs.protocol.shapes import Count, Int64, RawError, RawFrame, Seconds
+from distobs.protocol.shapes import Bounds, Count, Int64, RawError, RawFrame, Seconds
 
 Document = TypeVar("Document")
 
@@ -110,7 +110,11 @@ class RawRecompiles(_RecompileReason):
     frames: list[RawFrame]
 
 
-class DeviceMemory(TypedDict):
+class _DeviceName(TypedDict, total=False):
+    name: str
+
+
+class DeviceMemory(_DeviceName):
     uuid: str
     total: int
     cuda_allocated_bytes: int
@@ -146,10 +150,11 @@ class CopiedFamily(NamedTuple):
     samples: list[tuple[str, dict[str, Any], str]]  # name, the labels as its collector gave them, and the value as text
 
 
-# Parts of `model/runs/parts.py`, and two more: outside any phase, a library is `saving` or `computing`.
+# Parts of `model/runs/parts.py`, and what a library does outside the phases: `saving` a checkpoint, waiting for the
+# `gathering` of its state, or `computing`.
 Activity = Literal[
     "imports", "setup", "compute", "communication", "input", "compile", "checkpoint", "evaluation", "gc", "script",
-    "saving", "computing",
+    "saving", "gathering", "computing",
 ]  # fmt: skip
 RawSite = list[RawFrame]  # the user's innermost line, and then the library's function that it is in, if any
 
@@ -242,6 +247,21 @@ class DumpersReport(TypedDict):
     captures: list[CaptureStatus]
 
 
+Precision = Literal["16-bit", "tf32", "float32"]
+
+
+class RawWorkload(TypedDict):
+    """See `work.Workload`."""
+
+    replicas: Count | None
+    context: Count
+    sums_losses: bool  # the script has divided them, so a step's loss is their sum and not their mean
+    has_attention: bool
+    has_frozen: bool
+    precision: Precision
+    peak_flops: Annotated[float, Bounds(1, 1e21)] | None
+
+
 IDENTITY = Slot("identity", RankIdentity, kib=48)
 ENDING = Slot("ending", RawEnding, kib=32)
 FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a forward or backward pass
@@ -262,9 +282,10 @@ DATA = Slot("data", RawData, kib=8)
 LOSSES = Slot("losses", RawLosses, kib=16)
 SAMPLES = Slot("samples", list[RawSample], kib=5)
 ASIDE_SITES = Slot("aside_sites", RawAsideSites, kib=3)
+WORKLOAD = Slot("workload", RawWorkload, kib=1)
 
 # In the order in which they lie in the file.
 ALL: tuple[Slot[Any], ...] = (
     IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
-    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES,
+    CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES, WORKLOAD,
 )  # fmt: skip
