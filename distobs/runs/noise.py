@@ -103,7 +103,10 @@ def _crowding(part: PartCosts, slow: Contender, fast: Contender) -> float:
     slow_wait, fast_wait = (run.costs.cpu_wait() for run in (slow, fast))
     if slow_wait is not None and fast_wait is not None:
         # The kernel does not say in which part. But waiting only stretches work, and makes none where there was none.
-        return max(0.0, min(slow_wait - fast_wait, MOST_STRETCH * _unsteady(part.name, fast)))
+        unsteady = _unsteady(part.name, fast)
+        waited = min(slow_wait - fast_wait, MOST_STRETCH * unsteady)
+        # The unrest has been allowed for already, and has the same cause.
+        return max(0.0, waited - max(slow.costs.unrest(), fast.costs.unrest()) * unsteady)
     # Every job imports torch, so the time that this took is a measure of its machine.
     slow_imports, fast_imports = (run.report.parts.get("startup", {}).get("imports", 0.0) for run in (slow, fast))
     if not slow_imports > fast_imports > 0:

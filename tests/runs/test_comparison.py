@@ -198,6 +198,22 @@ def test_a_machine_whose_imports_were_as_slow_explains_compute_but_no_new_cost()
     assert verdict(more(input=0.05) | importing(60), importing(2)) == "slower"
 
 
+def test_a_measured_wait_for_a_cpu_explains_as_much_as_it_took_and_replaces_the_imports():
+    def waiting(seconds, **fields):
+        run = generated(**fields)
+        for point in run.history:
+            point.cpu_wait = seconds * point.steps
+        return run
+
+    quiet = waiting(0.001, parts={"startup": {"imports": 2}})
+    found = compare(waiting(0.2, **more(compute=0.2)), quiet)
+    assert found.verdict == "same" and "busier" in found.summary
+    assert compare(quiet, waiting(0.2, **more(compute=0.2))).verdict == "same"
+    assert compare(waiting(0.2, **more(compute=0.25)), quiet).verdict == "slower"
+    assert [each.cause for each in compare(waiting(0.2, **more(compute=0.2, input=0.05)), quiet).changes] == ["input"]
+    assert compare(waiting(0.001, **more(compute=0.05), parts={"startup": {"imports": 4}}), quiet).verdict == "slower"
+
+
 def test_steps_of_another_size_are_compared_for_equal_work():
     before = {"samples": 80 * 16, "tokens": 80 * 16 * 100}
     twice = {"costs": {part: 2 * seconds for part, seconds in USUAL.items()}}

@@ -1,9 +1,11 @@
 """`distobs report --against` on real jobs. Their steps sleep, so that a crowded machine changes them little."""
 
 import json
+import os
 
 from pytest import approx
 
+from distobs.host import procfs
 from support.jobs import PATIENT, torchrun
 
 SCRIPT = """
@@ -32,6 +34,9 @@ def test_slower_input_trips_the_gate_at_its_line_and_a_second_run_of_the_script_
 
     again = job.cli("report", "again", "--against", "base", "--json")
     assert (again.returncode, json.loads(again.stdout)["verdict"]) == (0, "same"), again.stdout
+
+    if procfs.read(os.getpid(), "schedstat"):
+        assert all(point["cpu_wait"] >= 0 for point in json.loads(again.stdout)["history"])
 
     worse = job.cli("report", "worse", "--against", "base", "--json")
     change = json.loads(worse.stdout)["changes"][0]
