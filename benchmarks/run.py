@@ -11,6 +11,7 @@ from knobs import knob_read
 from overhead import hot_path, slowdown, with_export, workloads
 from overview import overview_size
 from recordings import recordings
+from run_listing import run_listing
 from scale import scale
 from start_up import start_up
 
@@ -30,6 +31,7 @@ BENCHMARKS = {
         overview_size,
         recordings,
         big_logs,
+        run_listing,
         scale,
         chaos,
     )

@@ -7,7 +7,7 @@ from rich.text import Text
 from distobs.cli import terminal
 from distobs.model.runs.record import PastFinding
 from distobs.model.runs.report import Bottleneck, Report
-from distobs.model.text import first_few, sentence
+from distobs.model.text import first_few, plural, sentence
 from distobs.runs import wording
 
 BAR_WIDTH = 30
@@ -15,7 +15,9 @@ BAR_WIDTH = 30
 
 def lines(report: Report, findings: list[PastFinding], source: str, compared: list[str]) -> list[Text]:
     """`compared` are the lines of a comparison, if there is one."""
-    heading = [_whole(f"Run {report.run_id}, {source}"), *terminal.wrapped(", ".join(wording.facts(report)))]
+    *facts, began = wording.facts(report)
+    facts += [plural(len(findings), "finding")] if findings else []
+    heading = [_whole(f"Run {report.run_id}, {began}, {source}"), *terminal.wrapped(", ".join(facts))]
     lead = [
         *terminal.wrapped(wording.goodput(report), "bold", hang=0),
         *terminal.wrapped(wording.verdict(report), "bold", hang=0),

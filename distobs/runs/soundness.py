@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 from distobs.model.findings import CRITICAL, NO_RANK, WARNING
 from distobs.model.ranks import MAX_WORLD_SIZE
 from distobs.model.runs import record as limits
-from distobs.model.runs.record import Attempt, Line, PastFinding, Point, RunRecord
+from distobs.model.runs.record import Attempt, Line, PastFinding, Point, RunRecord, Traits
 from distobs.protocol.wire import JOB_STATES
 
 LAST_DATE = 2e11  # in the year 8307, so that any time zone can print it
@@ -24,7 +24,7 @@ LARGEST = 1e40  # far above any count of FLOPs; with SMALLEST, products and quot
 SMALLEST = 1e-40
 HEADROOM = 4  # times the writer's limits on lists, which a later release may raise
 _ATTEMPT_COUNTS = attrgetter("steps", "samples", "tokens", "flops", "repeated_steps", "lost_steps", "saved_step")
-_POINT_COUNTS = attrgetter("step", "steps", "samples", "tokens")
+_POINT_COUNTS = attrgetter("steps", "samples", "tokens")
 
 
 def check_record(record: RunRecord) -> None:
@@ -33,9 +33,8 @@ def check_record(record: RunRecord) -> None:
     _require(record.state in JOB_STATES, "its state is none that a job can be in")
     _within("a date", (record.started, record.updated), LAST_DATE)
     _within("the world size", (record.world_size,), MAX_WORLD_SIZE)
-    _within(
-        "a count", (record.host_count, *(each for each in astuple(record.traits) if not isinstance(each, list | str)))
-    )
+    _within("the count of hosts", (record.host_count,))
+    _check_traits(record.traits)
     _within("the peak of FLOPs", (record.mfu.peak_flops if record.mfu else None,))
     _not_too_many("attempts", record.attempts, limits.MAX_ATTEMPTS)
     _not_too_many("points of history", record.history, limits.MAX_POINTS)
@@ -60,6 +59,11 @@ def _check_attempt(attempt: Attempt) -> None:
     _within("an attempt's count", _ATTEMPT_COUNTS(attempt))
     _require(1 <= attempt.count <= LARGEST, "the count of attempts is out of range")
     _require(attempt.repeated_steps <= attempt.steps, "an attempt has repeated more steps than it has made")
+    _check_traits(attempt.traits)
+
+
+def _check_traits(traits: Traits) -> None:
+    _within("a count", [each for each in astuple(traits) if not isinstance(each, list | str)])
 
 
 def _check_finding(past: PastFinding) -> None:

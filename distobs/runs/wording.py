@@ -64,7 +64,7 @@ def is_live(report: Report) -> bool:
 
 
 def facts(report: Report) -> list[str]:
-    """What kind of run it was."""
+    """What kind of run it was, and last when it began."""
     hosts = f" on {counted(report.host_count, 'host')}" if report.host_count else ""
     state = f"{report.state} {'for' if is_live(report) else 'after'} {span(report.wall_seconds)}"
     restarts = [plural(report.attempts - 1, "restart")] if report.attempts > 1 else []

@@ -25,6 +25,7 @@ TARGETS = {
     "bundles": ("evidence", "bundle_seeds"),
     "flight_recorders": ("evidence", "recording_seeds"),
     "logs": ("logs", "seeds"),
+    "run_records": ("run_records", "seeds"),
     "filters": ("texts", "filter_seeds"),
     "rank_ranges": ("texts", "range_seeds"),
     "dump_names": ("texts", "name_seeds"),

@@ -79,34 +79,32 @@ def plots_of(record: RunRecord, wall_seconds: float) -> Plots:
         left = min(100, 100 * begin / length)
         return Band(left, min(100 - left, 100 * seconds / length), kind, text, number)
 
-    pauses = []
-    begins = [0.0]
+    pauses: list[Band] = []
+    begin = 0.0
     for attempt in record.attempts:
-        if len(begins) == 1:
-            seconds = sum(attempt.seconds.get(part, 0) for part in CATEGORIES["startup"])
-            pauses.append(band(0, seconds, "startup", f"Start-up: {wording.span(seconds)}"))
-        else:
-            seconds = attempt.seconds.get("restart", 0)
-            pauses.append(band(begins[-1], seconds, "restart", f"Restart: {wording.span(seconds)}"))
-        begins.append(begins[-1] + sum(attempt.seconds.values()))
+        kind = "restart" if pauses else "startup"
+        seconds = sum(attempt.seconds.get(part, 0) for part in CATEGORIES[kind])
+        pauses.append(band(begin, seconds, kind, f"{'Restart' if pauses else 'Start-up'}: {wording.span(seconds)}"))
+        begin += sum(attempt.seconds.values())
     findings = [
         band(past.at, past.seconds if past.times == 1 else 0, past.finding.severity, past.finding.summary, number)
         for number, past in enumerate(record.findings, 1)
     ]
-    stretches = list(_stretches(points, begins, length))
+    stretches = list(_stretches(points, pauses, length))
     plots = [_pace(stretches), _throughput(stretches), _loss(stretches)] if stretches else []
     return Plots(list(filter(None, plots)), _time_ticks(length), pauses, findings)
 
 
-def _stretches(points: list[Point], begins: list[float], length: float) -> Iterator[_Stretch]:
+def _stretches(points: list[Point], pauses: list[Band], length: float) -> Iterator[_Stretch]:
     """A point reaches back to the one before it, unless that is of another attempt."""
     before = _Stretch(Point(at=0, step=0, steps=0, seconds={}), 0, 0, -1)
     for point in points:
-        attempt = sum(begin < point.at for begin in begins[1:-1])
+        right = 100 * point.at / length
+        attempt = sum(pause.left + pause.width / 2 < right for pause in pauses)
         left = before.right
         if attempt != before.attempt:
             left = max(left, 100 * (point.at - sum(point.seconds.values())) / length)
-        before = _Stretch(point, left, 100 * point.at / length, attempt)
+        before = _Stretch(point, left, right, attempt)
         yield before
 
 
