@@ -20,7 +20,7 @@ class UnreadRecord(Struct):
     problem: str
 
 
-class ListedRun(Struct, kw_only=True, gc=False):
+class RunSummary(Struct, kw_only=True, gc=False):
     run_id: str
     state: str
     started: float  # since 1970, as is the next
@@ -63,16 +63,16 @@ def records_under(root: Path, unread: list[UnreadRecord]) -> Iterator[tuple[str,
             unread.append(UnreadRecord(printable(path), printable(str(error))))
 
 
-def list_runs(records: Iterable[tuple[str, RunRecord]], now: float) -> list[ListedRun]:
+def list_runs(records: Iterable[tuple[str, RunRecord]], now: float) -> list[RunSummary]:
     """The one that began last comes first."""
     return sorted((_listed(path, record, now) for path, record in records), key=lambda run: -run.started)
 
 
-def _listed(path: str, record: RunRecord, now: float) -> ListedRun:
+def _listed(path: str, record: RunRecord, now: float) -> RunSummary:
     report = report_of(record, now)
     largest = next(iter(report.bottlenecks), None)
     gravest = max(record.findings, key=lambda past: (past.finding.severity == CRITICAL, past.seconds), default=None)
-    return ListedRun(
+    return RunSummary(
         run_id=report.run_id,
         state=report.state,
         started=report.started,

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distobs.aggregator.incidents import bundle_search, saving
-from distobs.runs import store
+from distobs.runs import soundness, store
 from distobs.runs.reporting import report_of
 from support.run_records import eventful, record, saved
 
@@ -124,6 +124,21 @@ def test_what_is_no_small_file_is_refused_unread(tmp_path):
 def test_whatever_is_accepted_can_be_shown_and_compared(tmp_path_factory, number, seed):
     document = trees.mutate(copy.deepcopy(DOCUMENTS[number]), random.Random(seed))
     target.run_records(trees.encode(document), tmp_path_factory.getbasetemp())
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(range(len(DOCUMENTS))), st.integers())
+def test_so_can_figures_at_the_edges_of_what_is_accepted(tmp_path_factory, number, seed):
+    document, noise = copy.deepcopy(DOCUMENTS[number]), random.Random(seed)
+    edges = {int: [0, 1, 10**39], float: [0.0, soundness.SMALLEST, soundness.MOST_SECONDS, soundness.LARGEST]}
+    figures = [alike for alike in trees.fields(document) if type(alike[0][0][alike[0][1]]) in edges]
+    for alike in noise.sample(figures, 4):
+        node, key = alike[0]
+        choices = [-1.7e308, 1.7e308, 5e-324] if key == "loss" else edges[type(node[key])]
+        choices = noise.sample(choices, noise.choice([1, 2]))
+        for node, key in alike:
+            node[key] = noise.choice(choices)
+    target.run_records(json.dumps(document).encode(), tmp_path_factory.getbasetemp())
 
 
 def test_the_fuzzer_starts_from_records_that_are_accepted(tmp_path):

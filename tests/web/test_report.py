@@ -12,14 +12,14 @@ from distobs.runs.reporting import report_of
 from distobs.web.views.report_page import report_page
 from distobs.web.views.run_plots import plots_of
 from support.fleet import Fleet
-from support.jobs import PATIENT, http
+from support.jobs import PATIENT, http, torchrun
 from support.run_records import eventful, record
 from support.servers.browser import visit
 
 MARKUP = '"><img src=x onerror=alert(1)>'
 SCRIPT = """
-    model = toy.network()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    toy.join()
+    model, optimizer = toy.ddp()
     for batch in toy.batches(20000):
         toy.train_step(model, optimizer, batch)
         if os.path.exists("end.gate"):
@@ -84,7 +84,7 @@ def test_an_agent_that_is_not_the_aggregator_says_where_to_look():
 
 
 def test_a_real_job_has_its_report_while_it_runs_and_after(launch, browser):
-    job = launch(SCRIPT, DISTOBS_RUN_ID="reported-live", **PATIENT)
+    job = launch(SCRIPT, torchrun(1), DISTOBS_RUN_ID="reported-live", **PATIENT)
     job.until(lambda: len(job.get("/api/v1/report").json()["history"]) >= 2)
     with visit(browser, job.url) as tab:
         tab.click("nav >> text=Report")

@@ -14,7 +14,7 @@ from distobs.cli.options import resolve, setting_flags
 from distobs.model.text import first_few, plural, printable
 
 if TYPE_CHECKING:
-    from distobs.runs.listing import BlamedHost, ListedRun
+    from distobs.runs.listing import BlamedHost, RunSummary
 
 MOST_ALIGNED = 40  # characters; a longer cell shifts its own row, and not every other
 
@@ -61,7 +61,7 @@ def _show(lines: list[str]) -> None:
     click.echo("\n".join(lines).encode(sys.stdout.encoding or "utf-8", errors="replace"))
 
 
-def _run_rows(listed: list[ListedRun]) -> list[list[str]]:
+def _run_rows(listed: list[RunSummary]) -> list[list[str]]:
     from distobs.runs import wording
 
     rows = [["RUN", "STATE", "BEGAN", "RANKS", "TIME", "STEPS", "GOODPUT", "FINDING OR BOTTLENECK"]]
