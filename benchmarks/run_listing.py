@@ -34,9 +34,9 @@ def kinds_of_run():
         yield with_finding(made, host=hosts[0]) if number % 10 == 2 else made
 
 
-def write_records(root, numbers):
-    kinds = list(kinds_of_run())
-    for number in numbers:
+def write_records(root, count, kinds):
+    root.mkdir()
+    for number in range(count):
         made = kinds[number % len(kinds)]
         made = msgspec.structs.replace(made, run_id=f"run-{number}", started=made.started - 600 * number)
         (root / made.run_id).mkdir()
@@ -50,11 +50,12 @@ def least_cpu(*commands):
 
 
 def run_listing():
+    from support.run_records import record
+
     with tempfile.TemporaryDirectory() as name:
         few, many = (Path(name, str(count)) for count in COUNTS)
         for root, count in zip((few, many), COUNTS, strict=True):
-            root.mkdir()
-            write_records(root, range(count))
+            write_records(root, count, list(kinds_of_run()))
         peer, table, document, by_host, fewer = least_cpu(
             ("python", "-c", PARSE, many),
             ("distobs", "runs", "--dir", many),
@@ -67,3 +68,7 @@ def run_listing():
         for flag, ours in (("", table), (" --json", document), (" --by-host", by_host)):
             yield report(f"runs{flag} on 10,000 / parsing, CPU", ours[0], peer[0], "s", 2)
         yield report("runs on 10,000 / on 2,500, CPU", table[0], fewer[0], "s", 4.4)
+        short = Path(name, "short")  # what is done for each record counts most where there is little to parse
+        write_records(short, COUNTS[1], [record(points=5, input=0.05)])
+        peer, table = least_cpu(("python", "-c", PARSE, short), ("distobs", "runs", "--dir", short))
+        yield report("runs on 10,000 of five seconds / parsing, CPU", table[0], peer[0], "s", 2)

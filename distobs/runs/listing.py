@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from pathlib import Path
 
 from msgspec import Struct
 
 from distobs.model.findings import CRITICAL
-from distobs.model.runs.record import RunRecord
+from distobs.model.runs.parts import CATEGORIES, STEP_PARTS
+from distobs.model.runs.record import PastFinding, RunRecord
 from distobs.model.text import printable
 from distobs.runs import store
-from distobs.runs.reporting import report_of
+from distobs.runs.bottlenecks import LEAST_SECONDS, LEAST_SHARE
+from distobs.runs.reporting import state_of, total_split
+
+_CAUSES = [part for part in STEP_PARTS if part not in ("compute", "stalled")]
+_STEPPING = itemgetter(*STEP_PARTS)
+_TRAINING = itemgetter(*CATEGORIES["training"])
 
 
 class UnreadRecord(Struct):
@@ -69,25 +76,37 @@ def list_runs(records: Iterable[tuple[str, RunRecord]], now: float) -> list[RunS
 
 
 def _listed(path: str, record: RunRecord, now: float) -> RunSummary:
-    report = report_of(record, now)
-    largest = next(iter(report.bottlenecks), None)
-    gravest = max(record.findings, key=lambda past: (past.finding.severity == CRITICAL, past.seconds), default=None)
+    """With the figures of the run's report, which a test holds it to. A whole report costs more than parsing does."""
+    split = total_split(record.attempts)
+    wall_seconds = round(sum(split.values()), 3)
+    is_known = wall_seconds > 0 and "steps" not in record.traits.blind
+    steps = 0
+    attempts = 0
+    for attempt in record.attempts:
+        steps += attempt.steps - attempt.repeated_steps
+        attempts += attempt.count
+    largest = max(_CAUSES, key=split.__getitem__)
+    is_bound = steps > 0 and split[largest] >= max(LEAST_SECONDS, LEAST_SHARE * sum(_STEPPING(split)))
     return RunSummary(
-        run_id=report.run_id,
-        state=report.state,
-        started=report.started,
+        run_id=record.run_id,
+        state=state_of(record.state, record.updated, now),
+        started=record.started,
         updated=record.updated,
-        world_size=report.world_size,
-        attempts=report.attempts,
-        wall_seconds=report.wall_seconds,
-        steps=report.steps,
-        goodput=report.goodput,
-        bottleneck=largest.cause if largest else None,
-        bottleneck_share=largest.share if largest else None,
-        finding=gravest.finding.kind if gravest else None,
+        world_size=record.world_size,
+        attempts=attempts,
+        wall_seconds=wall_seconds,
+        steps=steps,
+        goodput=round(sum(_TRAINING(split)) / wall_seconds, 4) if is_known else None,
+        bottleneck=largest if is_bound else None,
+        bottleneck_share=round(split[largest] / wall_seconds, 4) if is_bound else None,
+        finding=max(record.findings, key=_gravity).finding.kind if record.findings else None,
         finding_count=len(record.findings),
-        path=printable(path),
+        path=path if path.isprintable() else printable(path),
     )
+
+
+def _gravity(past: PastFinding) -> tuple[bool, float]:
+    return past.finding.severity == CRITICAL, past.seconds
 
 
 def blamed_hosts(records: Iterable[RunRecord]) -> list[BlamedHost]:

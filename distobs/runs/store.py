@@ -23,6 +23,7 @@ KEPT_RECORDS = 10_000
 KEPT_SECONDS = 24 * 3600  # whatever their number; a live run's record is never this old
 _PARTIAL = f".{FILE_NAME}.partial-"
 _OWN_START = msgspec.json.encode({"format": FORMAT, "version": VERSION})[:-1] + b","
+_DECODER = msgspec.json.Decoder(RunRecord)
 
 
 class RecordError(Exception):
@@ -46,13 +47,6 @@ class _Label(msgspec.Struct):
     wall_seconds: object = None  # only a report has it
 
 
-class _Stored(RunRecord, kw_only=True):
-    """A file must say what it is, so here these have no defaults."""
-
-    format: str
-    version: int
-
-
 def run_folder(root: str, run_id: str) -> Path:
     """Where a run's record and bundles are. Its id is the user's text, so it is the name only if it is plain."""
     plain = re.sub(r"[^A-Za-z0-9._-]", "_", run_id).lstrip(".-")
@@ -70,19 +64,16 @@ def read(path: Path | str, shown: object = None) -> RunRecord:
 def parse(content: bytes, shown: object) -> RunRecord:
     """A record on which reports, comparisons and pages can rely. Raises RecordError."""
     try:
-        content = _as_utf8(content)
-        try:
-            stored = msgspec.json.decode(content, type=_Stored)
-        except msgspec.ValidationError:  # the fields of another format or version may be anything
+        if not content.startswith(_OWN_START):  # the fields of another format or version may be anything
+            content = _as_utf8(content)
             _check_label(_label(content), shown)
-            raise
-        _check_label(_Label(stored.format, stored.version), shown)
-        check_record(stored)
+        record = _DECODER.decode(content)
+        check_record(record)
     except RecursionError:
         raise RecordError(f"{shown} is damaged: it is nested too deeply") from None
     except ValueError as error:
         raise RecordError(f"{shown} {_problem(content, error)}") from None
-    return RunRecord(**msgspec.structs.asdict(stored))
+    return record
 
 
 def _content(path: Path | str, shown: object) -> bytes:
