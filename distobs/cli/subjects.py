@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 # How long a pipe may stay silent. Scripts and ssh leave one open that never brings a log.
 PIPE_SECONDS = 10.0
 PIPE_SECONDS_BESIDE_A_JOB = 1.0
+_NO_LIVE_JOB = (
+    "No job of yours is being watched on this machine, so this is the newest recorded run. "
+    "For a job without distobs: distobs doctor --pid PID"
+)
 _STILL_RUNNING = "It has had no finding so far. For a verdict on this moment, name the host of its rank 0."
 _WITHOUT_FINDINGS = {
     "finished": "The run ended with no finding.",
@@ -84,9 +88,11 @@ def _live_or_ended(target: str | None, settings: Settings) -> Subject:
         path = records.of_run(target, settings)
     if path is None:
         return find_subject(target, None, settings)
-    if saved := _newest_bundle(path.parent):
-        return _with_later_run(_from_bundle(saved), path, settings)
-    return _from_record(path, settings)
+    saved = _newest_bundle(path.parent)
+    subject = _with_later_run(_from_bundle(saved), path, settings) if saved else _from_record(path, settings)
+    if target is None:
+        subject.notes.insert(0, _NO_LIVE_JOB)
+    return subject
 
 
 def _from_record(path: Path, settings: Settings) -> Subject:
@@ -113,16 +119,20 @@ def _from_record(path: Path, settings: Settings) -> Subject:
     return Subject(diagnosis, found.source, notes=notes, remark="" if findings else _WITHOUT_FINDINGS[state])
 
 
-def _with_later_run(subject: Subject, path: Path | None, settings: Settings) -> Subject:
+def _with_later_run(subject: Subject, path: Path, settings: Settings) -> Subject:
     """Says so if the newest record is of another run, or of a good end: a bundle would pass for the last word."""
     from distobs.runs.reporting import state_of
 
     with contextlib.suppress(CannotTell):
-        found = records.read(path) if path else None
-        if found and (found.record.run_id != subject.diagnosis.run_id or found.record.state == "finished"):
+        found = records.read(path)
+        is_another = found.record.run_id != subject.diagnosis.run_id
+        if is_another or (found.record.state == "finished" and subject.diagnosis.state != "finished"):
             state = state_of(found.record.state, found.record.updated, found.now)
             command = records.report_command(found, settings)
-            subject.notes.append(f"The newest record is of run {found.record.run_id}, {state}: {command}")
+            later = (
+                f"The newest run is {found.record.run_id} ({state})" if is_another else "The run went on, and finished"
+            )
+            subject.notes.append(f"{later}: {command}")
     return subject
 
 
@@ -161,7 +171,8 @@ def _from_disk_or_logs(path: Path, settings: Settings) -> Subject:
         if newest := records.newest_under(path):
             return _from_record(newest, settings)
         raise
-    return _with_later_run(subject, records.newest_under(path, most_depth=1), settings)
+    newest = records.newest_under(path, most_depth=1)
+    return _with_later_run(subject, newest, settings) if newest else subject
 
 
 def _is_plainly_a_log(path: Path) -> bool:

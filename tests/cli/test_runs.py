@@ -225,9 +225,11 @@ def test_doctor_calls_no_other_run_healthy(root, made, status, code):
 def test_doctor_still_prefers_a_bundle_and_says_if_a_run_came_after_it(root):
     path = with_bundle(root)
     verdict = cli("doctor", path)
-    for target in ([], [path.parent.name], [root]):
+    assert cli("doctor").stdout.startswith(verdict.stdout.rpartition("\n\n")[0])
+    assert "No job of yours is being watched" in cli("doctor").stdout
+    for target in ([path.parent.name], [root]):
         result = cli("doctor", *target)
         assert (result.exit_code, result.stdout) == (1, verdict.stdout)
     saved(record("calm", started=STARTED + 1000), root)
     result = cli("doctor", root)
-    assert (result.exit_code, "The newest record is of run calm, finished" in result.stdout) == (1, True)
+    assert (result.exit_code, "The newest run is calm (finished)" in result.stdout) == (1, True)

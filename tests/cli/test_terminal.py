@@ -209,7 +209,8 @@ def test_every_help_has_an_example(path):
 
 
 @pytest.mark.parametrize("command", ["top", "stacks", "doctor"])
-def test_with_no_job_a_command_says_how_to_start_one(command, monkeypatch):
+def test_with_no_job_a_command_says_how_to_start_one(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("DISTOBS_DIR", str(tmp_path))
     monkeypatch.setattr("distobs.host.runtime.node_folders", list)
     result = CliRunner().invoke(main, [command])
     assert result.exit_code == 2 and "distobs run -- torchrun" in result.stderr
