@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from distobs.model.runs.parts import STEP_PARTS, Split
+from distobs.model.runs.parts import STEADY_PARTS, STEP_PARTS, Split
 from distobs.model.runs.record import MAX_POINTS, Point
 from distobs.runs.work import JobWork
 
-_PAUSES = ["checkpoint", "evaluation", "compile", "stalled"]
+_PAUSES = tuple(part for part in STEP_PARTS if part not in STEADY_PARTS)
 
 
 class Standing(NamedTuple):
@@ -60,11 +60,10 @@ def _of_whole_steps(last: Standing, standing: Standing) -> Split:
     """The split runs on into a step that has not ended. That much is left for the next point."""
     seconds = {part: max(0.0, standing.split[part] - last.split[part]) for part in STEP_PARTS}
     length = standing.stepped - last.stepped
-    steady = [part for part in STEP_PARTS if part not in _PAUSES]
-    for parts in ([standing.now_in] if standing.now_in in _PAUSES else [], steady, _PAUSES):
+    for parts in ([standing.now_in] if standing.now_in in _PAUSES else [], STEADY_PARTS, _PAUSES):
         beyond = sum(seconds.values()) - length
         total = sum(seconds[part] for part in parts)
-        if total > 0 and (beyond > 0 or parts is steady):
+        if total > 0 and (beyond > 0 or parts is STEADY_PARTS):
             seconds |= {part: seconds[part] * max(0.0, 1 - beyond / total) for part in parts}
     return seconds
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from distobs.model.runs.parts import CATEGORIES
+from distobs.model.runs.parts import CATEGORIES, STEADY_PARTS
 from distobs.model.runs.record import MAX_ATTEMPTS, Attempt, Traits
 
 
@@ -25,7 +25,7 @@ def after(earlier: Sequence[Attempt], attempt: Attempt) -> Attempt:
     lost = _lost_steps(earlier, attempt)
     repeated = min(lost, attempt.steps)
     if repeated:
-        again = {part: seconds.get(part, 0.0) * repeated / attempt.steps for part in CATEGORIES["training"]}
+        again = {part: seconds.get(part, 0.0) * repeated / attempt.steps for part in STEADY_PARTS}
         seconds |= {part: seconds.get(part, 0.0) - spent for part, spent in again.items()}
         seconds["repeated"] = sum(again.values())
     return replace(attempt, started=attempt.started - gap, seconds=seconds, lost_steps=lost, repeated_steps=repeated)

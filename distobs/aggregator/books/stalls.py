@@ -12,10 +12,9 @@ from distobs.diagnosis.rules import kind_of
 from distobs.diagnosis.rules.running import recompile_storm
 from distobs.diagnosis.rules.stopped import activities
 from distobs.model.findings import CRITICAL
-from distobs.model.runs.parts import CATEGORIES, PARTS, Split
+from distobs.model.runs.parts import CATEGORIES, PARTS, STEADY_PARTS, Split
 
 KEPT_TOTALS = 2048  # a finding may say that it began many minutes ago
-_STEADY = ("communication", "compute", "script", "input", "gc")  # every step has its usual amount of these
 _IDLE = ("exit", "unseen")
 # A slow checkpoint may raise a warning, and is a checkpoint all the same. Only a critical finding takes from these.
 _ON_PURPOSE = ("checkpoint", "evaluation", "compile", *CATEGORIES["startup"])
@@ -69,17 +68,17 @@ class Stalls:
             return {}
         finding = self._episode.finding
         before = self._before
-        parts = (*_STEADY, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ()))
+        parts = (*STEADY_PARTS, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ()))
         grown = {part: max(0.0, split[part] - before.split[part]) for part in parts}
         pace = (steps - before.steps) / before.steps if before.steps else 0.0
-        unusual = grown | {part: max(0.0, grown[part] - pace * before.split[part]) for part in _STEADY}
+        unusual = grown | {part: max(0.0, grown[part] - pace * before.split[part]) for part in STEADY_PARTS}
         if finding.costs_everything:
             return unusual if kind_of(finding).category is Category.STOPPED else grown
         share = min(1.0, self._lost / (sum(unusual.values()) or 1.0))
         taken = {part: seconds * share for part, seconds in unusual.items()}
         # A rank that has been slow from the start shows nothing unusual.
-        rest = {part: grown[part] - taken[part] for part in _STEADY}
-        order = sorted(_STEADY, key=lambda part: part != finding.cause or part == "compute")
+        rest = {part: grown[part] - taken[part] for part in STEADY_PARTS}
+        order = sorted(STEADY_PARTS, key=lambda part: part != finding.cause or part == "compute")
         for part, seconds in _in_order(self._lost - sum(taken.values()), rest, order).items():
             taken[part] += seconds
         return taken
@@ -89,7 +88,9 @@ def _without(split: Split, taken: Split) -> Split:
     """A part may have shrunk since it was taken from, as when a hung rank's last line turns out to be its exit."""
     left = {part: max(0.0, seconds - taken.get(part, 0.0)) for part, seconds in split.items()}
     owed = sum(taken.values()) - (sum(split.values()) - sum(left.values()))
-    for part, seconds in _in_order(owed, left, (*_IDLE, "script", "input", *_ON_PURPOSE, *_STEADY[:2])).items():
+    for part, seconds in _in_order(
+        owed, left, (*_IDLE, "script", "input", *_ON_PURPOSE, *CATEGORIES["training"])
+    ).items():
         left[part] -= seconds
     left["stalled"] += max(0.0, sum(split.values()) - sum(left.values()))
     return left

@@ -21,6 +21,7 @@ CATEGORIES = {
 PARTS = tuple(part for parts in CATEGORIES.values() for part in parts)
 # What the time from one step to the next is made of.
 STEP_PARTS = ("compute", "communication", "input", "checkpoint", "evaluation", "compile", "gc", "script", "stalled")
+STEADY_PARTS = ("communication", "compute", "script", "input", "gc")  # every step has its usual amount of these
 
 # For people. A category of one part has that part's name.
 LABELS = {
