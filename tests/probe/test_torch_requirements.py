@@ -152,6 +152,6 @@ def test_the_warning_also_names_sources_that_are_disabled_or_not_yet_wanted():
     done = run_dormant(before="os.environ['DISTOBS_DISABLE'] = 'numerics'; del torch._C._current_graph_task_id")
     (warning,) = done.stderr.splitlines()
     assert (
-        "has no torch._C._current_graph_task_id, so the steps, collectives, numerics, updates, batches and gradients sources are off"
+        "has no torch._C._current_graph_task_id, so the steps, collectives, numerics, updates, batches, gradients and work sources are off"
         in warning
     )

@@ -32,6 +32,7 @@ for tokens in torch.utils.data.DataLoader(language.rows(1000), batch_size=4):
     loss = engine(tokens)
     if engine.global_steps == STEPS:
         logged = {"steps": STEPS, "samples": engine.global_samples, "skipped": engine.skipped_steps}
+        logged["flops"] = engine.global_samples * language.LENGTH * language.FLOPS_OF_A_TOKEN
         if engine.global_rank == 0:
             (path,) = Path("monitor").rglob("*train_loss.csv")
             loss_row = list(csv.reader(path.read_text().splitlines()))[-1]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from distobs.agent.rank.file import RankFile
+from distobs.agent.rank.learning import LearningRecord
 from support.jobs import PATIENT, PYTHON_PATH, torchrun
 
 SCRIPTS = Path(__file__).parents[2] / "frameworks" / "logged"
@@ -35,6 +37,9 @@ def agrees_with_its_log(launch, script, **variables):
 def test_deepspeed_zero(launch, stage, more):
     job, logged = agrees_with_its_log(launch, "deepspeed_zero", ZERO_STAGE=str(stage), DISTOBS_STALL_AFTER="2", **more)
     assert bool(logged["skipped"]) == bool(more)
+    (folder,) = job.agents().values()
+    flops = sum(LearningRecord(RankFile(path), tuple).work().flops for path in folder.glob("*.rank"))
+    assert flops == pytest.approx(logged["flops"])
     job.finding("rank_stuck", ranks=[1], step=logged["steps"] + 1)
 
 

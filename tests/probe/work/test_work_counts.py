@@ -93,6 +93,10 @@ def saved_tensors_are_not_unpacked():
     return truth
 
 @scenario
+def undivided_with_a_small_term():
+    return accumulate(lambda loss: (0.001 * (loss - loss) + loss).backward())
+
+@scenario
 def like_nanogpt():
     model = Tiny()
     optimizer = sgd(model)
@@ -357,7 +361,7 @@ def measured(folder, name, ranks):
             work.samples -= earlier.samples
             work.tokens -= earlier.tokens
             work.flops -= earlier.flops
-        states.append(RankState(rank, work=work, workload=after.workload()))
+        states.append(RankState(rank, steps=work.steps, work=work, workload=after.workload()))
     return job_work(states, ranks)._asdict() | {"last_stages_loss": states[-1].step_loss}
 
 

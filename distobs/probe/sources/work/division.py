@@ -6,6 +6,7 @@ import math
 import sys
 from types import FrameType
 
+from distobs.probe.attachment import attachment
 from distobs.probe.sources.work.graphs import Divisor
 
 _MOST_FRAMES = 16
@@ -28,6 +29,7 @@ def is_divided(first: list[Divisor], last: list[Divisor], passes: int, samples: 
 
     A mean over one batch ends in a division too, so the divisor must be one that belongs to the whole step.
     """
+    ranks = attachment.identity["world_size"] if attachment.identity else 1
     for one, other in zip(first, last, strict=False):
         if one.value is None or other.value is None:
             # One count on the device for all passes; or this torch does not show the divisor.
@@ -35,6 +37,6 @@ def is_divided(first: list[Divisor], last: list[Divisor], passes: int, samples: 
                 return True
         elif one.value == other.value:
             is_count = any(math.isclose(one.value, count, rel_tol=1e-3) for count in (passes, samples))
-            if is_count or 0 < tokens / passes < one.value:
+            if is_count or tokens / passes < one.value <= tokens * ranks:  # its tokens, with or without padding
                 return True
     return False

@@ -68,6 +68,8 @@ class Traffic:
 
 
 class StepTraffic:
+    """That of a model's first step, by its parts. The training thread owns it."""
+
     def __init__(self) -> None:
         self.whole = Traffic()
         self.forward = Traffic()  # from a call of the model until a backward pass

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from distobs.probe.attachment import attachment
-from distobs.probe.hooks import interrupts, model_reading
+from distobs.probe.hooks import interrupts, model_reading, passive, torch_requirements
 from distobs.probe.hooks.model_reading import in_function_mode, module_fields
 from distobs.probe.shm.live_slot import LiveSlot
 from distobs.probe.shm.recorder import recorder
@@ -32,7 +32,7 @@ MOST_CALLS = 1 << 16  # of one step
 BATCHES_AHEAD = 3  # that a loader may have given, and the model has yet to see
 RECOUNT_SECONDS = 60.0  # between two looks at the weights, some of which may have been frozen or thawed
 _Tensor = torch.Tensor
-_is_jit_tracing = torch._C._is_tracing
+_is_jit_tracing = torch_requirements.find("_C._is_tracing")
 _pack = struct.Struct(f"{layout.WORK_CELLS}d").pack_into
 _WORK_AT = layout.CELLS_AT + 8 * layout.WORK
 
@@ -178,8 +178,8 @@ class WorkCounts(Source):
             return
         try:
             with model_reading.unseen():
-                tensors = [root for root in roots if type(root) is _Tensor]
-                loss = tensors[0] if len(tensors) == 1 and tensors[0].numel() == 1 else None
+                tensors = [root for root in roots if passive.is_a(root, _Tensor)]
+                loss = tensors[0] if len(tensors) == 1 and model_reading.numel(tensors[0]) == 1 else None
                 if loss is not None and not self._sums_losses:
                     self._divisors = [*self._divisors[:1], graphs.divisors(loss)]
                 if first := self._first:
