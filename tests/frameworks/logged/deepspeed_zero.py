@@ -41,3 +41,7 @@ for tokens in torch.utils.data.DataLoader(language.rows(1000), batch_size=4):
             threading.Event().wait()
     engine.backward(loss)
     engine.step()
+    if engine.micro_steps == 20 and STAGE < 3:  # an evaluation that forgets no_grad()
+        engine.eval()
+        engine(tokens)
+        engine.train()

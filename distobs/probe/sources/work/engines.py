@@ -13,6 +13,11 @@ def is_engine(module: nn.Module) -> bool:
     return any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
 
 
+def model_of(engine: nn.Module) -> nn.Module:
+    """Only this is told of `eval()`."""
+    return model_reading.children(engine).get("module", engine)
+
+
 def _optimizer(engine: nn.Module) -> dict[str, Any]:
     return passive.fields(model_reading.module_fields(engine).get("optimizer"))
 

@@ -124,6 +124,7 @@ class WorkCounts(Source):
         try:
             if self._engine is not None and self._engine() is module:
                 self._follow_engine(module)
+                module = engines.model_of(module)
             given = kwargs.get(TOKENS_NAME) if kwargs else args[0] if args else None
             is_plain = type(given) is _Tensor and not in_function_mode() and not given.is_nested
             shape: Shape = given.shape if is_plain else ()  # type: ignore[union-attr]
