@@ -89,18 +89,26 @@ def _nodes(diagnosis: Diagnosis, snapshot: Snapshot) -> list[NodeStates]:
     ]
 
 
-def job_phase_shares(states: list[RankState]) -> dict[str, float]:
+def job_phase_shares(states: list[RankState], with_asides: bool = True) -> dict[str, float]:
     # An odd stride, so as not to meet the same stage of a pipeline every time.
-    return phase_shares(states[:: len(states) // MOST_RANKS_AVERAGED | 1])
+    return phase_shares(states[:: len(states) // MOST_RANKS_AVERAGED | 1], with_asides)
 
 
-def phase_shares(states: list[RankState]) -> dict[str, float]:
+def phase_shares(states: list[RankState], with_asides: bool = True) -> dict[str, float]:
     """Of the last few seconds; of the whole run if it has been too short for that."""
     if windows := [window for state in states for window in state.windows[-RECENT_WINDOWS:]]:
         spent = {phase: sum(getattr(window, phase) for window in windows) for phase in PHASES[:-1]}
         spent["other"] = max(0.0, sum(window.seconds for window in windows) - sum(spent.values()))
+        evaluating = sum(window.evaluating for window in windows)
+        saving = sum(window.saving for window in windows)
     else:
         spent = {phase: sum(s.phase_seconds.get(phase, 0.0) for s in states if s.steps) for phase in PHASES}
+        evaluating = sum(s.ledger.evaluation for s in states if s.steps and s.ledger)
+        saving = sum(s.ledger.checkpoint for s in states if s.steps and s.ledger)
+    for aside, phase, seconds in (("evaluation", "forward", evaluating), ("checkpoint", "other", saving)):
+        if with_asides and seconds > 0:
+            spent[aside] = min(seconds, spent[phase])
+            spent[phase] -= spent[aside]
     total = sum(spent.values())
     return {phase: seconds / total for phase, seconds in spent.items()} if total > 0 else {}
 

@@ -149,6 +149,8 @@ class Window(Struct, array_like=True, gc=False):
     samples: float = 0.0
     runnable: float = 0.0  # the training thread was ready to run, and had no CPU
     throttled: float = 0.0  # its cgroup had used up its quota of CPU
+    evaluating: float = 0.0  # the part of `forward` that is evaluation
+    saving: float = 0.0  # checkpoints, outside the phases
 
 
 class Past(Struct, omit_defaults=True, gc=False):
@@ -259,6 +261,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     forward_age: float | None = None  # since a forward pass last began or ended
     writing: Writing | None = None  # only while it takes no steps
     inspected: bool = False  # it was running until py-spy paused it
+    prefetches: bool = False  # its training loader has workers
     ledger: Ledger | None = None
     work: Work | None = None
     workload: Workload | None = None

@@ -91,3 +91,7 @@ RING_AT = TABLE_AT + TABLE_SIZE
 RING_EVENTS = 32768
 
 FILE_SIZE = RING_AT + RING_EVENTS * EVENT.size
+
+
+def aside_cell(kind: int, phase: int) -> int:
+    return ASIDE_SECONDS + kind * len(PHASES) + phase

@@ -108,6 +108,16 @@ def test_other_pauses_do(ranks, cause, culprit):
     assert verdict(*ranks) == [("straggler", cause, [culprit])]
 
 
+@pytest.mark.parametrize(
+    ("loading", "prefetches", "culprits"), [(0.8, True, []), (0.05, True, [[0]]), (0.8, False, [[0]])]
+)
+def test_a_loader_is_not_to_blame_if_its_peers_workers_have_no_batch_ready_either(loading, prefetches, culprits):
+    late = Window(20, 2.0, wait=0.0, input=1.6, forward=0.4)
+    peer = replace(late, wait=1.6 - loading, input=loading)
+    ranks = [{"windows": [window] * 8, "prefetches": prefetches} for window in (late, peer, peer)]
+    assert [named for _, _, named in verdict(*ranks)] == culprits
+
+
 def in_role(state, members=(0, 4, 1), signature="same", line=9, **fields):
     """It meets all ranks in every step, and trains with `members` under DDP."""
     groups = {"0": Group([(0, 4, 1)]), "ddp": Group([members])}

@@ -142,7 +142,7 @@ def test_torch_compile_sees_no_difference(launch, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["clean", "ctrl-c", "killed rank"])
-def test_no_process_or_file_is_left(launch, ending):
+def test_no_process_is_left_and_no_file_but_the_record_and_a_bundle(launch, ending):
     job = launch(SHORT, torchrun(2))
     pids = [said["pid"] for said in job.reached("halfway", 2)]
     (folder,) = job.agents().values()
@@ -158,7 +158,9 @@ def test_no_process_or_file_is_left(launch, ending):
     assert {"clean": "finished after", "ctrl-c": "was cancelled after", "killed rank": "failed after"}[
         ending
     ] in job.log
-    assert ("CRITICAL" in job.log) == (job.folder / "out").exists() == (ending == "killed rank")
+    bundles = ["incident-001.zip"] if ending == "killed rank" else []
+    assert sorted(path.name for path in (job.folder / "out").glob("*/*")) == [*bundles, "run.json"]
+    assert ("CRITICAL" in job.log) == bool(bundles)
 
 
 @pytest.mark.parametrize("watched", [True, False])

@@ -76,6 +76,7 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         forward_age=None if rank.signs.forward_at is None else max(0.0, now - rank.signs.forward_at),
         writing=rank.signs.writing,
         inspected=rank.signs.inspected,
+        prefetches=cells[layout.LOADER_WORKERS] > 1,
     )
     result.ledger = rank.accountant.ledger(result, now, rank.sampled.counts)
     recorder_history.complete_state(rank, result, now)

@@ -53,6 +53,9 @@ def _read(cells: Sequence[float], now: float, on_device: bool, delays: CpuDelays
     spent["compile"] = cells[layout.COMPILE_SECONDS]
     spent["forwards"] = cells[layout.FORWARDS]
     spent["samples"] = cells[layout.SAMPLES]
+    if not on_device:
+        spent["evaluating"] = cells[layout.aside_cell(layout.EVALUATION, layout.FORWARD)]
+        spent["saving"] = cells[layout.aside_cell(layout.CHECKPOINT, layout.OTHER)]
     spent |= delays._asdict()
     timed_steps = cells[layout.DEVICE_STEPS if on_device else layout.STEPS]
     return _Reading(cells[layout.STEPS], sum(cells[_LONG_STEPS]), now, on_device, timed_steps, spent)

@@ -137,8 +137,10 @@ class Books:
         self._begin_attempt()
 
     def _count_work(self, states: list[RankState]) -> None:
-        self._work = job_work(states, self._roster.world_size)
-        self._mfu = self._work.mfu or self._mfu
+        """A node that is lost takes nothing away from what has been counted."""
+        if len(states) >= self._roster.world_size or not self._work.steps:
+            self._work = job_work(states, self._roster.world_size)
+            self._mfu = self._work.mfu or self._mfu
 
     def _attempt(self, ranks: list[RankReading], split: Split, started: float) -> Attempt:
         first = ranks[0]

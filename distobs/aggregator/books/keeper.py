@@ -99,7 +99,8 @@ class RecordKeeper:
             except (OSError, asyncio.TimeoutError) as error:
                 log.warning("the run's record cannot be saved", exc_info=error)
                 reason = getattr(error, "strerror", None) or f"no answer within {STORAGE_SECONDS:g} s"
-                self._warn(f"the run's record cannot be saved in {root}: {reason}. Training goes on.")
+                # It begins as a bundle's does, so that one bad folder is one warning.
+                self._warn(f"the evidence cannot be saved in {root}: {reason}. Nor can the run's record.")
 
     async def _go_on_from(self, path: Path) -> None:
         try:

@@ -88,9 +88,8 @@ def _without(split: Split, taken: Split) -> Split:
     """A part may have shrunk since it was taken from, as when a hung rank's last line turns out to be its exit."""
     left = {part: max(0.0, seconds - taken.get(part, 0.0)) for part, seconds in split.items()}
     owed = sum(taken.values()) - (sum(split.values()) - sum(left.values()))
-    for part, seconds in _in_order(
-        owed, left, (*_IDLE, "script", "input", *_ON_PURPOSE, *CATEGORIES["training"])
-    ).items():
+    order = (*_IDLE, "script", "input", *_ON_PURPOSE, *CATEGORIES["training"])
+    for part, seconds in _in_order(owed, left, order).items():
         left[part] -= seconds
     left["stalled"] += max(0.0, sum(split.values()) - sum(left.values()))
     return left

@@ -65,7 +65,7 @@ def add_roll_ups(samples: Samples, job: Job, snapshot: Snapshot) -> None:
         _roll_up(samples, name, values)
         if name == "wait_ratio":
             _waited_for(samples, values)
-    for phase, share in job_phase_shares(states).items():
+    for phase, share in job_phase_shares(states, with_asides=False).items():
         samples.add("job_phase_ratio", share, phase=phase)
     _states(samples, {rank: _CODES[letter] for rank, letter in rank_letters(job.verdict, snapshot).items()})
     # Silent nodes count with their last figure, and a partial sum is left out: a counter that fell would be a reset.

@@ -19,7 +19,7 @@ from distobs.protocol.layout import ASIDE, COLLECTED_AT, FIRST_STEP_AT, GC_COUNT
 
 MAX_UNRECORDED = 16384
 _SHORTEST_EVENT_SECONDS = 0.001
-_SET_ASIDE = layout.ASIDE_SECONDS + layout.COLLECTION * len(layout.PHASES)
+_SET_ASIDE = layout.aside_cell(layout.COLLECTION, 0)
 
 Pause = tuple[float, float, int, tuple[float, float]]  # start, end, generation, and the cells PHASE and ASIDE
 

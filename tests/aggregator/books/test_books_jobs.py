@@ -99,6 +99,7 @@ def pausing(tmp_path_factory):
     try:
         job.truths = job.reached("trained", 2)
         job.counted = job.metrics(lambda metrics: metrics.value("job_steps", stat="min") == 60)
+        job.shares = job.get("/api/v1/overview").json()["phase_shares"]
         job.finish()
         job.longest = time.monotonic() - began
         yield job
@@ -154,6 +155,11 @@ def test_the_counters_have_every_category(pausing):
     counted = pausing.counted.by("category", "job_seconds_total")
     assert counted.keys() == report(pausing).seconds.keys()
     assert counted["checkpoint"] > 1 and counted["training"] > 1
+
+
+def test_the_overview_shows_evaluation_apart_and_the_released_series_keeps_its_phases(pausing):
+    assert pausing.shares["evaluation"] > 0 and pausing.shares["checkpoint"] > 0
+    assert "evaluation" not in pausing.counted.by("phase", "job_phase_ratio")
 
 
 def test_the_record_says_what_ran_and_how_it_went(pausing):

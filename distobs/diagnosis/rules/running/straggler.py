@@ -97,6 +97,7 @@ WINDOWS = 6
 LEAST_SLOW_WINDOWS = 3
 LEAST_SPAN = 5  # windows from the first slow one to the last
 _MORE_PASSES = 1.05  # than its peers make in a step, and a rank is taken to evaluate
+_STARVED_SHARE = 0.1  # of a step; more than taking a ready batch over should cost
 COLUMNS: dict[str, Figure] = {
     "input": lambda w: w.input,
     "forward": lambda w: w.forward,
@@ -195,6 +196,8 @@ def _slow_ranks(view: View, states: list[RankState]) -> list[Finding]:
     share = statistics.median(_share(delays[state.rank], step_seconds) for state in slow)
     delay = share * statistics.median(step_seconds)
     cause = _cause_of(slow, others, delay)
+    if cause is INPUT and _have_no_batch_ready(others):
+        return []
     in_model = _excess(slow, others, COLUMNS["forward"]) >= delay / 2
     if cause is COMPUTE and not in_model and _take_requests(view, slow, others):
         return []
@@ -204,6 +207,15 @@ def _slow_ranks(view: View, states: list[RankState]) -> list[Finding]:
         return []
     ranks = [state.rank for state in slow]
     return [_finding(view, cause, slow, others, _spends_more(ranks, delay, cause.doing, share), share)]
+
+
+def _have_no_batch_ready(peers: list[RankState]) -> bool:
+    """A faster loader's workers would be ahead by now. These are as slow, and their batches only come a bit sooner."""
+    starved = [
+        state.prefetches and all(window.input >= _STARVED_SHARE * window.seconds for window in state.windows[-WINDOWS:])
+        for state in peers
+    ]
+    return 2 * sum(starved) > len(starved)
 
 
 def _only_does_chores(

@@ -16,7 +16,6 @@ from distobs.protocol import layout, slots
 from distobs.protocol.layout import (
     ASIDE,
     ASIDE_FROM,
-    ASIDE_SECONDS,
     CHECKPOINT,
     COMPILATION,
     EVALUATION,
@@ -27,6 +26,7 @@ from distobs.protocol.layout import (
     PHASES,
     START_UP,
     WAIT,
+    aside_cell,
 )
 from distobs.protocol.slots import RawAsideSites, RawSite
 
@@ -41,12 +41,8 @@ def _totals() -> list[float]:
     return totals
 
 
-def _cell(kind: int, phase: int) -> int:
-    return ASIDE_SECONDS + kind * len(PHASES) + phase
-
-
 def _set_aside(phase: int) -> float:
-    return sum(recorder.cells[_cell(kind, phase)] for kind in range(len(layout.ASIDES)))
+    return sum(recorder.cells[aside_cell(kind, phase)] for kind in range(len(layout.ASIDES)))
 
 
 def _site() -> RawSite:
@@ -79,7 +75,7 @@ class Asides:
         self._enter(then, totals)  # first, so that a signal handler's exception has no time booked twice
         if kind != NO_ASIDE:
             for phase in range(len(PHASES)):
-                recorder.cells[_cell(kind, phase)] += totals[phase] - earlier[phase]
+                recorder.cells[aside_cell(kind, phase)] += totals[phase] - earlier[phase]
 
     def note_evaluation(self, has_own_loader: bool) -> None:
         """A forward pass of an evaluation begins. The first one takes the time since the step's end with it."""
@@ -114,7 +110,7 @@ class Asides:
         if self.open != EVALUATION:
             return
         totals = _totals()
-        booked = recorder.cells[_cell(EVALUATION, OTHER)]
+        booked = recorder.cells[aside_cell(EVALUATION, OTHER)]
         totals[INPUT] = self._from[INPUT]
         totals[OTHER] = max(totals[OTHER] - self._usual_gap, self._from[OTHER] - booked)
         if not clock.steps:  # start-up may have gone on since
@@ -145,7 +141,7 @@ class Asides:
         if not clock.since:
             recorder.cells[layout.EARLY_COMPILE_SECONDS] += seconds
             return
-        recorder.cells[_cell(COMPILATION, clock.phase)] += seconds
+        recorder.cells[aside_cell(COMPILATION, clock.phase)] += seconds
         if self.open != NO_ASIDE:
             self._from[clock.phase] += seconds
             recorder.cells[ASIDE_FROM + clock.phase] += seconds
@@ -156,7 +152,7 @@ class Asides:
             return
         totals = _totals()
         for phase in (OTHER, WAIT):
-            recorder.cells[_cell(START_UP, phase)] += totals[phase] - _set_aside(phase)
+            recorder.cells[aside_cell(START_UP, phase)] += totals[phase] - _set_aside(phase)
         recorder.cells[layout.FIRST_STEP_AT] = clock.since
 
 

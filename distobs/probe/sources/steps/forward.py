@@ -56,6 +56,7 @@ class _Called:
     samples: int = 0  # in its first call
     inferred_in: int = -2  # the step of its latest call without gradients
     infers_in_each_step: bool = False
+    trains_in_eval_mode: bool = False
 
 
 class CalledModule(NamedTuple):
@@ -94,7 +95,7 @@ class Forwards:
             called.step = clock.steps
             has_gradients = _is_grad_enabled()
             if own_thread and (asides.open or not has_gradients):
-                self._note_purpose(module, called, has_gradients)
+                self._note_purpose(called, has_gradients)
             if called.is_model:
                 if has_gradients and self.on_training_call is not None:
                     self.on_training_call(module, args, kwargs)
@@ -112,20 +113,21 @@ class Forwards:
             self.source.fail(error)
             return None
 
-    @staticmethod
-    def _note_purpose(module: nn.Module, called: _Called, has_gradients: bool) -> None:
+    def _note_purpose(self, called: _Called, has_gradients: bool) -> None:
         """Tells evaluation from training. Passes without gradients that every step makes, as a teacher's, train too."""
         if not called.has_parameters or clock.mode == BY_FORWARD:
             return
-        is_in_eval_mode = called.is_model and model_reading.module_fields(module).get("training") is False
+        # A wrapper, such as DDP or DeepSpeed's engine, need not hear of `eval()`.
+        anchor = self._anchor() if called.is_model and self._anchor else None
+        is_in_eval_mode = anchor is not None and model_reading.module_fields(anchor).get("training") is False
         if has_gradients:
-            if not is_in_eval_mode:
-                asides.note_training()
+            called.trains_in_eval_mode = is_in_eval_mode
+            asides.note_training()
             return
         if called.inferred_in != clock.steps:
             called.infers_in_each_step = clock.steps in (0, called.inferred_in + 1)
             called.inferred_in = clock.steps
-        if is_in_eval_mode or not called.infers_in_each_step:
+        if (is_in_eval_mode and not called.trains_in_eval_mode) or not called.infers_in_each_step:
             asides.note_evaluation(has_own_loader=bool(loaders.unsettled))
         else:
             asides.note_training()
