@@ -32,6 +32,7 @@ for tokens in torch.utils.data.DataLoader(language.rows(1000), batch_size=4):
     loss = engine(tokens)
     if engine.global_steps == STEPS:
         logged = {"steps": STEPS, "samples": engine.global_samples, "skipped": engine.skipped_steps}
+        logged["flops"] = engine.global_samples * language.LENGTH * language.FLOPS_OF_A_TOKEN
         if engine.global_rank == 0:
             (path,) = Path("monitor").rglob("*train_loss.csv")
             loss_row = list(csv.reader(path.read_text().splitlines()))[-1]
@@ -40,3 +41,7 @@ for tokens in torch.utils.data.DataLoader(language.rows(1000), batch_size=4):
             threading.Event().wait()
     engine.backward(loss)
     engine.step()
+    if engine.micro_steps == 20 and STAGE < 3:  # an evaluation that forgets no_grad()
+        engine.eval()
+        engine(tokens)
+        engine.train()
