@@ -30,10 +30,14 @@ def test_slower_input_trips_the_gate_at_its_line_and_a_second_run_of_the_script_
         job = launch(SCRIPT, torchrun(2), folder=tmp_path, **env, **PATIENT)
         assert job.wait() == 0, job.log
 
-    again = job.cli("report", "again", "--against", "base", "--json")
+    def against_base(run_id):
+        """By their folders: an id would also match a live job of that name elsewhere on the machine."""
+        return job.cli("report", tmp_path / "out" / run_id, "--against", tmp_path / "out" / "base", "--json")
+
+    again = against_base("again")
     assert (again.returncode, json.loads(again.stdout)["verdict"]) == (0, "same"), again.stdout
 
-    worse = job.cli("report", "worse", "--against", "base", "--json")
+    worse = against_base("worse")
     change = json.loads(worse.stdout)["changes"][0]
     assert (worse.returncode, change["cause"]) == (1, "input"), worse.stdout
     assert change["seconds_per_step"] == approx(0.2, rel=0.5)
