@@ -340,7 +340,7 @@ def test_the_stopped_rank_is_named_and_the_counts_are_the_scripts(run, way):
 def test_goodput_accounts_for_the_jobs_time_and_shows_no_tokens_or_mfu(run, way):
     seen, ends = run.viewer(run.stuck, job=way), run.said[0]["ends"]
     wall = seen.figure("goodput/Wall time")
-    assert wall > ends[-1] - ends[0]
+    assert ends[-1] - ends[0] < wall < run.stuck - run.began + 2
     spent = {row["Category"]: row["Duration"] for row in seen.rows("goodput/Where the time went")}
     assert sum(spent.values()) == pytest.approx(wall) and spent["startup"] > 0 and spent["stalled"] > 0
     assert seen.figure("goodput/Goodput") == pytest.approx(spent["training"] / wall)

@@ -9,7 +9,10 @@ _UNSETTLED = ("compute", "communication", "input", "script", "setup", "exit", "u
 
 
 class CategoryCounters:
-    """Owns the values that have been exported. One that has been counted too high waits until it is right."""
+    """Owns the values that have been exported, which never add up to more than the wall time.
+
+    One that has been counted too high waits until it is right. Until then the others lack that much between them.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -17,5 +20,8 @@ class CategoryCounters:
 
     def note(self, split: Split, is_settled: bool) -> None:
         self._settled |= {part: seconds for part, seconds in split.items() if is_settled or part not in _UNSETTLED}
-        for category, seconds in by_category(self._settled).items():
-            self.seconds[category] = max(self.seconds.get(category, 0.0), round(seconds, 3))
+        due = by_category(self._settled)
+        behind = {category: max(0.0, seconds - self.seconds.get(category, 0.0)) for category, seconds in due.items()}
+        uncounted = max(0.0, sum(due.values()) - sum(self.seconds.values()))
+        share = min(1.0, uncounted / (sum(behind.values()) or 1.0))
+        self.seconds = {category: self.seconds.get(category, 0.0) + share * behind[category] for category in due}

@@ -202,12 +202,16 @@ def test_a_counter_never_falls_and_waits_for_a_step_to_end():
     counters.note({"compute": 10.0, "input": 2.0}, is_settled=True)
     counters.note({"compute": 14.0, "input": 2.0}, is_settled=False)
     counters.note({"compute": 10.0, "input": 2.0, "stalled": 5.0}, is_settled=False)
-    counters.note({"compute": 11.0, "input": 1.5, "stalled": 5.0}, is_settled=True)
-    assert {name: value for name, value in counters.seconds.items() if value} == {
-        "training": 11,
-        "input": 2,
-        "stalled": 5,
-    }
+    assert (counters.seconds["training"], counters.seconds["stalled"]) == (10, 5)
+
+
+def test_the_counters_add_up_to_the_wall_time_after_a_finding_has_taken_from_one():
+    counters = CategoryCounters()
+    counters.note({"compute": 10.0, "input": 8.0}, is_settled=True)
+    counters.note({"compute": 11.0, "input": 2.0, "stalled": 7.0}, is_settled=True)
+    assert counters.seconds["input"] == 8 and sum(counters.seconds.values()) == pytest.approx(20)
+    counters.note({"compute": 50.0, "input": 9.0, "stalled": 7.0}, is_settled=True)
+    assert [counters.seconds[name] for name in ("training", "input", "stalled")] == pytest.approx([50, 9, 7])
 
 
 def test_a_host_is_counted_once_for_each_episode_and_not_for_the_whole_jobs():
