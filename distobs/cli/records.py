@@ -32,7 +32,7 @@ class FoundRecord(NamedTuple):
 
 def find_record(target: str | None, settings: Settings) -> FoundRecord:
     """Without a target, of the job on this machine, or else the newest."""
-    if target == "-" or (target and Path(target).is_fifo()):
+    if target == "-" or (target and os.path.exists(target) and Path(target).is_fifo()):
         raise CannotTell(f"a pipe cannot be read as a run: give its id, its folder or its {store.FILE_NAME}")
     if target is not None and os.path.exists(target):
         return _from_disk(Path(target), settings)

@@ -70,7 +70,7 @@ def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Sett
         return find_subject(targets[0] if targets else None, pid, settings)
     if not targets:
         return _from_logs(["-"]) if _is_given_a_log() else _live_or_ended(None, settings)
-    if len(targets) > 1 or targets[0] == "-" or Path(targets[0]).is_fifo():
+    if len(targets) > 1 or targets[0] == "-" or (os.path.exists(targets[0]) and Path(targets[0]).is_fifo()):
         return _from_logs(targets)
     if os.path.exists(targets[0]):
         return _from_disk_or_logs(Path(targets[0]), settings)

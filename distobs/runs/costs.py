@@ -24,6 +24,7 @@ class Cost(NamedTuple):
 
     low: float  # what is left if all that may be chance is taken away
     typical: float
+    high: float  # the most that it may be, where the history does not say in which step a pause came
     burst: float  # the seconds that the part takes now and then, which a shorter run may have missed
 
 
@@ -70,7 +71,7 @@ class StepCosts:
         lasting = self._without_spell(seconds)
         usual = statistics.median(spent / count for spent, count in zip(seconds, self._counts, strict=True))
         excesses = sorted(spent - usual * count for spent, count in zip(seconds, self._counts, strict=True))
-        return Cost(max(low, lasting), max(middle, lasting), max(0.0, excesses[-2]))
+        return Cost(max(low, lasting), max(middle, lasting), max(middle, lasting), max(0.0, excesses[-2]))
 
     def _without_spell(self, seconds: Sequence[float]) -> float:
         """The mean without the slowest points, or 0 if the run is too short to spare them."""
@@ -86,13 +87,17 @@ class StepCosts:
         events = _events(seconds)
         sizes = sorted(events.values())
         if len(events) < 2 or max(events) - min(events) < 2:  # two in a row may be the halves of one
-            return Cost(0.0, sum(sizes) / self.steps, sum(sizes))
+            return Cost(0.0, sum(sizes) / self.steps, sum(sizes) / self.steps, sum(sizes))
         size = statistics.fmean([*sizes[:-1], sizes[-2]])  # the longest may have met a busy disk
         first, *_, last = events
-        span = sum(self._counts[first : last + 1]) - (self._counts[first] + self._counts[last]) / 2
+        widest = sum(self._counts[first : last + 1])
+        play = self._counts[first] + self._counts[last]  # each lies somewhere among its point's steps
         # The gaps between them tell their rate better than their number does, unless they come in a cluster.
-        rate = min((len(events) - 1) / span, (len(events) + 1) / self.steps)
-        return Cost(size * rate, size * rate, sizes[-2])
+        low, typical, high = (
+            size * min((len(events) - 1) / max(1, span), (len(events) + 1) / self.steps)
+            for span in (widest, widest - play / 2, widest - play)
+        )
+        return Cost(low, typical, high, sizes[-2])
 
 
 def _events(seconds: Sequence[float]) -> dict[int, float]:
@@ -102,7 +107,9 @@ def _events(seconds: Sequence[float]) -> dict[int, float]:
         larger = max((at - 1, at + 1), key=lambda beside: seconds[beside] if beside in events else 0.0)
         if larger in events and seconds[at] < SPILL * seconds[larger]:
             events[larger] += events.pop(at)
-    return events
+    # The last point may have the first moment of one that the run ends with.
+    usual = statistics.median_high(events.values()) if events else 0.0
+    return {at: spent for at, spent in events.items() if at < len(seconds) - 1 or spent >= SPILL * usual}
 
 
 def _is_sound(point: Point) -> bool:

@@ -89,7 +89,7 @@ def _margin(name: str, slow: Contender, fast: Contender) -> float:
     less = fast.costs.cost(name)
     may_have_missed = slow.costs.steps > LONGER * fast.costs.steps or (name in OCCASIONAL and less.low == 0)
     missed = more.burst / fast.costs.steps if may_have_missed else 0.0
-    return more.low - less.typical - missed - drift * (_unsteady(name, fast) + missed) - LEAST_SECONDS
+    return more.low - less.high - missed - drift * (_unsteady(name, fast) + missed) - LEAST_SECONDS
 
 
 def _unsteady(name: str, run: Contender) -> float:

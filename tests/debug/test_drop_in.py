@@ -24,6 +24,9 @@ PROGRAM = """
         response.set_status(200)
 
     _register_handler("greet", greet)
+    # torch lets go of it after the interpreter has ended, which crashes if that frees it, also without distobs.
+    import ctypes
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(greet))
 
     class Greetings(DebugHandler):
         def routes(self):

@@ -202,6 +202,7 @@ def run(tmp_path_factory):
             )
 
         yield SimpleNamespace(
+            began=began,
             job=job,
             sink=sink,
             said=said,

@@ -60,6 +60,7 @@ class Accountant:
             seconds[part] += correction
         _sort_out_by_samples(seconds, samples)
         self._split_start_up(seconds, now)
+        seconds = _without_debts(seconds)
         if "steps" in state.blind:
             rest = "script" if state.steps else "setup"
             seconds["unseen"] += seconds[rest]
@@ -127,6 +128,13 @@ class Accountant:
         ):
             seconds[part] = max(0.0, min(spent, seconds["setup"]))
             seconds["setup"] -= seconds[part]
+
+
+def _without_debts(seconds: dict[str, float]) -> dict[str, float]:
+    """If two asides claim the same moment, their phase comes out negative. The whole must stay the process's age."""
+    positive = {part: max(0.0, spent) for part, spent in seconds.items()}
+    scale = sum(seconds.values()) / (sum(positive.values()) or 1.0)
+    return {part: spent * scale for part, spent in positive.items()}
 
 
 def _sort_out_by_samples(seconds: dict[str, float], samples: Counter[str]) -> None:

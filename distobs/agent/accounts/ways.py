@@ -10,9 +10,10 @@ from collections import Counter, defaultdict
 from distobs.agent import stacks
 from distobs.agent.accounts.sampled_lines import IN_WORKER, Sampled
 from distobs.agent.rank.rank import Rank
-from distobs.host import procfs, tasks
+from distobs.host import procfs, runtime, tasks
 from distobs.host.py_spy import Spy
 from distobs.model.frames.origin import library_path, site_of
+from distobs.model.masking.secrets import mask_command
 from distobs.model.runs.ledger import LARGEST_AMOUNT, RankWays
 from distobs.model.runs.parts import STEP_PARTS
 from distobs.model.runs.record import MAX_LINES, Line, Traits
@@ -44,7 +45,14 @@ def ways_of(rank: Rank) -> RankWays:
         if part in (*STEP_PARTS, IN_WORKER) and len(lines[part]) < MAX_LINES:
             lines[part].append(_line(rank, own, inside, totals[part], worker=part == IN_WORKER))
     lines["input"] += lines.pop(IN_WORKER, [])
-    return RankWays(_traits(rank, called["savers"]), dict(lines))
+    return RankWays(_traits(rank, called["savers"]), dict(lines), _spawners_command(rank))
+
+
+def _spawners_command(rank: Rank) -> list[str]:
+    parent = rank.identity["launcher"] if "--multiprocessing-fork" in rank.process.command else ""
+    if not runtime.is_alive(parent):
+        return []
+    return mask_command(procfs.read(int(parent.partition("-")[0]), "cmdline").split("\0")[:-1], rank.secrets)
 
 
 def _line(rank: Rank, own: RawFrame, inside: Counter[tuple[RawFrame, ...]], total: int, worker: bool) -> Line:

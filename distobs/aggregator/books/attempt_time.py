@@ -12,6 +12,7 @@ from distobs.model.snapshot import RankState
 MOST_RANKS_READ = 256
 _WAITS = ("wait", "evaluation_wait", "exit")
 _WAITED_FOR = ("checkpoint", "evaluation", "compile", "input", "gc", "script")
+_UNEVEN = ("compute", "wait", "input", "gc", "script")
 _PART_OF = {"wait": "communication", "evaluation_wait": "evaluation"}
 
 
@@ -30,6 +31,7 @@ class AttemptTime(NamedTuple):
     began_at: float
     until: float
     split: Split  # adds up to the time between the two
+    uneven: Split  # how much of each part is beyond what the rank with the least of it has spent itself
     now_in: str
 
 
@@ -56,6 +58,7 @@ def attempt_time(ranks: list[RankReading], not_before: float) -> AttemptTime:
         own["launch"] = rank.began_at - began_at
         own[rank.ledger.now_in if rank.state.alive else "exit"] += until - rank.at
         splits.append(own)
+    least = {_PART_OF.get(part, part): min(own[part] for own in splits) for part in _UNEVEN}
     for cause in _WAITED_FOR:
         slowest = max(splits, key=lambda own: own[cause]).copy()
         for rank, own in zip(ranks, splits, strict=True):
@@ -65,7 +68,8 @@ def attempt_time(ranks: list[RankReading], not_before: float) -> AttemptTime:
         for part, seconds in own.items():
             split[_PART_OF.get(part, part)] += seconds / len(splits)
     now_in = ranks[0].ledger.now_in
-    return AttemptTime(began_at, until, split, _PART_OF.get(now_in, now_in))
+    uneven = {part: max(0.0, split[part] - seconds) for part, seconds in least.items()}
+    return AttemptTime(began_at, until, split, uneven, _PART_OF.get(now_in, now_in))
 
 
 def _charge(own: Split, cause: str, slowest: Split, rank: RankReading) -> None:

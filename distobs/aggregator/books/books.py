@@ -13,7 +13,7 @@ from distobs.aggregator.books import restarts, ways
 from distobs.aggregator.books.attempt_time import RankReading, attempt_time, readings
 from distobs.aggregator.books.counters import CategoryCounters
 from distobs.aggregator.books.history import History, Standing, thinned
-from distobs.aggregator.books.limits import MOST_NAME_BYTES, cut, cut_all, cut_table, within_size
+from distobs.aggregator.books.limits import MOST_NAME_BYTES, cut, cut_all, within_size
 from distobs.aggregator.books.past_findings import PastFindings, Troubles, joined
 from distobs.aggregator.books.stalls import Stalls
 from distobs.aggregator.cluster.fanout import FanOut
@@ -73,7 +73,8 @@ class Books:
             return self._earlier
         seen = self._current.traits
         traits = replace(ways.job_traits(list(self._ways.values())), on_device=seen.on_device, blind=seen.blind)
-        return [*self._earlier, restarts.after(self._earlier, replace(self._current, traits=traits))]
+        earlier = restarts.caught_up(self._earlier, self._current)
+        return [*earlier, restarts.after(earlier, replace(self._current, traits=traits))]
 
     def take_over(self, stored: RunRecord) -> None:
         """Goes on from the record of the run's earlier attempts, or of an aggregator that this one replaces."""
@@ -111,7 +112,7 @@ class Books:
         lost_seconds = sum(self._episodes.lost_seconds.values())
         newly_lost = lost_seconds - self._lost_seconds
         self._lost_seconds = lost_seconds
-        split = self._stalls.note(spent.until, pacer.steps, spent.split, self._episodes.open, newly_lost)
+        split = self._stalls.note(spent, pacer.steps, self._episodes.open, newly_lost)
         self._count_work([each for member in members for each in member.states])
         has_stepped = self._current is None or pacer.steps != self._current.steps
         self._current = self._attempt(ranks, split, time.time() - (time.monotonic() - spent.began_at))
@@ -124,15 +125,14 @@ class Books:
         self._findings.note(self._episodes.all, self._until - sum(whole.values()), self._roster.world_size)
         self.counters.note(whole, is_settled=(has_stepped and pacer.steps > 0) or state not in ("starting", "running"))
         self._hosts |= dict.fromkeys(cut(member.digest.host, MOST_NAME_BYTES) for member in members)
-        self._versions = cut_table(ranks[0].state.setup) or self._versions
+        self._versions = ways.versions_in(ranks[0].state.setup) or self._versions
 
     def _close_attempt(self) -> None:
         if self._current is not None:
-            last = self.attempts[-1]
-            was_cut_short = last.state in ("starting", "running")
-            self._earlier = restarts.followed_by(
-                self._earlier, replace(last, state="failed") if was_cut_short else last
-            )
+            *earlier, last = self.attempts
+            if last.state in ("starting", "running"):
+                last = replace(last, state="failed")
+            self._earlier = restarts.followed_by(earlier, last)
             self._earlier_lines = self._lines()
         self._begin_attempt()
 
@@ -177,7 +177,8 @@ class Books:
             self._ways |= said.result
             for command, variables in environments.result.values():
                 self._knows_environment = True
-                self._command = cut_all(command) or self._command
+                launchers = [each.command for each in said.result.values() if each.command]
+                self._command = cut_all(next(iter(launchers), command)) or self._command
                 self._variables = ways.telling_variables(variables) if variables else self._variables
 
     def _lines(self) -> dict[str, list[Line]]:

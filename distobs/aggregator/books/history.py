@@ -29,12 +29,17 @@ class History:
     def __init__(self) -> None:
         self.points: list[Point] = []
         self._last: Standing | None = None
+        self._attempt_at = 0.0  # later points are the current attempt's
 
     def begin_attempt(self) -> None:
         self._last = None
 
     def note(self, standing: Standing, at: float, step: int) -> None:
         last = self._last
+        if last is None:
+            self._attempt_at = at
+        elif standing.steps < last.steps:  # the rank has found a better way to count them
+            self.points = [point for point in self.points if point.at < self._attempt_at]
         if last is None or standing.steps < last.steps:
             self._last = standing if standing.steps else None
             return

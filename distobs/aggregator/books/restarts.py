@@ -14,13 +14,44 @@ def furthest_step(attempts: Sequence[Attempt]) -> int:
     return sum(attempt.steps - attempt.repeated_steps for attempt in attempts)
 
 
+def _end_of(attempt: Attempt) -> float:
+    return attempt.started + sum(attempt.seconds.values())
+
+
+def caught_up(earlier: Sequence[Attempt], attempt: Attempt) -> list[Attempt]:
+    """An attempt that was killed with its aggregator may have made steps after its last record, and saved them.
+
+    The next one's optimizer tells how many. They are added at that attempt's pace, if they fit into the gap.
+    """
+    last = earlier[-1] if earlier else None
+    if last is None or not last.steps or last.first_step is None or last.state not in ("starting", "running"):
+        return list(earlier)
+    unseen = (attempt.first_step or 0) - last.first_step - last.steps
+    share = unseen / last.steps
+    more = {part: last.seconds[part] * share for part in STEADY_PARTS if part in last.seconds}
+    if unseen <= 0 or sum(more.values()) > attempt.started - _end_of(last):
+        return list(earlier)
+    whole = replace(
+        last,
+        seconds=last.seconds | {part: last.seconds[part] + seconds for part, seconds in more.items()},
+        steps=last.steps + unseen,
+        samples=last.samples and round(last.samples * (1 + share)),
+        tokens=last.tokens and round(last.tokens * (1 + share)),
+        flops=last.flops and last.flops * (1 + share),
+        repeated_steps=min(last.lost_steps, last.steps + unseen),
+    )
+    return [*earlier[:-1], whole]
+
+
 def after(earlier: Sequence[Attempt], attempt: Attempt) -> Attempt:
-    """The attempt as one that follows those: its start-up, and the time since their end, are the restart."""
+    """The attempt as one that follows those: its start-up, and the time since their end, are the restart.
+
+    Nobody waits for one after an attempt that has finished, so that time is no part of the run.
+    """
     if not earlier:
         return attempt
     seconds = dict(attempt.seconds)
-    ended = earlier[-1].started + sum(earlier[-1].seconds.values())
-    gap = max(0.0, attempt.started - ended)
+    gap = 0.0 if earlier[-1].state == "finished" else max(0.0, attempt.started - _end_of(earlier[-1]))
     seconds["restart"] = gap + sum(seconds.pop(part, 0.0) for part in CATEGORIES["startup"])
     lost = _lost_steps(earlier, attempt)
     repeated = min(lost, attempt.steps)

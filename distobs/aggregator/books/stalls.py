@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from distobs.aggregator.books.attempt_time import AttemptTime
 from distobs.aggregator.watch.episodes import Episode
 from distobs.diagnosis.rule import Category
 from distobs.diagnosis.rules import kind_of
 from distobs.diagnosis.rules.running import recompile_storm
-from distobs.diagnosis.rules.stopped import activities
+from distobs.diagnosis.rules.stopped import activities, rank_died
 from distobs.model.findings import CRITICAL
 from distobs.model.runs.parts import CATEGORIES, PARTS, STEADY_PARTS, Split
 
@@ -38,13 +39,17 @@ class Stalls:
         self._episode: Episode | None = None
         self._before = _Totals(0.0, 0, dict.fromkeys(PARTS, 0.0))  # that episode began
         self._lost = 0.0  # to that episode
+        self._uneven: Split = {}
 
     def inherit(self, seconds: float) -> None:
         """What an earlier aggregator counted. Most of a stall is spent waiting."""
         self._settled["communication"] += seconds
 
-    def note(self, at: float, steps: int, split: Split, episodes: list[Episode], newly_lost: float) -> Split:
+    def note(self, spent: AttemptTime, steps: int, episodes: list[Episode], newly_lost: float) -> Split:
         """Gives the split with its stalls. `newly_lost` is what the open `episodes` have cost since the last call."""
+        at = spent.until
+        split = spent.split
+        self._uneven = spent.uneven
         costliest = max(filter(_costs_time, episodes), key=lambda each: each.finding.lost_share, default=None)
         if costliest is not self._episode:
             # A stop has gone on for a moment after it was last seen.
@@ -68,7 +73,9 @@ class Stalls:
             return {}
         finding = self._episode.finding
         before = self._before
-        parts = (*STEADY_PARTS, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ()))
+        parts = [*STEADY_PARTS, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ())]
+        if rank_died.KIND.matches(finding):  # only the survivors' wait is a stall
+            parts.remove("exit")
         grown = {part: max(0.0, split[part] - before.split[part]) for part in parts}
         pace = (steps - before.steps) / before.steps if before.steps else 0.0
         unusual = grown | {part: max(0.0, grown[part] - pace * before.split[part]) for part in STEADY_PARTS}
@@ -76,11 +83,12 @@ class Stalls:
             return unusual if kind_of(finding).category is Category.STOPPED else grown
         share = min(1.0, self._lost / (sum(unusual.values()) or 1.0))
         taken = {part: seconds * share for part, seconds in unusual.items()}
-        # A rank that has been slow from the start shows nothing unusual.
-        rest = {part: grown[part] - taken[part] for part in STEADY_PARTS}
-        order = sorted(STEADY_PARTS, key=lambda part: part != finding.cause or part == "compute")
-        for part, seconds in _in_order(self._lost - sum(taken.values()), rest, order).items():
-            taken[part] += seconds
+        # A rank that has been slow from the start shows nothing unusual, but it differs from the others.
+        unsettled = {part: min(grown[part], seconds - self._settled[part]) for part, seconds in self._uneven.items()}
+        uneven = {part: max(0.0, seconds - taken[part]) for part, seconds in unsettled.items()}
+        share = min(1.0, max(0.0, self._lost - sum(taken.values())) / (sum(uneven.values()) or 1.0))
+        for part, seconds in uneven.items():
+            taken[part] += seconds * share
         return taken
 
 

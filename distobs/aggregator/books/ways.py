@@ -33,6 +33,11 @@ def telling_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return cut_table({name: value for name, value in variables.items() if _BEARS_ON_SPEED.fullmatch(name)})
 
 
+def versions_in(setup: Mapping[str, str]) -> dict[str, str]:
+    """A rank's set-up has some of its variables too."""
+    return cut_table({name: value for name, value in setup.items() if not name.isupper()})
+
+
 def job_traits(ways: Sequence[RankWays]) -> Traits:
     ranks = [each.traits for each in ways]
     if not ranks:

@@ -51,3 +51,4 @@ class RankWays(Struct, omit_defaults=True):
 
     traits: Traits
     lines: dict[str, list[Line]] = {}  # by part
+    command: list[str] = []  # its parent's, masked, if multiprocessing has started it

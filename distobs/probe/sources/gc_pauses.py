@@ -18,6 +18,7 @@ from distobs.protocol import layout
 from distobs.protocol.layout import ASIDE, COLLECTED_AT, FIRST_STEP_AT, GC_COUNTS, GC_EVENT, GC_SECONDS, PHASE, STEPS
 
 MAX_UNRECORDED = 16384
+MAX_REMEMBERED = 4096
 _SHORTEST_EVENT_SECONDS = 0.001
 _SET_ASIDE = layout.aside_cell(layout.COLLECTION, 0)
 
@@ -54,6 +55,7 @@ class GcPauses(Source):
     def __init__(self) -> None:
         super().__init__()
         self.unrecorded: deque[Pause] = deque(maxlen=MAX_UNRECORDED)
+        self._set_aside: deque[tuple[float, float, int]] = deque(maxlen=MAX_REMEMBERED)  # start, seconds, phase
 
     def install(self) -> None:
         gc.callbacks.extend(_callbacks(self.unrecorded))
@@ -77,9 +79,17 @@ class GcPauses(Source):
                 cells[GC_SECONDS + generation] += seconds
                 if cells[FIRST_STEP_AT] and not aside:
                     cells[_SET_ASIDE + int(phase)] += seconds
+                    self._set_aside.append((began, seconds, int(phase)))
                 if seconds >= _SHORTEST_EVENT_SECONDS:
                     cells[COLLECTED_AT] = ended
                     recorder.event(began, seconds, GC_EVENT, generation, 0, int(cells[STEPS]), 0, 0, 0)
+
+    def take_back(self, since: float) -> None:
+        """The pauses since then have turned out to be part of a compilation, or of start-up."""
+        self.record()
+        while self._set_aside and self._set_aside[-1][0] >= since:
+            _, seconds, phase = self._set_aside.pop()
+            recorder.cells[_SET_ASIDE + phase] -= seconds
 
 
 gc_pauses = GcPauses()

@@ -8,7 +8,7 @@ import re
 
 import torch
 
-from distobs.model.masking.secrets import mask_value
+from distobs.model.masking.secrets import mask_value, secret_values
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import device
 
@@ -32,5 +32,6 @@ def publish() -> None:
     if nccl := device.runtime.nccl_version():
         setup["nccl"] = nccl
     names = sorted(name for name in os.environ if _SHARED.fullmatch(name) and not _LOCAL.search(name))
-    setup |= {name[:80]: mask_value(name, os.environ[name])[:100] for name in names[:_MOST_VARIABLES]}
+    known = secret_values(os.environ)
+    setup |= {name[:80]: mask_value(name, os.environ[name], known)[:100] for name in names[:_MOST_VARIABLES]}
     attachment.publish_identity({"setup": setup})

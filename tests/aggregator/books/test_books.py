@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distobs.aggregator.books import restarts
-from distobs.aggregator.books.attempt_time import RankReading, attempt_time
+from distobs.aggregator.books.attempt_time import AttemptTime, RankReading, attempt_time
 from distobs.aggregator.books.counters import CategoryCounters
 from distobs.aggregator.books.history import History, Standing
 from distobs.aggregator.books.limits import cut_all, cut_finding, cut_line, cut_table, within_size
@@ -91,7 +91,8 @@ class Run:
             for part, share in (parts or {"compute": 0.7, "communication": 0.1, "input": 0.2}).items():
                 self.gross[part] += share
             lost = episode.finding.lost_share if episode else 0.0
-            split = self.stalls.note(self.now, self.steps, dict(self.gross), [episode] if episode else [], lost)
+            spent = AttemptTime(0.0, self.now, dict(self.gross), {}, "compute")
+            split = self.stalls.note(spent, self.steps, [episode] if episode else [], lost)
         return {part: round(spent, 6) for part, spent in split.items() if spent > 1e-9}
 
     def episode(self, **fields):
@@ -129,6 +130,18 @@ def test_a_straggler_takes_only_what_has_grown():
     assert split == {"compute": 21, "communication": 3, "input": 6, "stalled": 10}
 
 
+@pytest.mark.parametrize("part", ["script", "compute", "input"])
+def test_a_rank_that_is_slow_from_the_start_takes_nothing_from_what_all_ranks_do(part):
+    stalls, slow = Stalls(), Episode(finding("straggler", "compute", lost_share=0.4), 0, 0, 0)
+    for second in range(1, 21):
+        usual = {"compute": 0.4 * second, "wait": 0.1 * second, "input": 0.1 * second}
+        own = usual | {part: usual.get(part, 0.0) + 0.4 * second}
+        ranks = [rank(0, at=second, **usual | {"wait": 0.5 * second}), rank(1, at=second, **own)]
+        episodes, lost = ([slow], 0.4) if second > 1 else ([], 0.0)
+        split = stalls.note(attempt_time(ranks, 0.0), 10 * second, episodes, lost)
+    assert (split["stalled"], split["compute"], split["communication"]) == pytest.approx((7.6, 8, 2), abs=0.41)
+
+
 def test_steps_with_wrong_results_are_lost_whole():
     run = Run()
     assert run.go(5, run.episode(kind="non_finite", cause=None, severity="critical"))["stalled"] == 5
@@ -145,6 +158,7 @@ def run_of(*attempts):
     earlier = []
     for each in attempts[:-1]:
         earlier = restarts.followed_by(earlier, restarts.after(earlier, each))
+    earlier = restarts.caught_up(earlier, attempts[-1])
     attempts = [*earlier, restarts.after(earlier, attempts[-1])]
     return report_of(RunRecord(run_id="r", state="finished", started=0, updated=0, world_size=2, attempts=attempts), 0)
 
@@ -170,6 +184,21 @@ def test_a_restart_is_the_time_between_training_and_the_steps_since_the_checkpoi
 )
 def test_what_was_lost_follows_the_best_evidence(first, second, repeated):
     assert run_of(attempt(0, 100, **first), attempt(200, 500, **second)).repeated_steps == repeated
+
+
+@pytest.mark.parametrize(("resumed_at", "steps", "restart"), [(120, 170, 80), (5000, 150, 100)])
+def test_steps_that_were_saved_after_a_killed_attempts_last_record_count_if_they_fit(resumed_at, steps, restart):
+    found = run_of(attempt(0, 100, "running", first_step=0), attempt(200, 50, "finished", first_step=resumed_at))
+    assert (found.steps, found.samples, found.seconds["restart"], found.wall_seconds) == (
+        steps,
+        8 * steps,
+        restart,
+        256,
+    )
+
+
+def test_the_days_between_two_attempts_that_finished_are_no_restart():
+    assert run_of(attempt(0, 100, "finished"), attempt(500_000, 100, "finished")).wall_seconds == 212
 
 
 def test_work_is_repeated_only_once_it_has_been_done_again():

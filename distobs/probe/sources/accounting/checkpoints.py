@@ -18,7 +18,7 @@ from distobs.probe.hooks.torch_requirements import HIDING
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps.asides import asides
 from distobs.probe.sources.steps.clock import clock
-from distobs.protocol.layout import CHECKPOINT
+from distobs.protocol.layout import CHECKPOINT, OTHER
 
 _DCP = "torch.distributed.checkpoint"
 # In modules that a script may import at any time, or never: the module, the function, and the name that people know.
@@ -89,11 +89,13 @@ class Checkpoints(Source):
 
     @opaque
     def _is_checkpoint(self, args: tuple[Any, ...]) -> bool:
-        """What is saved before the first step belongs to start-up. Pickling a tensor calls `save` for its storage."""
+        """Not start-up's saves, a dataset's cache, or a storage that is saved because its tensor is pickled."""
         if not self.on or not clock.steps or asides.open == CHECKPOINT or get_ident() != clock.thread:
             return False
         saved = args[0] if args else None
-        return not (passive.is_a(saved, torch.storage.TypedStorage) or passive.is_a(saved, torch.UntypedStorage))
+        return clock.phase == OTHER and not (
+            passive.is_a(saved, torch.storage.TypedStorage) or passive.is_a(saved, torch.UntypedStorage)
+        )
 
     @opaque
     def _begin(self, saver: str) -> None:

@@ -13,6 +13,7 @@ from distobs.probe.hooks import hidden_threads
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
 from distobs.probe.sources.gc_pauses import gc_pauses
+from distobs.probe.sources.steps.asides import asides
 from distobs.protocol import layout, slots
 from distobs.protocol.shapes import RawFrame
 from distobs.protocol.slots import Activity, RawSample
@@ -50,8 +51,11 @@ def _activity(frames: list[RawFrame]) -> Activity:
         return "compile"
     if not cells[layout.FIRST_STEP_AT] and phase == layout.OTHER and not cells[layout.ASIDE]:
         return "imports" if "imports" in signs else "setup"
-    if cells[layout.ASIDE]:
-        return _ASIDE_ACTIVITIES[int(cells[layout.ASIDE])]
+    aside = int(cells[layout.ASIDE])
+    if phase == layout.OTHER and not asides.note_sample("saving" in signs) and aside == layout.EVALUATION:
+        aside = layout.NO_ASIDE
+    if aside:
+        return _ASIDE_ACTIVITIES[aside]
     if phase in (layout.OTHER, layout.WAIT) and "saving" in signs:
         return "saving" if phase == layout.OTHER else "gathering"
     if phase == layout.OTHER and "computing" in signs:

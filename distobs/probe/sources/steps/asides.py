@@ -6,11 +6,13 @@ The phases go on counting all of it. This only notes how much of each was no tra
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from time import monotonic
 
 from distobs.model.frames.origin import site_of
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.sources.gc_pauses import gc_pauses
 from distobs.probe.sources.steps.clock import clock
 from distobs.protocol import layout, slots
 from distobs.protocol.layout import (
@@ -31,6 +33,7 @@ from distobs.protocol.layout import (
 from distobs.protocol.slots import RawAsideSites, RawSite
 
 MOST_SAVERS = 4
+_HALF_A_SAMPLE = layout.HEARTBEAT_SECONDS / 2  # what a sample shows has, on average, begun this much earlier
 
 
 def _totals() -> list[float]:
@@ -50,7 +53,7 @@ def _site() -> RawSite:
 
 
 class Asides:
-    """Owns the cells of the time that is set aside. Only the training thread calls it."""
+    """Owns the cells of the time that is set aside. The training thread calls all but `note_sample`."""
 
     def __init__(self) -> None:
         self.open = NO_ASIDE
@@ -60,6 +63,11 @@ class Asides:
         self._evaluated_after = -1  # which step
         self._saved_after = -1
         self._usual_gap = 0.0  # what a step spends outside any phase, and has yet to be left to it
+        self.is_in_eval_mode: Callable[[], bool] = bool  # the model, at this moment
+        self._has_eval_mode = False  # the latest evaluation
+        # When a sample last showed that no evaluation had begun, and first showed that one was over.
+        self._not_begun_at = 0.0
+        self._over_at = 0.0
 
     def _enter(self, kind: int, totals: list[float]) -> None:
         self._from = totals
@@ -77,8 +85,24 @@ class Asides:
             for phase in range(len(PHASES)):
                 recorder.cells[aside_cell(kind, phase)] += totals[phase] - earlier[phase]
 
-    def note_evaluation(self, has_own_loader: bool) -> None:
+    def note_sample(self, is_saving: bool) -> bool:
+        """On the heartbeat thread, outside the phases. True if an evaluation is under way.
+
+        No hook sees `eval()` and `train()`, which some trainers call on every layer in every step.
+        """
+        if is_saving and self.open != CHECKPOINT:
+            self._count_checkpoint()
+        if self.open != EVALUATION:
+            if is_saving or not self.is_in_eval_mode():
+                self._not_begun_at = monotonic()
+            return False
+        if not self._over_at and (is_saving or (self._has_eval_mode and not self.is_in_eval_mode())):
+            self._over_at = monotonic()
+        return not self._over_at
+
+    def note_evaluation(self, has_own_loader: bool, in_eval_mode: bool) -> None:
         """A forward pass of an evaluation begins. The first one takes the time since the step's end with it."""
+        self._end_if_over()
         totals = _totals()
         if self.open == NO_ASIDE:
             start = totals.copy()
@@ -86,11 +110,23 @@ class Asides:
                 start[OTHER] = max(self._from[OTHER], clock.other_at_step)
                 if has_own_loader:
                     start[INPUT] = max(self._from[INPUT], clock.input_at_step)
+                if in_eval_mode:
+                    since = max(0.0, monotonic() - self._not_begun_at - _HALF_A_SAMPLE)
+                    start[OTHER] = max(start[OTHER], totals[OTHER] - since)
             self._usual_gap = max(0.0, start[OTHER] - _set_aside(OTHER)) / clock.steps if clock.steps else 0.0
+            self._has_eval_mode = in_eval_mode
+            self._over_at = 0.0
             self._enter(EVALUATION, start)
             self._count_evaluation()
         if self.open == EVALUATION:
             self._book(EVALUATION, totals)
+
+    def _end_if_over(self) -> None:
+        if self.open == EVALUATION and self._over_at:
+            totals = _totals()
+            totals[INPUT] = self._from[INPUT]
+            totals[OTHER] = max(self._from[OTHER], totals[OTHER] - (monotonic() - self._over_at) - _HALF_A_SAMPLE)
+            self._book(NO_ASIDE, totals)
 
     def _count_evaluation(self) -> None:
         if self._evaluated_after != clock.steps:
@@ -107,6 +143,7 @@ class Asides:
 
     def note_training(self) -> None:
         """A pass that trains begins. Its own batch, and what every step does outside the phases, were no evaluation."""
+        self._end_if_over()
         if self.open != EVALUATION:
             return
         totals = _totals()
@@ -118,12 +155,16 @@ class Asides:
             totals[WAIT] = self._from[WAIT]
         self._book(NO_ASIDE, totals)
 
-    def begin_checkpoint(self, saver: str) -> None:
-        self._before_checkpoint = self.open
-        self._book(CHECKPOINT, _totals())
+    def _count_checkpoint(self) -> None:
         if self._saved_after != clock.steps:
             self._saved_after = clock.steps
             recorder.cells[layout.CHECKPOINTS] += 1
+
+    def begin_checkpoint(self, saver: str) -> None:
+        self._end_if_over()
+        self._before_checkpoint = self.open
+        self._book(CHECKPOINT, _totals())
+        self._count_checkpoint()
         savers = self._sites["savers"]
         if (saver not in savers and len(savers) < MOST_SAVERS) or self._is_rare(layout.CHECKPOINTS):
             self._sites["savers"] = list(dict.fromkeys([*savers, saver]))[:MOST_SAVERS]
@@ -141,10 +182,24 @@ class Asides:
         if not clock.since:
             recorder.cells[layout.EARLY_COMPILE_SECONDS] += seconds
             return
+        gc_pauses.take_back(monotonic() - seconds)
         recorder.cells[aside_cell(COMPILATION, clock.phase)] += seconds
         if self.open != NO_ASIDE:
             self._from[clock.phase] += seconds
             recorder.cells[ASIDE_FROM + clock.phase] += seconds
+
+    def begin_again(self) -> None:
+        """The passes that were taken for steps have trained nothing: an optimizer has only now turned up."""
+        cells = recorder.cells
+        totals = _totals()
+        gc_pauses.take_back(0.0)
+        for phase in range(len(PHASES)):
+            cells[aside_cell(layout.COLLECTION, phase)] = 0
+        for phase in (layout.FORWARD, INPUT):
+            cells[aside_cell(EVALUATION, phase)] += totals[phase] - _set_aside(phase)
+        cells[layout.EVALUATIONS] += 1
+        cells[layout.FIRST_STEP_AT] = 0
+        cells[layout.SAVED_STEP] = 0
 
     def end_start_up(self, mark: slots.RawMark) -> None:
         """Until the first step ends, whatever is outside the passes is start-up, and so is waiting for other ranks."""

@@ -61,6 +61,7 @@ class Clock:
         # Told of the training's operations before they are issued: the place in COLLECTIVES, and the first tensor.
         self.before_operation: Callable[[int, Any], None] | None = None
         self.on_step: Callable[[], None] | None = None
+        self.on_recount: Callable[[], None] | None = None
         self.after_step: dict[Callable[[], None], None] = {}  # an ordered set
         self.on_mark: list[Callable[[slots.RawMark], None]] = []
         # The seconds of these two phases when the latest step ended: an evaluation is known only at its first pass.
@@ -131,6 +132,8 @@ class Clock:
     def count_again(self) -> None:
         cells = recorder.cells
         if self.steps:
+            if self.on_recount is not None:
+                self.on_recount()
             self.steps = 0
             self.batch = 0
             for cell in (STEPS, STEP_AT, STEP_SECONDS, layout.BATCH, *range(STEP_COUNTS, layout.OP_COUNTS)):

@@ -113,13 +113,16 @@ class Forwards:
             self.source.fail(error)
             return None
 
+    def is_in_eval_mode(self) -> bool:
+        """The anchor is asked: a wrapper, such as DDP or DeepSpeed's engine, need not hear of `eval()`."""
+        anchor = self._anchor() if self._anchor else None
+        return anchor is not None and model_reading.module_fields(anchor).get("training") is False
+
     def _note_purpose(self, called: _Called, has_gradients: bool) -> None:
         """Tells evaluation from training. Passes without gradients that every step makes, as a teacher's, train too."""
         if not called.has_parameters or clock.mode == BY_FORWARD:
             return
-        # A wrapper, such as DDP or DeepSpeed's engine, need not hear of `eval()`.
-        anchor = self._anchor() if called.is_model and self._anchor else None
-        is_in_eval_mode = anchor is not None and model_reading.module_fields(anchor).get("training") is False
+        is_in_eval_mode = called.is_model and self.is_in_eval_mode()
         if has_gradients:
             called.trains_in_eval_mode = is_in_eval_mode
             asides.note_training()
@@ -128,7 +131,7 @@ class Forwards:
             called.infers_in_each_step = clock.steps in (0, called.inferred_in + 1)
             called.inferred_in = clock.steps
         if (is_in_eval_mode and not called.trains_in_eval_mode) or not called.infers_in_each_step:
-            asides.note_evaluation(has_own_loader=bool(loaders.unsettled))
+            asides.note_evaluation(has_own_loader=bool(loaders.unsettled), in_eval_mode=is_in_eval_mode)
         else:
             asides.note_training()
 

@@ -8,7 +8,13 @@ from distobs.probe.sources.base import Source
 from distobs.probe.sources.steps import backward, forward, loaders, optimizers
 from distobs.probe.sources.steps.asides import asides
 from distobs.probe.sources.steps.clock import clock
-from distobs.protocol.layout import BY_CALL
+from distobs.protocol.layout import BY_CALL, BY_OPTIMIZER
+
+
+def _void_passes() -> None:
+    """A script that trains by hand, or that only infers and counts its own steps, has done its work in them."""
+    if clock.mode == BY_OPTIMIZER and not backward.backwards.passes:
+        asides.begin_again()
 
 
 class Steps(Source):
@@ -32,6 +38,8 @@ class Steps(Source):
     def install(self) -> None:
         clock.source = self
         clock.on_mark += [asides.end_start_up, optimizers.optimizers.note_resumption]
+        clock.on_recount = _void_passes
+        asides.is_in_eval_mode = forward.forwards.is_in_eval_mode
         for hooks in (loaders, forward, backward, optimizers):
             hooks.install(self)
         spans.hide_from_compiler()
