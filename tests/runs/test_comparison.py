@@ -128,6 +128,21 @@ def verdict(after, before=None):
     return compare(generated(**after), generated(**before or {})).verdict
 
 
+def test_where_the_points_happen_to_fall_makes_no_evaluation_more_frequent():
+    """Two real runs of one script, as the steps of each point and its seconds of evaluation."""
+    runs = []
+    for points in (
+        [(7, 0.02), (2, 1.52), (18, 0.02), (12, 1.5), (8, 0.02)],
+        [(11, 0), (19, 1.53), (1, 0), (9, 1.51), (11, 0)],
+    ):
+        runs.append(generated())
+        runs[-1].history = [
+            Point(at=at, step=20 * at, steps=steps, seconds={"compute": 0.051 * steps, "evaluation": seconds})
+            for at, (steps, seconds) in enumerate(points)
+        ]
+    assert compare(*runs).verdict == compare(*runs[::-1]).verdict == "same"
+
+
 def test_a_change_is_given_in_seconds_a_step_and_the_largest_comes_first():
     found = compare(generated(**more(script=0.02, input=0.05)), generated(run_id="base"))
     assert [(change.cause, change.seconds_per_step) for change in found.changes] == [("input", 0.05), ("script", 0.02)]

@@ -73,9 +73,9 @@ class Stalls:
             return {}
         finding = self._episode.finding
         before = self._before
-        parts = [*STEADY_PARTS, *_IDLE, *(_ON_PURPOSE if finding.severity == CRITICAL else ())]
-        if rank_died.KIND.matches(finding):  # only the survivors' wait is a stall
-            parts.remove("exit")
+        parts = [*STEADY_PARTS, *(_ON_PURPOSE if finding.severity == CRITICAL else ())]
+        if finding.costs_everything and not rank_died.KIND.matches(finding):  # a crash's exit is no stall
+            parts += _IDLE
         grown = {part: max(0.0, split[part] - before.split[part]) for part in parts}
         pace = (steps - before.steps) / before.steps if before.steps else 0.0
         unusual = grown | {part: max(0.0, grown[part] - pace * before.split[part]) for part in STEADY_PARTS}

@@ -9,7 +9,7 @@ import pytest
 
 from distobs.runs import store
 from distobs.runs.reporting import report_of
-from support.jobs import PATIENT, Job, torchrun
+from support.jobs import PATIENT, PYTHON, Job, torchrun
 
 TIMING = """
     import collections, contextlib, gc
@@ -229,6 +229,70 @@ def test_other_savers_the_collector_the_compiler_and_a_teacher(launch):
     assert (traits.checkpoints, traits.savers) == (2, ["torch.distributed.checkpoint.save", "safetensors' save_file"])
     assert bottleneck(job, "gc").where[0].line == line_of(job, "collects")
     assert "calls gc.collect()" in bottleneck(job, "gc").advice
+
+
+def test_what_only_looks_like_training_a_checkpoint_an_evaluation_or_a_collection(launch):
+    script = """
+    class Caching(Dataset):
+        def __len__(self):
+            return 30
+
+        def __getitem__(self, index):
+            torch.save(index, "cached.pt")
+            return torch.ones(4)
+
+    def collecting_backend(graph, inputs):
+        with timed("compile"):
+            for _ in range(10):
+                gc.collect()
+        return graph.forward
+
+    def evaluate(model, batches):
+        with timed("evaluation"), torch.no_grad():
+            model.eval()
+            for _ in range(batches):
+                model(torch.ones(1, 4))
+            model.train()
+
+    def train(rank):
+        model = Slow(4, 1)
+        evaluate(model, 80)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step, batch in enumerate(DataLoader(Caching()), 1):
+            with timed("training"):
+                model(batch).sum().backward()
+                optimizer.step()
+            if step == 10:
+                evaluate(model, 60)
+                with timed("script"):
+                    time.sleep(4)
+            if step == 20:
+                torch.compile(lambda x: x * 2, backend=collecting_backend)(batch)
+        reached("trained", **spent)
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(train)
+    """
+    job = launch(TIMING + script, [*PYTHON, "--api-key", "hunter2-hunter2"], **PATIENT)
+    (truth,) = job.reached("trained")
+    job.finish()
+    found = report(job)
+    for part in ("training", "evaluation"):
+        assert_near(found, part, [truth[part]])
+    assert found.seconds["checkpoint"] == 0
+    assert found.parts["other"]["gc"] < truth["compile"] / 2 <= found.seconds["compile"]
+    assert found.wall_seconds == pytest.approx(record_of(job).updated - found.started, rel=0.02)
+    assert [point.step for point in found.history] == sorted(point.step for point in found.history)
+    assert found.history[-1].step <= found.steps == 30
+    assert found.command[1:3] == ["train.py", "--api-key"] and "hunter2" not in found.command[3]
+
+
+def test_a_secret_that_another_variable_repeats_stays_out_of_the_record(launch):
+    secret = "s3cr3t-value-0123456789"
+    job = launch("toy.join()", torchrun(1), HF_TOKEN=secret, NCCL_LICENCE=secret, DISTOBS_RUN_ID="語" * 100)
+    assert job.wait() == 0, job.log
+    shown = job.cli("report", "語" * 100, "--json")
+    assert "NCCL_LICENCE" in json.loads(shown.stdout)["variables"] and secret not in shown.stdout
 
 
 def test_a_workers_line_and_gradients_that_are_reduced_in_every_pass(launch):

@@ -110,7 +110,7 @@ class Asides:
                 start[OTHER] = max(self._from[OTHER], clock.other_at_step)
                 if has_own_loader:
                     start[INPUT] = max(self._from[INPUT], clock.input_at_step)
-                if in_eval_mode:
+                if in_eval_mode and self._not_begun_at > recorder.cells[layout.STEP_AT]:
                     since = max(0.0, monotonic() - self._not_begun_at - _HALF_A_SAMPLE)
                     start[OTHER] = max(start[OTHER], totals[OTHER] - since)
             self._usual_gap = max(0.0, start[OTHER] - _set_aside(OTHER)) / clock.steps if clock.steps else 0.0
