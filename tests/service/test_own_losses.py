@@ -20,10 +20,12 @@ def lose(job):
     job.freeze()
 
 
-def end_connections(lost):
+def end_connections(lost, others):
     """Long before gloo would. A killed process resets a connection only once, so its cable must be back by then."""
     lost.host.plug_in()
     lost.host.sh("ip neighbour flush dev eth0")  # a lookup that is about to fail would drop the reset
+    for job in others:
+        lost.host.http(job.url)  # whatever it answers, the way there is now known
     lost.kill()
 
 
@@ -35,7 +37,7 @@ def test_the_bundles_of_the_others_name_rank_0s_lost_node(tmp_path):
         for job in others:
             job.logged("Node node0 with rank 0 has stopped reporting")
             assert "lost the aggregator" in job.log
-        end_connections(first)
+        end_connections(first, others)
         assert [job.wait() for job in others] == [1, 1]
         verdict = json.loads(first.cli("doctor", "--json", tmp_path / "out").stdout)
         (finding,) = verdict["findings"]
@@ -62,7 +64,7 @@ def test_under_serve_the_verdict_on_rank_0s_lost_node_stays_live(tmp_path):
         finding = server.finding("node_unreachable")
         assert (finding["ranks"], "node0" in finding["summary"]) == ([0], True)
         server.until(lambda: server.finding("node_unreachable")["waiting_ranks"] == [1])
-        end_connections(first)
+        end_connections(first, [second])
         assert second.wait() == 1
         server.until(lambda: server.finding("node_unreachable")["severity"] == "critical")
         assert server.metrics().per_rank("rank_up") == [0, 0]

@@ -114,9 +114,15 @@ def _tensor_degree(layers: list[nn.Module], sharded_over: int) -> int:
     return degree
 
 
-def _averaging_group(traffic: StepTraffic) -> Members:
+def _least_gradient_bytes(layers: list[nn.Module]) -> int:
+    """One for each trained weight: a smaller sum cannot be of the gradients."""
+    weights = {id(each): each for layer in layers for each in model_reading.own_parameters(layer).values()}
+    return max(SCALAR_BYTES, sum(map(model_reading.numel, filter(model_reading.requires_grad, weights.values()))))
+
+
+def _averaging_group(traffic: StepTraffic, least_bytes: int) -> Members:
     """The one over which the script itself averages the gradients. A narrower one is for that, a wider for logging."""
-    if traffic.after_backward.size(*_SUMS) < max(SCALAR_BYTES, channels.weight_count):
+    if traffic.after_backward.size(*_SUMS) < least_bytes:
         return frozenset()
     apart = traffic.after_backward.groups - traffic.forward.groups
     return min(apart or traffic.after_backward.groups, key=len, default=frozenset())
@@ -134,7 +140,8 @@ def sharing(modules: list[nn.Module], traffic: StepTraffic) -> Sharing:
     context = max(1, _labelled(_CONTEXT_GROUPS), *(int(size or 1) for size in sequences))
     is_staged = traffic.has_open_end and traffic.whole.size(*_TRANSFERS) > 0
     declared = wrapped or _labelled(_DATA_GROUPS)
-    averaged = declared or len(_averaging_group(traffic))
+    least_bytes = _least_gradient_bytes(layers)
+    averaged = declared or len(_averaging_group(traffic, least_bytes))
 
     sums_activations = traffic.forward.size(*_SUMS) > SCALAR_BYTES
     splits_model = tensor > 1 or is_staged or _labelled(_MODEL_GROUPS) > 1
@@ -144,7 +151,7 @@ def sharing(modules: list[nn.Module], traffic: StepTraffic) -> Sharing:
         splits_model |= averaged < world and (sums_activations or traffic.whole.size(*_TRANSFERS) > 0)
     elif is_staged:
         # Large sums that no group is known for may be of gradients or of activations.
-        if tensor == 1 and traffic.whole.size(*_SUMS) >= max(SCALAR_BYTES, channels.weight_count):
+        if tensor == 1 and traffic.whole.size(*_SUMS) >= least_bytes:
             return Sharing(None, is_staged=True)
         averaged = context
     elif tensor > 1:
