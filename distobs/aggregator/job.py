@@ -18,7 +18,7 @@ from distobs.aggregator.roles import AGGREGATOR, Role
 from distobs.aggregator.watch.episodes import Episodes
 from distobs.aggregator.watch.habits import Habits
 from distobs.config import Settings
-from distobs.diagnosis import diagnose
+from distobs.diagnosis import diagnose, job_state
 from distobs.model.catalogue import SIZE_BUCKETS
 from distobs.model.findings import Diagnosis
 from distobs.model.flight_recorder import STANDING_STILL_SECONDS
@@ -98,6 +98,10 @@ class Job:
                 settings.hang_after, settings.stall_after, settings.straggler_share, settings.growth_after
             ),
         )
+
+    def state(self, snapshot: Snapshot) -> str:
+        """A job that is being aborted has failed, whatever its ranks show."""
+        return "failed" if self.verdict.state == "failed" else job_state(snapshot)
 
     async def detailed_snapshot(
         self, timeout: float, with_stacks: bool = True, ranks: list[int] | None = None

@@ -11,7 +11,7 @@ from distobs.model import overview as model
 from distobs.model.findings import Diagnosis
 from distobs.model.overview import Caveat, NodeStates, Overview
 from distobs.model.ranks import name_ranks, to_runs
-from distobs.model.scale import policy_for
+from distobs.model.scale import policy_for, some_ranks
 from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.text import duration, plural
 
@@ -90,8 +90,7 @@ def _nodes(diagnosis: Diagnosis, snapshot: Snapshot) -> list[NodeStates]:
 
 
 def job_phase_shares(states: list[RankState], with_asides: bool = True) -> dict[str, float]:
-    # An odd stride, so as not to meet the same stage of a pipeline every time.
-    return phase_shares(states[:: len(states) // MOST_RANKS_AVERAGED | 1], with_asides)
+    return phase_shares(some_ranks(states, MOST_RANKS_AVERAGED), with_asides)
 
 
 def phase_shares(states: list[RankState], with_asides: bool = True) -> dict[str, float]:

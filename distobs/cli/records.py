@@ -32,23 +32,35 @@ class FoundRecord(NamedTuple):
 
 def find_record(target: str | None, settings: Settings) -> FoundRecord:
     """Without a target, of the job on this machine, or else the newest."""
-    if target == "-" or (target and os.path.exists(target) and Path(target).is_fifo()):
+    if target and is_pipe(target):
         raise CannotTell(f"a pipe cannot be read as a run: give its id, its folder or its {store.FILE_NAME}")
     if target is not None and os.path.exists(target):
         return _from_disk(Path(target), settings)
+    if path := unless_live(target, settings):
+        return read(path)
     from distobs.cli.live_jobs import find_job, local_jobs
 
-    jobs = local_jobs()
-    if target is None and not jobs and not settings.aggregator:
-        if newest := newest_under(Path(settings.state_dir), most_depth=1):
-            return read(newest)
+    if target is None and not settings.aggregator and not local_jobs():
         raise CannotTell(
             f"no job of yours is being watched on this machine, and {settings.state_dir} holds no run's record.\n"
             "  Start one:  distobs run -- torchrun --nproc-per-node 4 train.py"
         )
-    if target is not None and all(job.run_id != target for job in jobs) and (path := of_run(target, settings)):
-        return read(path)
     return _from_job(find_job(target, settings, also=f"recorded run under {settings.state_dir}"), settings)
+
+
+def is_pipe(target: str) -> bool:
+    """`is_fifo` alone raises for a run id that is too long to be a file's name."""
+    return target == "-" or (os.path.exists(target) and Path(target).is_fifo())
+
+
+def unless_live(run_id: str | None, settings: Settings) -> Path | None:
+    """That run's record, or without an id the newest one. None if a live job is meant."""
+    from distobs.cli.live_jobs import local_jobs
+
+    jobs = local_jobs()
+    if run_id is None:
+        return None if jobs or settings.aggregator else newest_under(Path(settings.state_dir), most_depth=1)
+    return None if any(job.run_id == run_id for job in jobs) else of_run(run_id, settings)
 
 
 def of_run(run_id: str, settings: Settings) -> Path | None:

@@ -70,7 +70,7 @@ def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Sett
         return find_subject(targets[0] if targets else None, pid, settings)
     if not targets:
         return _from_logs(["-"]) if _is_given_a_log() else _live_or_ended(None, settings)
-    if len(targets) > 1 or targets[0] == "-" or (os.path.exists(targets[0]) and Path(targets[0]).is_fifo()):
+    if len(targets) > 1 or records.is_pipe(targets[0]):
         return _from_logs(targets)
     if os.path.exists(targets[0]):
         return _from_disk_or_logs(Path(targets[0]), settings)
@@ -78,14 +78,7 @@ def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Sett
 
 
 def _live_or_ended(target: str | None, settings: Settings) -> Subject:
-    from distobs.cli.live_jobs import local_jobs
-
-    jobs = local_jobs()
-    path = None
-    if target is None and not jobs and not settings.aggregator:
-        path = records.newest_under(Path(settings.state_dir), most_depth=1)
-    elif target is not None and all(job.run_id != target for job in jobs):
-        path = records.of_run(target, settings)
+    path = records.unless_live(target, settings)
     if path is None:
         return find_subject(target, None, settings)
     saved = _newest_bundle(path.parent)

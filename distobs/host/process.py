@@ -74,7 +74,7 @@ class RankProcess:
         if not self.is_alive():
             self.close()
         self.environ = procfs.environ(self.pid)
-        self.command = procfs.read(self.pid, "cmdline").split("\0")[:-1]
+        self.command = procfs.command(self.pid)
         self.folder = procfs.link(self.pid, "cwd") or "/"
 
     def close(self) -> None:

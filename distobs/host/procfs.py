@@ -126,6 +126,10 @@ def autograd_threads(pid: int) -> list[int]:
     return list(eldest.values())
 
 
+def command(pid: int) -> list[str]:
+    return read(pid, "cmdline").split("\0")[:-1]
+
+
 def is_loader_worker(pid: int) -> bool:
     """By the name that torch gives a DataLoader worker. Older releases give none."""
     return read(pid, "comm").startswith("pt_data_worker")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 LARGE_JOB_RANKS = 256
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,8 @@ def policy_for(ranks: int) -> ScalePolicy:
         silence_check_seconds=0.5,
         rations_details=True,
     )
+
+
+def some_ranks(ranks: list[Item], about: int) -> list[Item]:
+    """From the first on, at an odd stride, so as not to meet the same stage of a pipeline every time."""
+    return ranks[:: len(ranks) // about | 1]

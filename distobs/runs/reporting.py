@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from distobs.model.runs.parts import CATEGORIES, PARTS, STEP_PARTS, Split, by_category
-from distobs.model.runs.record import WRITE_SECONDS, Attempt, RunRecord
+from distobs.model.runs.record import LIVE_STATES, WRITE_SECONDS, Attempt, RunRecord
 from distobs.model.runs.report import Report
 from distobs.runs.bottlenecks import bottlenecks
 
@@ -29,7 +29,11 @@ class Rates(NamedTuple):
 
 def state_of(state: str, updated: float, now: float) -> str:
     """A run whose record is no longer written was killed together with its aggregator."""
-    return "lost" if state in ("starting", "running") and now - updated > LOST_SECONDS else state
+    return "lost" if state in LIVE_STATES and now - updated > LOST_SECONDS else state
+
+
+def furthest_step(attempts: Iterable[Attempt]) -> int:
+    return sum(attempt.steps - attempt.repeated_steps for attempt in attempts)
 
 
 def total_split(attempts: Iterable[Attempt]) -> Split:
@@ -58,7 +62,7 @@ def report_of(record: RunRecord, now: float) -> Report:
         started=record.started,
         attempts=sum(attempt.count for attempt in record.attempts),
         wall_seconds=wall_seconds,
-        steps=sum(attempt.steps - attempt.repeated_steps for attempt in record.attempts),
+        steps=furthest_step(record.attempts),
         repeated_steps=sum(attempt.repeated_steps for attempt in record.attempts),
         samples=_net((attempt.samples, attempt) for attempt in record.attempts),
         tokens=_net((attempt.tokens, attempt) for attempt in record.attempts),

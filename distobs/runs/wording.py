@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from distobs.model.runs.parts import LABELS
-from distobs.model.runs.record import Line, PastFinding
+from distobs.model.runs.record import LIVE_STATES, Line, PastFinding
 from distobs.model.runs.report import Bottleneck, Report
 from distobs.model.text import duration, plural
 
@@ -60,7 +60,7 @@ def label(part: str) -> str:
 
 
 def is_live(report: Report) -> bool:
-    return report.state in ("starting", "running")
+    return report.state in LIVE_STATES
 
 
 def facts(report: Report) -> list[str]:

@@ -51,7 +51,8 @@ class Accountant:
 
     def observe(self, now: float, windows: list[DeviceWindow]) -> None:
         """Called when steps have ended."""
-        self._device.update(self._by_host(now, has_ended=False), int(self._cells[layout.STEPS]), windows)
+        if windows:
+            self._device.update(self._by_host(now, has_ended=False), int(self._cells[layout.STEPS]), windows)
 
     def ledger(self, state: RankState, now: float, samples: Counter[str]) -> Ledger:
         cells = self._cells

@@ -52,7 +52,7 @@ def _spawners_command(rank: Rank) -> list[str]:
     parent = rank.identity["launcher"] if "--multiprocessing-fork" in rank.process.command else ""
     if not runtime.is_alive(parent):
         return []
-    return mask_command(procfs.read(int(parent.partition("-")[0]), "cmdline").split("\0")[:-1], rank.secrets)
+    return mask_command(procfs.command(int(parent.partition("-")[0])), rank.secrets)
 
 
 def _line(rank: Rank, own: RawFrame, inside: Counter[tuple[RawFrame, ...]], total: int, worker: bool) -> Line:

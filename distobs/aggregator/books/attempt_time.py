@@ -7,6 +7,7 @@ from typing import NamedTuple
 from distobs.aggregator.cluster.roster import Member
 from distobs.model.runs.ledger import OWN_PARTS, Ledger, own_seconds
 from distobs.model.runs.parts import PARTS, Split
+from distobs.model.scale import some_ranks
 from distobs.model.snapshot import RankState
 
 MOST_RANKS_READ = 256
@@ -38,8 +39,7 @@ class AttemptTime(NamedTuple):
 def readings(members: list[Member]) -> list[RankReading]:
     """In the order of the ranks. Of a large job only some, among them rank 0, which often saves or evaluates alone."""
     states = sorted(((s, m) for m in members for s in m.states if s.ledger), key=lambda each: each[0].rank)
-    # An odd stride, so as not to meet the same stage of a pipeline every time.
-    chosen = states[:: len(states) // MOST_RANKS_READ | 1]
+    chosen = some_ranks(states, MOST_RANKS_READ)
     return [RankReading(s, s.ledger, member.heard_at - _age(s, s.ledger)) for s, member in chosen if s.ledger]
 
 

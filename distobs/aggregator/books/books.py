@@ -21,10 +21,10 @@ from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.watch.episodes import Episodes
 from distobs.model.runs.ledger import RankWays
 from distobs.model.runs.parts import Split
-from distobs.model.runs.record import MAX_HOSTS, Attempt, Line, Mfu, RunRecord
+from distobs.model.runs.record import LIVE_STATES, MAX_HOSTS, Attempt, Line, Mfu, RunRecord
 from distobs.model.snapshot import RankState
 from distobs.protocol.requests import ReadEnvironment, ReadWays
-from distobs.runs.reporting import total_split
+from distobs.runs.reporting import furthest_step, total_split
 from distobs.runs.work import JobWork, job_work
 from distobs.source_list import OPTIONAL_SOURCES
 
@@ -118,19 +118,19 @@ class Books:
         self._current = self._attempt(ranks, split, time.time() - (time.monotonic() - spent.began_at))
         attempts = self.attempts
         whole = total_split(attempts)
-        step = restarts.furthest_step(attempts[:-1]) - attempts[-1].lost_steps + pacer.steps
+        step = furthest_step(attempts[:-1]) - attempts[-1].lost_steps + pacer.steps
         cpu_wait = sum(rank.ledger.cpu_wait for rank in ranks) / len(ranks)
         standing = Standing(pacer.steps, pacer.stepped, split, spent.now_in, self._work, cpu_wait)
         self._history.note(standing, sum(whole.values()), step)
         self._findings.note(self._episodes.all, self._until - sum(whole.values()), self._roster.world_size)
-        self.counters.note(whole, is_settled=(has_stepped and pacer.steps > 0) or state not in ("starting", "running"))
+        self.counters.note(whole, is_settled=(has_stepped and pacer.steps > 0) or state not in LIVE_STATES)
         self._hosts |= dict.fromkeys(cut(member.digest.host, MOST_NAME_BYTES) for member in members)
         self._versions = ways.versions_in(ranks[0].state.setup) or self._versions
 
     def _close_attempt(self) -> None:
         if self._current is not None:
             *earlier, last = self.attempts
-            if last.state in ("starting", "running"):
+            if last.state in LIVE_STATES:
                 last = replace(last, state="failed")
             self._earlier = restarts.followed_by(earlier, last)
             self._earlier_lines = self._lines()

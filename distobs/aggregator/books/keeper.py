@@ -9,9 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from distobs.aggregator.books.books import ASKING_SECONDS
-from distobs.aggregator.incidents.saving import run_folder
 from distobs.aggregator.job import Job
-from distobs.diagnosis import job_state
 from distobs.host import storage, tasks
 from distobs.host.log import log, tolerating
 from distobs.model.runs.record import WRITE_SECONDS, RunRecord
@@ -52,7 +50,7 @@ class RecordKeeper:
 
     def _note(self, closing_seconds: float = 0.0) -> None:
         job = self._job
-        job.books.note("failed" if job.verdict.state == "failed" else job_state(job.snapshot()), closing_seconds)
+        job.books.note(job.state(job.snapshot()), closing_seconds)
         self._noted_at = time.monotonic()
 
     async def keep(self) -> None:
@@ -87,7 +85,7 @@ class RecordKeeper:
         if not job.role.sees_whole_job or not job.books.attempts:
             return
         root = job.settings.state_dir
-        folder = run_folder(root, job.run_id)
+        folder = store.run_folder(root, job.run_id)
         await job.books.ask_ranks(asking_seconds)
         async with self._turn:
             try:

@@ -7,11 +7,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from distobs.model.runs.parts import CATEGORIES, STEADY_PARTS
-from distobs.model.runs.record import MAX_ATTEMPTS, Attempt, Traits
-
-
-def furthest_step(attempts: Sequence[Attempt]) -> int:
-    return sum(attempt.steps - attempt.repeated_steps for attempt in attempts)
+from distobs.model.runs.record import LIVE_STATES, MAX_ATTEMPTS, Attempt, Traits
+from distobs.runs.reporting import furthest_step
 
 
 def _end_of(attempt: Attempt) -> float:
@@ -24,7 +21,7 @@ def caught_up(earlier: Sequence[Attempt], attempt: Attempt) -> list[Attempt]:
     The next one's optimizer tells how many. They are added at that attempt's pace, if they fit into the gap.
     """
     last = earlier[-1] if earlier else None
-    if last is None or not last.steps or last.first_step is None or last.state not in ("starting", "running"):
+    if last is None or not last.steps or last.first_step is None or last.state not in LIVE_STATES:
         return list(earlier)
     unseen = (attempt.first_step or 0) - last.first_step - last.steps
     share = unseen / last.steps

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from distobs.aggregator.job import Job
 from distobs.aggregator.metrics.roll_ups import add_roll_ups
-from distobs.diagnosis import job_state
 from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
 from distobs.export.points import points
@@ -28,7 +27,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     if not job.role.sees_whole_job or not snapshot.world_size:
         return samples
     states = snapshot.ranks.values()
-    state = "failed" if job.verdict.state == "failed" else job_state(snapshot)
+    state = job.state(snapshot)
     failed = [each for each in states if endings.failed(each.ending)] if state != "cancelled" else []
     samples.add("world_size", snapshot.world_size)
     samples.add("ranks_up", sum(1 for each in states if each.alive))

@@ -12,6 +12,7 @@ from distobs.model.findings import Finding
 FORMAT = "distobs run record"
 VERSION = 1
 WRITE_SECONDS = 30.0
+LIVE_STATES = ("starting", "running")
 
 # With these limits, and those on texts where the record is written, it stays under MAX_BYTES.
 MAX_BYTES = 1_000_000
