@@ -239,6 +239,8 @@ def test_what_only_looks_like_training_a_checkpoint_an_evaluation_or_a_collectio
 
         def __getitem__(self, index):
             torch.save(index, "cached.pt")
+            if index == 20:  # outside the phases, one sample in torch.compile's set-up would be 0.5 s of compute
+                torch.compile(lambda x: x * 2, backend=collecting_backend)(torch.ones(4))
             return torch.ones(4)
 
     def collecting_backend(graph, inputs):
@@ -266,8 +268,6 @@ def test_what_only_looks_like_training_a_checkpoint_an_evaluation_or_a_collectio
                 evaluate(model, 60)
                 with timed("script"):
                     time.sleep(4)
-            if step == 20:
-                torch.compile(lambda x: x * 2, backend=collecting_backend)(batch)
         reached("trained", **spent)
 
     if __name__ == "__main__":
