@@ -17,6 +17,7 @@ PREFIX = "DISTOBS_"
 KNOB_PREFIX = "DISTOBS_KNOB_"
 DUMPER_PREFIX = "DISTOBS_DUMPER_"
 DEFAULT_PORT = 26000
+MAX_ATTEMPT = 1_000_000
 # Kubernetes gives each Pod such variables for every Service of its namespace, and a Service may be named distobs-*.
 _SERVICE_LINK = re.compile(
     r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=.*|\w+_PORT=(tcp|udp|sctp)://.*"
@@ -106,6 +107,13 @@ def _web_address(text: str) -> str:
     return text
 
 
+def _public_url(text: str) -> str:
+    """Paths are put after it, and everyone who reads the metrics sees it."""
+    if not text.isprintable() or len(text) > 512 or re.search(r"[?#]", text) or "@" in urlsplit(text).netloc:
+        raise ValueError(text)
+    return _web_address(text).rstrip("/")
+
+
 def agent_url(text: str, secure: bool = False, default_port: int = DEFAULT_PORT) -> str:
     """`host`, `host:port` or a URL, as a URL without a final slash."""
     if "://" not in text:
@@ -152,6 +160,14 @@ class Settings:
     run_id: str | None = _setting(
         None, matching(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,128}"), "up to 128 printable characters",
         "The `run_id` label. Unset: the scheduler's job id, else a generated name.",
+    )  # fmt: skip
+    attempt: int | None = _setting(
+        None, number(int, 0, MAX_ATTEMPT), f"a count from 0 to {MAX_ATTEMPT}",
+        "How often the scheduler has restarted the job. Unset: Slurm's count, else 0.",
+    )  # fmt: skip
+    public_url: str | None = _setting(
+        None, _public_url, "an http(s) URL of up to 512 characters, without a user, query or fragment",
+        "The address of the pages as people reach it, for links. Unset: the aggregator's host and port.", secret=True,
     )  # fmt: skip
     token: str | None = _setting(
         None, matching(r"[\x21-\x7e]{1,256}"), "up to 256 ASCII characters without spaces",

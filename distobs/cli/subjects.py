@@ -20,6 +20,7 @@ from distobs.cli import records
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.config import Settings
 from distobs.model.findings import CRITICAL, Diagnosis
+from distobs.model.runs.record import restarts_after
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
 
@@ -97,14 +98,13 @@ def _from_record(path: Path, settings: Settings) -> Subject:
     state = state_of(record.state, record.updated, found.now)
     findings = sorted((past.finding for past in record.findings), key=lambda finding: finding.severity != CRITICAL)
     status = findings[0].severity if findings else "healthy" if state in ("finished", "cancelled") else "unknown"
-    restarts = max(0, sum(attempt.count for attempt in record.attempts) - 1)
     diagnosis = Diagnosis(
         run_id=record.run_id,
         world_size=record.world_size,
         status=status,
         findings=findings,
         state=state,
-        attempt=restarts,
+        attempt=restarts_after(record.attempts[:-1]),
     )
     notes = [f"Where its time went: {records.report_command(found, settings)}"]
     if findings:

@@ -178,6 +178,11 @@ def restart_count(environ: Environ) -> str:
     return environ.get("TORCHELASTIC_RESTART_COUNT", "")
 
 
+def requeue_count(environ: Environ) -> int:
+    """How often Slurm has put the job back into its queue."""
+    return number(environ, "SLURM_RESTART_COUNT") or 0
+
+
 def launcher_hosts_store(environ: Environ) -> bool:
     """Whether the store at `store_address` is torchrun's own, and not rank 0's."""
     return environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and bool(store_address(environ))

@@ -39,12 +39,12 @@ class RankSpans(Struct):
 class StepIds(Struct, frozen=True):
     """Names steps' traces. Counting starts again when a better definition of a step turns up, hence the mode."""
 
-    run_id: str
+    run: str
     attempt: int
     mode: str
 
     def trace(self, step: int) -> str:
-        return _digest(f"{self.run_id}\0{self.attempt}\0{self.mode}\0{step}", 16)
+        return _digest(f"{self.run}\0{self.attempt}\0{self.mode}\0{step}", 16)
 
     def root(self, step: int) -> str:
         return span_id(self.trace(step), "root")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from msgspec import Raw, Struct, field
+from msgspec import UNSET, Raw, Struct, UnsetType, field
 
 from distobs.model.runs.work import Work
 from distobs.model.snapshot import Channel, Ending, Frame, NonFinite, RankDetail, RankState
@@ -32,6 +32,7 @@ class Digest(Struct, tag=True):
     slow_steps: list[int] = []  # recent ones, if traces are exported
     details: dict[int, RankDetail] = {}  # the node's last evidence, once a rank has failed
     resumes: tuple[str, int] | None = None  # the run id and attempt that an aggregator last gave these ranks
+    restarts: int | UnsetType = UNSET  # as the scheduler counts them; left out if there were none
 
 
 class Position(Struct, array_like=True, gc=False):

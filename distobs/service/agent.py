@@ -14,8 +14,8 @@ from distobs.aggregator.cluster.links import LocalLink
 from distobs.config import Settings
 from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
-from distobs.host import runtime, source_text, tasks
-from distobs.host.addresses import own_url
+from distobs.host import launchers, runtime, source_text, tasks
+from distobs.host.addresses import pages_url
 from distobs.host.log import tolerating
 from distobs.model.text import plural
 from distobs.protocol import layout
@@ -112,6 +112,9 @@ class Agent(Service):
         with_evidence = self.follower is not None and self.has_failed_rank
         digest = self.node.digest(self.settings.run_id, with_evidence)
         digest.supervised = bool(self.console.runs)
+        attempt = self.settings.attempt
+        if restarts := launchers.requeue_count(os.environ) if attempt is None else attempt:
+            digest.restarts = restarts
         if given := self._given:
             digest.resumes = given.run_id, self._attempt_since(given.attempt, given.generation)
         return digest
@@ -224,7 +227,7 @@ class Agent(Service):
         size = self.job.roster.world_size
         if self.follower or size == self._announced or not self.node.port:
             return
-        lines = [f"watching {plural(size, 'rank')} at {own_url(self.settings, self.node.port)}"]
+        lines = [f"watching {plural(size, 'rank')} at {pages_url(self.settings, self.node.port)}"]
         local_only = (self.settings.bind or "").startswith(("127.", "::1")) and self.settings.auth == "auto"
         if not self._announced and not self.settings.token and self.settings.auth != "none" and not local_only:
             token_file = self.node.folder / runtime.TOKEN_FILE

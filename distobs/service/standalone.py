@@ -15,7 +15,7 @@ from distobs.aggregator.job import AttemptEnd
 from distobs.aggregator.watch.summary import summary
 from distobs.config import Settings
 from distobs.export.otlp import exporter
-from distobs.host.addresses import own_url
+from distobs.host.addresses import pages_url
 from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service.base import FLUSH_SECONDS, TICK_SECONDS, Service
 from distobs.service.output import log_file
@@ -88,7 +88,7 @@ async def serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await service.server.start(None)
     port = await service.server.listen(settings.port)
-    service.console.say([f"aggregator at {own_url(settings, port)}, process {os.getpid()}"])
+    service.console.say([f"aggregator at {pages_url(settings, port)}, process {os.getpid()}"])
     service.start_periodic_tasks()
     service.guard.repeat(service.look, TICK_SECONDS, service.has_news)
     await stop.wait()

@@ -39,7 +39,7 @@ def render(request: web.Request, template: str, **values: object) -> web.Respons
         "caveats": caveats(context.job),
         "navigation": request.app.get(NAVIGATION, {}),
         "own_links": context.frontend.links,
-        "aggregator": context.aggregator_url,
+        "aggregator": context.aggregator_url and (context.settings.public_url or context.aggregator_url),
         "may_control": access.may_control(request),
     }
     text = rendering.own_templates().get_template(template).render(frame | values)

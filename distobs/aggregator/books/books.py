@@ -21,7 +21,7 @@ from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.watch.episodes import Episodes
 from distobs.model.runs.ledger import RankWays
 from distobs.model.runs.parts import Split
-from distobs.model.runs.record import LIVE_STATES, MAX_HOSTS, Attempt, Line, Mfu, RunRecord
+from distobs.model.runs.record import LIVE_STATES, MAX_HOSTS, Attempt, Line, Mfu, RunRecord, restarts_after
 from distobs.model.snapshot import RankState
 from distobs.protocol.requests import ReadEnvironment, ReadWays
 from distobs.runs.reporting import furthest_step, total_split
@@ -75,6 +75,10 @@ class Books:
         traits = replace(ways.job_traits(list(self._ways.values())), on_device=seen.on_device, blind=seen.blind)
         earlier = restarts.caught_up(self._earlier, self._current)
         return [*earlier, restarts.after(earlier, replace(self._current, traits=traits))]
+
+    @property
+    def restart_count(self) -> int:
+        return restarts_after(self._earlier)
 
     def take_over(self, stored: RunRecord) -> None:
         """Goes on from the record of the run's earlier attempts, or of an aggregator that this one replaces."""

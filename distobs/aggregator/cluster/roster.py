@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from distobs.aggregator.cluster import process_limits
 from distobs.aggregator.cluster.links import Link
+from distobs.config import MAX_ATTEMPT
 from distobs.host.log import log
 from distobs.model.ranks import MAX_WORLD_SIZE, name_ranks
 from distobs.model.scale import policy_for
@@ -91,6 +92,7 @@ class Roster:
 
     def __init__(self, attempt: int = 0) -> None:
         self.attempt = attempt
+        self.origin = ""  # names the first processes that reported in this attempt, which no other job has
         self._members: dict[str, Member] = {}
         self._holders: dict[int, str] = {}
         self._world_size: int | None = None
@@ -150,6 +152,9 @@ class Roster:
                 raise NodeRefusedError(f"another node has {name_ranks(taken)}; do two jobs share one aggregator?")
             if rivals or (known is not None and known.attempt == self.attempt and known.digest.ranks):
                 self._next_attempt(digest)
+            if not self.origin:
+                self.origin = f"{digest.node}/{digest.generation}"
+                self.attempt = max(self.attempt, digest.restarts or 0)
             attempt = self.attempt
             evidence = digest.details
         if attempt == self.attempt:
@@ -186,7 +191,8 @@ class Roster:
     def _next_attempt(self, first: Digest) -> None:
         # A node that the job has gained takes no rank from another, and may have reported before this one.
         early = [m for m in self.members if m.is_running and m.digest.world_size == first.world_size]
-        self.attempt += 1
+        self.attempt = max(self.attempt + 1, first.restarts or 0)
+        self.origin = ""
         self._world_size = None
         self._holders = {rank: member.digest.node for member in early for rank in member.ranks}
         for member in early:
@@ -214,6 +220,8 @@ def _check(digest: Digest, link: Link) -> None:
     size = digest.world_size
     if not 0 <= size <= MAX_WORLD_SIZE or any(not 0 <= state.rank < size for state in digest.ranks):
         raise NodeRefusedError("it reports ranks outside its world size")
+    if (digest.restarts or 0) > MAX_ATTEMPT:
+        raise NodeRefusedError("it reports too many restarts")
     try:
         if link.is_remote:  # this process made the others
             validation.check_ranks(digest.ranks, digest.details.values())

@@ -11,7 +11,7 @@ from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
 from distobs.export.points import points
 from distobs.export.prometheus import Samples, arrange
-from distobs.host.addresses import own_url
+from distobs.host.addresses import pages_url
 from distobs.model.catalogue import MAX_LISTED_RANKS, STATUSES
 from distobs.protocol.requests import Metrics
 from distobs.protocol.wire import JOB_STATES
@@ -32,7 +32,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     samples.add("world_size", snapshot.world_size)
     samples.add("ranks_up", sum(1 for each in states if each.alive))
     samples.add("failed_ranks", len(failed) + sum(len(node.ranks) for node in snapshot.lost))
-    samples.add("restarts_total", snapshot.attempt)
+    samples.add("restarts_total", job.restarts)
     if exporter.sends("traces"):
         samples.add("trace_steps_lost_total", job.trace_steps_lost)
     for name in JOB_STATES:
@@ -66,7 +66,7 @@ def _pages_url(job: Job) -> str | None:
     """The address that the aggregator announces."""
     own = (member.digest.port for member in job.roster.members if not member.link.is_remote)
     port = next(own, job.settings.port)
-    return own_url(job.settings, port) if port else None
+    return pages_url(job.settings, port) if port else None
 
 
 async def federate(job: Job, ranks: list[int], timeout: float, openmetrics: bool, whole: bool = True) -> list[bytes]:

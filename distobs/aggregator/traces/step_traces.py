@@ -21,7 +21,8 @@ class FetchedSpans(NamedTuple):
 
 def step_ids(job: Job, states: Collection[RankState]) -> StepIds:
     mode = max((state.step_mode for state in states), key=STEP_MODES.index, default=STEP_MODES[0])
-    return StepIds(job.run_id, job.roster.attempt, mode)
+    # A run id may be used again: in another namespace, or by a scheduler whose restarts we cannot count.
+    return StepIds(f"{job.run_id}\0{job.roster.origin}", job.roster.attempt, mode)
 
 
 async def informative_ranks(job: Job, ranks: list[int], step: int, timeout: float) -> list[int]:
@@ -42,7 +43,7 @@ async def informative_ranks(job: Job, ranks: list[int], step: int, timeout: floa
 async def fetch_spans(
     job: Job, ids: StepIds, ranks: list[int], steps: Sequence[int], timeout: float, unended: str | None, export: bool
 ) -> FetchedSpans:
-    request = StepSpans((ids.run_id, ids.attempt, ids.mode), list(steps), unended, export)
+    request = StepSpans((ids.run, ids.attempt, ids.mode), list(steps), unended, export)
     gathered = await job.fan_out.ask(request, ranks, timeout)
     return FetchedSpans(sorted(gathered.result, key=lambda rank: rank.rank), gathered.failures)
 

@@ -5,6 +5,8 @@ Times since 1970 are by the clock of the node that wrote the record. All others 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from distobs.model.findings import Finding
@@ -134,3 +136,8 @@ class RunRecord(Struct, kw_only=True):
     variables: dict[str, str] = {}  # rank 0's, masked; only those that may bear on speed
     lines: dict[str, list[Line]] = {}  # by part, the most frequent first
     history: list[Point] = []
+
+
+def restarts_after(ended: Sequence[Attempt]) -> int:
+    """Of attempts that another has followed. What follows one that has finished is a further stage, and no restart."""
+    return sum(attempt.count - 1 if attempt.state == "finished" else attempt.count for attempt in ended)
