@@ -39,15 +39,20 @@ class RankSpans(Struct):
 class StepIds(Struct, frozen=True):
     """Names steps' traces. Counting starts again when a better definition of a step turns up, hence the mode."""
 
-    run: str
-    attempt: int
+    run_id: str
+    attempt_key: int
     mode: str
 
     def trace(self, step: int) -> str:
-        return _digest(f"{self.run}\0{self.attempt}\0{self.mode}\0{step}", 16)
+        return _digest(f"{self.run_id}\0{self.attempt_key}\0{self.mode}\0{step}", 16)
 
     def root(self, step: int) -> str:
         return span_id(self.trace(step), "root")
+
+
+def attempt_key(origin: str, attempt: int) -> int:
+    """A run's id and an attempt's number may come again: in another namespace, or after an uncounted restart."""
+    return int(_digest(f"{origin}\0{attempt}", 6), 16)
 
 
 def span_id(parent: str, name: object) -> str:

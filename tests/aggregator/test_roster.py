@@ -4,9 +4,13 @@ from itertools import permutations
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from distobs.aggregator.cluster.links import RemoteLink
 from distobs.aggregator.cluster.roster import NodeRefusedError, Roster
+from distobs.aggregator.job import Job
+from distobs.aggregator.traces.step_traces import step_ids
+from distobs.config import Settings
 from distobs.model.snapshot import Ending, RankState
 from distobs.protocol.wire import Digest
 
@@ -59,3 +63,27 @@ def test_a_large_job_stops_waiting_for_a_node_that_is_behind_the_others(monkeypa
         roster.accept(digest(str(rank), "one", rank, 16384), LINK)
     clock.monotonic = lambda: 100.0
     assert [member.digest.node for member in roster.falling_silent()] == silent
+
+
+def test_attempts_begin_at_the_schedulers_count_and_go_on_from_it():
+    roster = Roster()
+    numbers = []
+    for generation, restarts in (("requeued", 3), ("restarted by torchrun", 3), ("replaced", 7)):
+        for rank, node in enumerate("ab"):
+            # Kubernetes counts the failures of each Pod apart, and a node that joins begins no attempt.
+            roster.accept(replace(digest(node, generation, rank, 2, Ending(code=1)), restarts=restarts + rank), LINK)
+        numbers.append((roster.attempt, len(roster.members)))
+    assert numbers == [(3, 2), (4, 2), (7, 2)]
+
+
+def test_two_jobs_of_one_name_share_no_trace_and_a_replaced_aggregator_keeps_its_own():
+    def first_trace(*digests):
+        job = Job(Settings(), "train", 0)
+        for each in digests:
+            job.roster.accept(each, LINK)
+        return step_ids(job, []).trace(1)
+
+    first = digest("a", "one", 0, 2)
+    assert first_trace(first) == first_trace(first, digest("b", "two", 1, 2))
+    others = [digest("c", "one", 0, 2), digest("a", "again", 0, 2), replace(first, restarts=1)]
+    assert len({first_trace(each) for each in (first, *others)}) == 4

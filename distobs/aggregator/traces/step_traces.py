@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distobs.aggregator.job import Job
 from distobs.model.snapshot import RankState
-from distobs.model.spans import MAX_TRACE_RANKS, Attributes, RankSpans, Span, StepIds
+from distobs.model.spans import MAX_TRACE_RANKS, Attributes, RankSpans, Span, StepIds, attempt_key
 from distobs.protocol.layout import STEP_MODES
 from distobs.protocol.requests import Busiest, StepSpans
 from distobs.protocol.wire import Answer
@@ -21,8 +21,7 @@ class FetchedSpans(NamedTuple):
 
 def step_ids(job: Job, states: Collection[RankState]) -> StepIds:
     mode = max((state.step_mode for state in states), key=STEP_MODES.index, default=STEP_MODES[0])
-    # A run id may be used again: in another namespace, or by a scheduler whose restarts we cannot count.
-    return StepIds(f"{job.run_id}\0{job.roster.origin}", job.roster.attempt, mode)
+    return StepIds(job.run_id, attempt_key(job.roster.origin, job.roster.attempt), mode)
 
 
 async def informative_ranks(job: Job, ranks: list[int], step: int, timeout: float) -> list[int]:
@@ -43,7 +42,7 @@ async def informative_ranks(job: Job, ranks: list[int], step: int, timeout: floa
 async def fetch_spans(
     job: Job, ids: StepIds, ranks: list[int], steps: Sequence[int], timeout: float, unended: str | None, export: bool
 ) -> FetchedSpans:
-    request = StepSpans((ids.run, ids.attempt, ids.mode), list(steps), unended, export)
+    request = StepSpans((ids.run_id, ids.attempt_key, ids.mode), list(steps), unended, export)
     gathered = await job.fan_out.ask(request, ranks, timeout)
     return FetchedSpans(sorted(gathered.result, key=lambda rank: rank.rank), gathered.failures)
 
@@ -56,7 +55,8 @@ def roots(job: Job, ids: StepIds, ranks: Sequence[RankSpans]) -> dict[int, Span]
             by_step.setdefault(step, []).append(spans[0])
     made = {}
     for step, spans in sorted(by_step.items()):
-        attributes: Attributes = {"distobs.step": step, "distobs.attempt": ids.attempt, "distobs.ranks": len(spans)}
+        attributes: Attributes = {"distobs.step": step, "distobs.ranks": len(spans)}
+        attributes["distobs.attempt"] = job.roster.attempt
         attributes["distobs.world_size"] = job.roster.world_size
         start = min(span.start for span in spans)
         end = max(span.end for span in spans)

@@ -18,7 +18,7 @@ from distobs.export.otlp import exporter
 from distobs.export.otlp_settings import BOUNDED
 from distobs.model.findings import CRITICAL
 from distobs.model.snapshot import RankState, Snapshot
-from distobs.model.spans import MAX_TRACE_RANKS, StepIds
+from distobs.model.spans import MAX_TRACE_RANKS, StepIds, attempt_key
 
 FIRST_STEPS = 3
 SAMPLE_SECONDS = 10.0
@@ -147,7 +147,7 @@ class Tracer:
         made = 0
         for at in range(0, len(steps), size):
             chosen = await step_traces.informative_ranks(job, ranks, steps[at], timeout)
-            if job.roster.attempt != ids.attempt:
+            if attempt_key(job.roster.origin, job.roster.attempt) != ids.attempt_key:
                 break
             asked = steps[at : at + size]
             found, failures = await step_traces.fetch_spans(job, ids, chosen, asked, timeout, unended, export=True)
