@@ -9,6 +9,7 @@ with Ray(tmp_path, nodes=2) as ray:
 """
 
 import contextlib
+import secrets
 import subprocess
 from pathlib import Path
 
@@ -60,6 +61,7 @@ class Ray:
         need("ray")
         self.folder = Path(folder)
         self._jobs = []
+        self._token = secrets.token_hex(16)
         self._stack = contextlib.ExitStack()
         network = self._stack.enter_context(Network(folder, nodes))
         self.nodes = [RayNode(host) for host in network.hosts]
@@ -67,7 +69,7 @@ class Ray:
 
     def launch(self, source, command=PYTHON, node=0, folder=None, **options):
         """Runs the command on a node, with `source` as train.py. `options` are those of `Job`."""
-        options = SETTINGS | {"HOME": str(self.folder)} | options  # Ray keeps a token there
+        options = SETTINGS | {"HOME": str(self.folder), "RAY_AUTH_TOKEN": self._token} | options
         job = HostedJob(self.nodes[node], folder or self.folder, source, command, **options)
         self._jobs.append(job)
         return job
