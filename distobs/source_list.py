@@ -27,6 +27,7 @@ SOURCES = (
     ListedSource("compile", "compile.source", while_dormant=True),
     ListedSource("cuda", "cuda.source", while_dormant=True),
     ListedSource("exits", "exits", imports_torch=False),
+    ListedSource("workers", "workers.source"),
     ListedSource("handlers", "handlers.source"),
     ListedSource("knobs", "justknobs", while_dormant=True),
     ListedSource("checkpoints", "accounting.checkpoints", while_dormant=True),

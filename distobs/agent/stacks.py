@@ -62,6 +62,7 @@ async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
         if answer.reason:
             stacks.error = f"py-spy: {error}; the rank's own handler: {answer.text}"
     stacks.gil_age = rank.gil_age
+    stacks.between_calls = rank.calls.is_idle(time.monotonic())
     if backward := _backward(threads, rank):
         threads = backward.threads
         stacks.in_io = any(map(rank.process.thread_in_io, backward.workers))

@@ -55,6 +55,8 @@ def _state(state: RankState, waits: bool) -> str:
         return model.ENDED
     if state.stopped_for:
         return model.STOPPED
+    if state.between_calls:
+        return model.IDLE
     if waits or (state.idle >= WAITING_SECONDS and (state.waiting or state.phase == "wait")):
         return model.WAITING
     return model.RUNNING if state.uptime else model.SEEN

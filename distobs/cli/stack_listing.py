@@ -26,6 +26,7 @@ class ListedGroup(Struct):
     ranks: list[int]
     source: str
     threads: list[Thread]
+    between_calls: bool = False
 
 
 class ListedFailure(Struct):
@@ -57,7 +58,7 @@ def fetch(subject: Subject, chosen: str | None) -> StackListing:
     failed = [ListedFailure(rank, "error", stacks.error) for rank, stacks in taken.items() if stacks and stacks.error]
     told = {failure.rank for failure in failed} | {rank for members, _ in groups for rank in members}
     failed += [ListedFailure(rank, "missing", "no stack was taken") for rank in ranks if rank not in told]
-    listed = [ListedGroup(members, stacks.source, stacks.threads) for members, stacks in groups]
+    listed = [ListedGroup(members, stacks.source, stacks.threads, stacks.between_calls) for members, stacks in groups]
     return StackListing(subject.diagnosis.run_id, listed, failed)
 
 
@@ -73,7 +74,8 @@ def lines(subject: Subject, listing: StackListing, everything: bool) -> list[Tex
     groups = sorted(groups, key=lambda group: (culprits.isdisjoint(group.ranks), len(group.ranks), group.ranks))
     for group in groups[:MAX_GROUPS]:
         count = f" ({len(group.ranks)} ranks)" if len(group.ranks) > 1 else ""
-        out += [Text(), *wrapped(sentence(name_ranks(group.ranks)) + count, "bold")]
+        idle = ": idle, between calls" if group.between_calls else ""
+        out += [Text(), *wrapped(sentence(name_ranks(group.ranks)) + count + idle, "bold")]
         for thread in sorted(group.threads, key=lambda thread: thread.role != "training"):
             out += _thread(thread, everything)
     if left := [rank for group in groups[MAX_GROUPS:] for rank in group.ranks]:
@@ -95,8 +97,8 @@ def _by_training_thread(groups: list[ListedGroup]) -> list[ListedGroup]:
     for group in groups:
         training = [thread for thread in group.threads if thread.role == "training"] or group.threads[:1]
         others = [t for t in group.threads if t not in training and any(origin(f.file) == USER for f in t.frames)]
-        key = tuple(same.key(thread.frames) for thread in training)
-        first = joined.setdefault(key, ListedGroup([], group.source, training + others))
+        key = (group.between_calls, *(same.key(thread.frames) for thread in training))
+        first = joined.setdefault(key, ListedGroup([], group.source, training + others, group.between_calls))
         first.ranks += group.ranks
         shared = {same.key(thread.frames) for thread in training + others}
         first.threads = [thread for thread in first.threads if same.key(thread.frames) in shared]

@@ -11,13 +11,14 @@ from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.engine import ask_rules
 from distobs.diagnosis.rules import kind_of
+from distobs.diagnosis.workers.errors import with_errors_as_endings
 from distobs.model.findings import CRITICAL, Diagnosis, Finding
 from distobs.model.snapshot import Snapshot
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     state = job_state(snapshot)
-    findings = list(snapshot.proven) if state == "cancelled" else ask_rules(View(snapshot))
+    findings = list(snapshot.proven) if state == "cancelled" else ask_rules(View(with_errors_as_endings(snapshot)))
     findings.sort(key=lambda finding: (finding.severity != CRITICAL, kind_of(finding).order))
     unseen = [rank for rank in range(snapshot.world_size) if rank not in snapshot.ranks]
     if findings:

@@ -13,6 +13,7 @@ STOPPED = "s"
 SILENT = "?"
 WAITING = "w"
 ENDED = "e"
+IDLE = "i"
 RUNNING = "."
 SEEN = "o"
 # The most informative first. A rank that a finding names is NAMED, whatever else is true of it.
@@ -23,6 +24,7 @@ STATE_NAMES = {
     SILENT: "no report",
     WAITING: "waiting",
     ENDED: "ended",
+    IDLE: "idle",  # a worker between calls
     RUNNING: "running",
     SEEN: "not named",  # seen only from outside, or in a dump
 }

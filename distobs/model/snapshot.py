@@ -151,6 +151,7 @@ class Window(Struct, array_like=True, gc=False):
     throttled: float = 0.0  # its cgroup had used up its quota of CPU
     evaluating: float = 0.0  # the part of `forward` that is evaluation
     saving: float = 0.0  # checkpoints, outside the phases
+    idle: float = 0.0  # a worker's time between calls
 
 
 class Past(Struct, omit_defaults=True, gc=False):
@@ -205,6 +206,16 @@ class Ending(Struct, omit_defaults=True):
     watchdog_said: str = ""  # why torch's watchdog aborted it, if that could be read from its log
     alone: bool = False  # the other ranks of its node were untouched at that moment
     age: float = 0.0
+    # Of a worker that was ended from outside. If it was idle, `code` is 0, and this has the real signal or status.
+    dismissed_by: str = ""
+    mid_call: bool = False
+
+
+class WorkerState(Struct, frozen=True, omit_defaults=True):
+    """Of a rank that a framework keeps alive and calls into, such as an actor."""
+
+    between_calls: bool = False
+    error: Error | None = None  # has left its latest call, and it has not trained since
 
 
 class DeviceState(Struct, omit_defaults=True, gc=False):
@@ -238,7 +249,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     loss: str | None = None  # text, as JSON has no NaN
     phase: str = "other"
     phase_seconds: dict[str, float] = {}
-    idle: float = 0.0  # since the training thread last did anything that the probe sees
+    idle: float = 0.0  # since the training thread last did anything that the probe sees, or a call began or ended
     waiting: tuple[str, int] | None = None  # the (channel, seq) that it is blocked on
     channels: dict[str, Channel] = {}
     groups: dict[str, Group] = {}
@@ -265,6 +276,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     ledger: Ledger | None = None
     work: Work | None = None
     workload: Workload | None = None
+    worker: WorkerState | None = None
 
     @property
     def step_loss(self) -> float | None:
@@ -278,6 +290,11 @@ class RankState(Struct, omit_defaults=True, gc=False):
     @property
     def alive(self) -> bool:
         return self.ending is None or not self.ending.gone
+
+    @property
+    def between_calls(self) -> bool:
+        """It is a living worker that has nothing to do. People are told that it is idle."""
+        return self.worker is not None and self.worker.between_calls and self.ending is None
 
     @property
     def was_aborted(self) -> bool:
@@ -317,6 +334,7 @@ class Stacks(Struct, omit_defaults=True, gc=False):
     gil_age: float = 0.0  # since the probe's thread last got the GIL
     file: str = ""  # the one that it reads or writes
     shared_memory_free: int | None = None  # bytes in /dev/shm, while it waits for input
+    between_calls: bool = False
 
     @property
     def training_frames(self) -> Frames:
@@ -338,7 +356,7 @@ class RankDetail(Struct, omit_defaults=True):
     ops: list[Op] = []  # oldest first
     creations: dict[str, Group] = {}  # recent groups, those that it is no member of included
     incomplete: dict[str, int] | None = None  # per channel, how many of the last device operations are unfinished
-    failure: Error | None = None  # the last exception that left a forward or backward pass
+    failure: Error | None = None  # the last exception that left a forward or backward pass, or a worker's call
     stacks: Stacks | None = None
     events: list[Event] = []
     hot_spots: list[Frames] = []  # of a slow rank: where sampling found it more often than a typical one

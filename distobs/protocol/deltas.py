@@ -16,7 +16,7 @@ from distobs.protocol.wire import Delta, Digest, Position
 _position_of = attrgetter(*Position.__struct_fields__[:-1])
 _with_work = attrgetter(*Position.__struct_fields__)
 _identity_of = attrgetter(
-    "rank", "pid", "membership", "blind", "from_recorder", "step_mode", "model", "setup", "workload"
+    "rank", "pid", "membership", "blind", "from_recorder", "step_mode", "model", "setup", "workload", "worker"
 )
 _POSITIONS = msgspec.msgpack.Decoder(list[Position])
 

@@ -41,6 +41,10 @@ BY_FORWARD, BY_OPTIMIZER, BY_CALL = range(len(STEP_MODES))
 MEMBERSHIPS = ("alone", "joining", "joined", "left")
 ALONE, JOINING, JOINED, LEFT = range(len(MEMBERSHIPS))
 
+# The cell WORKER: nothing calls into the rank; something may, but a script of its own decides when it ends; or
+# whatever calls into it also ends it. IDLE_SINCE is 0 during a call, and RAISED_AT is when an exception left one.
+NO_WORKER, OWN_SCRIPT, KEPT_ALIVE = range(3)
+
 (
     HEAD, TABLE_USED, HEARTBEAT, PROGRESS_AT, MEMBERSHIP, EXITING, THREAD, THREAD_IDENT,
     PHASE, WAIT_CALL, WAIT_SEQ,
@@ -52,8 +56,9 @@ ALONE, JOINING, JOINED, LEFT = range(len(MEMBERSHIPS))
     TORCH_IMPORTED_AT, LATER_IMPORT_SECONDS, RENDEZVOUS_SINCE, RENDEZVOUS_SECONDS, EARLY_COMPILE_SECONDS,
     FIRST_STEP_AT, RESUMED_STEP, ASIDE, EVALUATIONS, CHECKPOINTS, SAVED_STEP, COLLECTED_AT, LOADER_WORKERS,
     REDUCING_PASSES,
+    WORKER, IDLE_SINCE, IDLE_SEEN_AT, IDLE_SECONDS, RAISED_AT,
     _SCALARS,
-) = range(48)  # fmt: skip
+) = range(53)  # fmt: skip
 # A ring of values begins with their count. An entry is a step, its value, and the learning rate of the step before.
 RING_ENTRIES = 256
 ENTRY_CELLS = 3

@@ -264,7 +264,7 @@ class RawWorkload(TypedDict):
 
 IDENTITY = Slot("identity", RankIdentity, kib=48)
 ENDING = Slot("ending", RawEnding, kib=32)
-FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a forward or backward pass
+FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a pass, or a worker's call
 MARKS = Slot("marks", list[RawMark], kib=32)
 NON_FINITE = Slot("non_finite", RawNonFinite, kib=8)
 RECOMPILES = Slot("compile", list[RawRecompiles], kib=32)

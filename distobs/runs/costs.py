@@ -10,7 +10,7 @@ from typing import NamedTuple
 from distobs.model.runs.parts import STEP_PARTS
 from distobs.model.runs.record import Point
 
-OCCASIONAL = ("checkpoint", "evaluation")
+OCCASIONAL = ("checkpoint", "evaluation", "idle")
 STEADY = tuple(part for part in STEP_PARTS if part not in OCCASIONAL)
 STRETCHES = 5
 SPILL = 1 / 3

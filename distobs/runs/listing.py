@@ -17,7 +17,7 @@ from distobs.runs import store
 from distobs.runs.bottlenecks import LEAST_SECONDS, LEAST_SHARE
 from distobs.runs.reporting import state_of, total_split
 
-_CAUSES = [part for part in STEP_PARTS if part not in ("compute", "stalled")]
+_CAUSES = [part for part in STEP_PARTS if part not in ("compute", "stalled", "idle")]
 _STEPPING = itemgetter(*STEP_PARTS)
 _TRAINING = itemgetter(*CATEGORIES["training"])
 

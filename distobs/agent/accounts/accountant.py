@@ -114,8 +114,14 @@ class Accountant:
                 is_waiting = kind == EVALUATION and phase == WAIT
                 seconds["evaluation_wait" if is_waiting else _PART_OF_ASIDE[kind]] += own[kind]
             seconds[_PART_OF_PHASE[phase] if self._has_stepped else "setup"] += total - sum(own)
+        # What follows an evaluation's last pass has been booked with it, a worker's wait for its next call too.
+        for part in ("script", "evaluation"):
+            idle = max(0.0, min(seconds[part], cells[layout.IDLE_SECONDS] - seconds["idle"]))
+            seconds["idle"] += idle
+            seconds[part] -= idle
         if has_ended and self._has_stepped and current == OTHER:
-            seconds["exit"] = max(0.0, min(seconds["script"], totals[OTHER] - max(ended[OTHER], booked[OTHER])))
+            since = min(totals[OTHER] - max(ended[OTHER], booked[OTHER]), now - cells[layout.IDLE_SEEN_AT])
+            seconds["exit"] = max(0.0, min(seconds["script"], since))
             seconds["script"] -= seconds["exit"]
         return seconds
 

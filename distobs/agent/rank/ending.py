@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 from distobs.host.log import log
 from distobs.model.frames.origin import is_probe
-from distobs.model.snapshot import Ending
+from distobs.model.snapshot import Ending, Error
 from distobs.protocol.shapes import RawFrame
 
 _CRASH_SIGNALS = {"Segm": "SIGSEGV", "Abort": "SIGABRT", "Bus": "SIGBUS", "Float": "SIGFPE", "Illegal": "SIGILL"}
 _CRASH_FRAME = re.compile(r'^\s+File "(.*)", line (\d+) in (.*)$', re.M)
+# A driver that an exception has reached ends its workers within this time. One that keeps them longer has caught it.
+FATAL_WITHIN_SECONDS = 60.0
+_FROM_OUTSIDE = ("SIGTERM", "SIGKILL", "SIGINT", "SIGHUP", None)
 
 
 class CrashReport(NamedTuple):
@@ -47,3 +50,40 @@ def add_status(ending: Ending, status: int | None) -> None:
         ending.code = 1
     elif ending.code is None and ending.orderly:
         ending.code = 0
+
+
+def settle_worker(ending: Ending, is_idle: bool, error: Error | None, error_age: float) -> None:
+    """A worker's exit status is its framework's: Ray ends a healthy one with 1, and one that has failed with 0.
+
+    So unless it has ended itself, what counts is how its calls stood. `error` has left the latest, that long ago.
+    """
+    ended_itself = ending.error is not None or (ending.called_exit and ending.code != 0) or ending.out_of_memory
+    if ended_itself or ending.signal not in _FROM_OUTSIDE:
+        return
+    how = ending.signal or ("an unknown cause" if ending.code is None else f"status {ending.code}")
+    if error is not None and error_age <= FATAL_WITHIN_SECONDS:
+        _end_by(ending, error)
+        ending.age = error_age
+    elif is_idle:
+        ending.code = 0
+        ending.signal = None
+    elif ending.code == 0 and (ending.orderly or ending.called_exit):
+        return
+    else:
+        ending.mid_call = True
+    ending.dismissed_by = how
+
+
+def _end_by(ending: Ending, error: Error) -> None:
+    ending.signal = None
+    ending.code = 1
+    if error.type != "SystemExit":
+        ending.error = error
+        return
+    ending.exit_frames = error.frames
+    if error.frames and "sigterm" in error.frames[0].function:  # Ray's handler turns the signal into an exit
+        ending.code = None
+        ending.signal = "SIGTERM"
+    else:
+        ending.called_exit = True
+        ending.code = int(error.message) if re.fullmatch(r"[1-9]\d{0,2}", error.message, re.A) else 1

@@ -17,13 +17,14 @@ from distobs.agent.accounts.accountant import Accountant
 from distobs.agent.accounts.sampled_lines import SampledLines
 from distobs.agent.handler_client import NATIVE_HANDLERS, HandlerClient, queries_device
 from distobs.agent.rank.device_pace import DevicePace
-from distobs.agent.rank.ending import add_status, read_crash
+from distobs.agent.rank.ending import add_status, read_crash, settle_worker
 from distobs.agent.rank.file import RankFile
 from distobs.agent.rank.learning import LearningRecord
 from distobs.agent.rank.recorded import Recorded
 from distobs.agent.rank.signs_of_work import SignsOfWork
 from distobs.agent.rank.stderr_file import StderrFile
 from distobs.agent.rank.trends import CpuDelays, Growth, Pace
+from distobs.agent.rank.worker.calls import Calls
 from distobs.export.prometheus import Exemplars
 from distobs.host import procfs, source_text
 from distobs.host.process import RankProcess, memory_of
@@ -32,7 +33,7 @@ from distobs.model.frames.origin import USER, origin
 from distobs.model.frames.worker_errors import worker_error
 from distobs.model.gpu_health import GpuHealth
 from distobs.model.masking import secrets
-from distobs.model.snapshot import GIL_HELD_SECONDS, DeviceState, Ending, Error, Frames, Mark, Model, Stacks, Thread
+from distobs.model.snapshot import GIL_HELD_SECONDS, DeviceState, Ending, Error, Frames, Mark, Model, Stacks, Thread, WorkerState
 from distobs.protocol import dump_mark, layout, records, slots
 from distobs.protocol.shapes import RawError, RawFrame
 from distobs.protocol.slots import RankIdentity
@@ -60,6 +61,7 @@ class Rank:
         secrets.remember(self.secrets)
         self.pace = Pace(lambda: (step.value for step in self.file.steps()))
         self.signs = SignsOfWork(self.process, self.cells)
+        self.calls = Calls(self.cells)
         self.rivals: list[Rank] = []  # other processes that have joined under its number
         self.connected_store = ""
         self.device_pace = DevicePace()
@@ -179,6 +181,15 @@ class Rank:
         unused = tuple(secrets.mask_text(name, self.secrets) for name in raw.get("unused", ()))
         return Error(raw["type"], message, frames, tuple(causes), raw["step"], unused=unused)
 
+    def worker_state(self, now: float) -> WorkerState | None:
+        if not self.cells[layout.WORKER] or "workers" in self.identity.get("blind", ()):
+            return None
+        is_idle = self.calls.is_idle(now, has_ended=self.gone)
+        return WorkerState(is_idle, self._call_error() if is_idle else None)
+
+    def _call_error(self) -> Error | None:
+        return self.error(self.file.slot(slots.FAILURE)) if self.calls.raised_at else None
+
     def observe(self, now: float, throttled_seconds: float = 0.0) -> None:
         """Take the samples that trends are made of. Called once a second."""
         if self.gone:
@@ -249,6 +260,9 @@ class Rank:
                 ending.signal = crash.signal
             if ending.signal == "SIGABRT":
                 self.stderr_file.find_watchdogs_reason(self.number, partial(self._note_watchdogs_reason, ending))
+            if self.cells[layout.WORKER] == layout.KEPT_ALIVE and "workers" not in self.identity.get("blind", ()):
+                error_age = died_at - (self.calls.raised_at or died_at)
+                settle_worker(ending, self.calls.is_idle(died_at, has_ended=True), self._call_error(), error_age)
         self.died_at = died_at
         self._final_ending = ending
         self.rss = None
@@ -259,7 +273,8 @@ class Rank:
 
     def note_status(self, status: int | None) -> None:
         assert self._final_ending
-        add_status(self._final_ending, status)
+        if not self._final_ending.dismissed_by:
+            add_status(self._final_ending, status)
 
     def ending(self) -> Ending | None:
         ending = self._final_ending

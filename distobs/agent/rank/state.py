@@ -46,7 +46,7 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         loss=repr(cells[layout.LOSS]) if cells[layout.LOSS_SEEN] else None,
         phase=layout.PHASES[int(cells[layout.PHASE])],
         phase_seconds={name: cells[layout.PHASE_SECONDS + at] for at, name in enumerate(layout.PHASES)},
-        idle=max(0.0, now - cells[layout.PROGRESS_AT]),
+        idle=max(0.0, now - rank.calls.moved_at(now)),
         waiting=(call["channel"], int(cells[layout.WAIT_SEQ])) if call else None,
         channels=channels,
         groups={
@@ -77,6 +77,7 @@ def state(rank: Rank, host: str, node: str, free: FreeMemory | None) -> RankStat
         writing=rank.signs.writing,
         inspected=rank.signs.inspected,
         prefetches=cells[layout.LOADER_WORKERS] > 1,
+        worker=rank.worker_state(now),
     )
     result.ledger = rank.accountant.ledger(result, now, rank.sampled.counts)
     recorder_history.complete_state(rank, result, now)

@@ -53,6 +53,7 @@ def _read(cells: Sequence[float], now: float, on_device: bool, delays: CpuDelays
     spent["compile"] = cells[layout.COMPILE_SECONDS]
     spent["forwards"] = cells[layout.FORWARDS]
     spent["samples"] = cells[layout.SAMPLES]
+    spent["idle"] = cells[layout.IDLE_SECONDS]
     if not on_device:
         spent["evaluating"] = cells[layout.aside_cell(layout.EVALUATION, layout.FORWARD)]
         spent["saving"] = cells[layout.aside_cell(layout.CHECKPOINT, layout.OTHER)]

@@ -16,7 +16,7 @@ from distobs.model.findings import CRITICAL
 from distobs.model.runs.parts import CATEGORIES, PARTS, STEADY_PARTS, Split
 
 KEPT_TOTALS = 2048  # a finding may say that it began many minutes ago
-_IDLE = ("exit", "unseen")
+_IDLE = ("exit", "unseen", "idle")
 # A slow checkpoint may raise a warning, and is a checkpoint all the same. Only a critical finding takes from these.
 _ON_PURPOSE = ("checkpoint", "evaluation", "compile", *CATEGORIES["startup"])
 

@@ -25,6 +25,7 @@ _CODES = {
     for letter, state in {
         letters.RUNNING: "running", letters.SEEN: "running", letters.ENDED: "ended", letters.WAITING: "waiting",
         letters.SILENT: "silent", letters.STOPPED: "stopped", letters.FAILED: "failed", letters.NAMED: "named",
+        letters.IDLE: "running",  # the codes are in order of gravity, and are promised to stay
     }.items()
 }  # fmt: skip
 

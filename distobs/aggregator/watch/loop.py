@@ -79,10 +79,11 @@ class Watch:
                 return
             self._processes = processes
             ended = not any(state.alive for state in states)
-            ages = [state.ending.age for state in states if state.ending and endings.failed(state.ending)]
+            failures = [state.ending for state in states if state.ending and endings.failed(state.ending)]
             over = final or (ended and 0 < len(states) == len(self._job.all_ranks))
-            if ages and not over:
-                await asyncio.sleep(max(0.0, SETTLE_SECONDS - max(ages)))
+            if failures and not over:
+                settle = endings.TOGETHER_SECONDS if all(each.mid_call for each in failures) else SETTLE_SECONDS
+                await asyncio.sleep(max(0.0, settle - max(each.age for each in failures)))
                 digests = self._job.snapshot()
             snapshot = await self._evidence.snapshot(digests, force=over)
             if snapshot is not None and snapshot.attempt == self._attempt:

@@ -15,6 +15,7 @@ _PEER_TROUBLE = re.compile(
     r"|monitoredBarrier|[Ss]ocket [Tt]imeout|wait timeout after|Timed out waiting|Operation timed out)",
     re.S,
 )
+TOGETHER_SECONDS = 2.0  # a framework ends the workers of a job one after the other, within this time
 _TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.I)
 
 
@@ -33,13 +34,15 @@ def interrupted(error: Error | None) -> bool:
 
 
 def was_asked_to_end(ending: Ending) -> bool:
+    if ending.mid_call and ending.signal != "SIGKILL":  # as by `ray.kill`, or when its driver has ended
+        return True
     return interrupted(ending.error) or ending.signal in _ASKED_TO_END or ending.code in _ASKED_TO_END.values()
 
 
 def failed(ending: Ending | None) -> bool:
     if ending is None or ending.detached:
         return False
-    return ending.code != 0 and (ending.gone or ending.error is not None)
+    return ending.mid_call or (ending.code != 0 and (ending.gone or ending.error is not None))
 
 
 def is_cancelled(snapshot: Snapshot) -> bool:
@@ -51,4 +54,11 @@ def is_cancelled(snapshot: Snapshot) -> bool:
     if not own or not all(was_asked_to_end(ending) or ending.signal == "SIGKILL" for ending in own):
         return False
     first = max(endings, key=lambda ending: ending.age)
+    if first.mid_call:
+        return was_asked_to_end(first) and len(own) == len(endings) and _were_dismissed_together(snapshot, first)
     return was_asked_to_end(first) and (interrupted(first.error) or not any(ending.alone for ending in endings))
+
+
+def _were_dismissed_together(snapshot: Snapshot, first: Ending) -> bool:
+    ends = [state.ending for state in snapshot.ranks.values()]
+    return all(each and each.gone and first.age - each.age <= TOGETHER_SECONDS for each in ends)

@@ -132,7 +132,7 @@ class WaitGraph:
             return OperationWait(issued, self.absent(issued), certain=True)
         # The probe does not see it wait, but it may be waiting for an operation that it issued without blocking.
         history = [issued for issued in view.history(rank) if not issued.op.background]
-        if not history or history[-1].op.on_device:
+        if not history or history[-1].op.on_device or view.ranks[rank].between_calls:
             return None
         if self.is_victim(rank):
             history = [issued for issued in history if not issued.call.handling] or history

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS
+from distobs.diagnosis.workers.errors import error_of
 from distobs.model.channel_names import BALANCE_MODULUS
 from distobs.model.snapshot import Snapshot
 
@@ -30,6 +32,11 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
     least = min(max(LEAST_WAIT_SECONDS, (view.pace or 0) / 2), view.stall_seconds(view.pace))
     if snapshot.details_are_scarce:  # too costly to fetch in every slow step
         least = view.stall_seconds(view.pace)
+    errors = [error for state in view.living if (error := error_of(state))]
+    if errors:  # a wait for such a rank is in vain, however long a step takes
+        least = min(least, LEAST_WAIT_SECONDS)
+    all_idle = all(state.between_calls and not state.gpu_has_work for state in view.living)
+    is_at_rest = all_idle and not any(map(endings.from_peer, errors))
     stalled = tuple(
         (
             state.rank,
@@ -38,10 +45,11 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
             sum(channel.issued for channel in state.channels.values()),
             bool(state.stopped_for),
             state.gpu_has_work,
+            state.worker,
         )
         for state in view.living
         if state.stopped_for
-        or (state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
+        or (not is_at_rest and state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
     )
     ended = tuple((state.rank, state.alive) for state in view.failed)
     needs_stacks = bool(ended) or (bool(stalled) and not _is_resting(view))

@@ -23,6 +23,8 @@ _MACHINERY = re.compile(
 _FRAMEWORKS = "(transformers|accelerate|lightning|lightning_fabric|pytorch_lightning|deepspeed)"
 # Installed, or in a checkout that keeps its package under src/.
 _FRAMEWORK = re.compile(rf"/((site|dist)-packages|(transformers|accelerate|(pytorch-)?lightning)/src)/{_FRAMEWORKS}/")
+# They keep a process alive and call into it. RLlib is a job of its own. Cython names Ray's files as in its repository.
+_ACTOR_RUNTIME = re.compile(r"/(site|dist)-packages/(ray|monarch)/(?!rllib/)|^python/ray/.*\.(pyx|pxi)$")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d\.\d+t?/")
 
 
@@ -40,10 +42,15 @@ def is_probe(file: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
+def is_actor_runtime(file: str) -> bool:
+    return bool(_ACTOR_RUNTIME.search(file))
+
+
+@lru_cache(maxsize=4096)
 def origin(file: str) -> int:
     if _MACHINERY.search(file):
         return MACHINERY
-    if _FRAMEWORK.search(file):
+    if _FRAMEWORK.search(file) or is_actor_runtime(file):
         return FRAMEWORK
     # `<string>` may be a script given with -c, but more often is how multiprocessing starts a child.
     if file == "<string>" or _INSTALLED.search(file):

@@ -67,7 +67,7 @@ def join_groups(groups: Iterable[tuple[list[int], Stacks]]) -> list[StackGroup]:
     for ranks, stacks in groups:
         # This runs for every rank of a large job, so `SameFrames.key` is written out.
         keys = sorted([(thread.role, *map(number_of, thread.frames)) for thread in stacks.threads])
-        key = (stacks.error, *keys)
+        key = (stacks.error, stacks.between_calls, *keys)
         group = joined.get(key)
         if group is None:
             joined[key] = StackGroup(list(ranks), stacks)

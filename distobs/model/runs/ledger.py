@@ -36,11 +36,12 @@ class Ledger(Struct, array_like=True, gc=False):
     saved_step: int
     first_step: int | None
     cpu_wait: float = 0.0  # its training thread was ready to run and had no CPU; this is within the other fields
+    idle: float = 0.0  # a worker's time between calls, from its first step on
 
 
 OWN_PARTS = (
     "imports", "rendezvous", "setup", "compute", "wait", "input", "compile", "checkpoint", "evaluation",
-    "evaluation_wait", "gc", "script", "exit", "unseen",
+    "evaluation_wait", "gc", "script", "exit", "unseen", "idle",
 )  # fmt: skip
 own_seconds = attrgetter(*OWN_PARTS)
 LARGEST_AMOUNT = 1e10  # of seconds, steps or anything else that is counted here

@@ -16,11 +16,13 @@ CATEGORIES = {
     "stalled": ("stalled",),
     "restart": ("restart",),
     "repeated": ("repeated",),
-    "other": ("script", "gc", "exit", "unseen"),
+    "other": ("script", "gc", "exit", "unseen", "idle"),
 }
 PARTS = tuple(part for parts in CATEGORIES.values() for part in parts)
 # What the time from one step to the next is made of.
-STEP_PARTS = ("compute", "communication", "input", "checkpoint", "evaluation", "compile", "gc", "script", "stalled")
+STEP_PARTS = (
+    "compute", "communication", "input", "checkpoint", "evaluation", "compile", "gc", "script", "stalled", "idle",
+)  # fmt: skip
 STEADY_PARTS = ("communication", "compute", "script", "input", "gc")  # every step has its usual amount of these
 
 # For people. A category of one part has that part's name.
@@ -45,6 +47,7 @@ LABELS = {
     "gc": "garbage collection",
     "exit": "shutting down",
     "unseen": "not seen",
+    "idle": "idle between calls",
 }
 
 

@@ -64,17 +64,27 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def places_of(thread: int) -> list[tuple[CodeType, int | None]]:
-    """Another thread's stack, innermost first. It is read within one call of C, with the collector off.
-
-    If that thread ran while we held one of its frames, the frame's variables could be finalized late, and on ours.
-    """
-    was_collecting: list[bool] = []
+    """A thread's stack, innermost first."""
     innermost = map(operator.methodcaller("get", thread), starmap(sys._current_frames, _ONCE))
     links: Iterator[Any] = chain(innermost, repeat("f_back"))
+    return _read_at_once(map(operator.attrgetter("f_code", "f_lineno"), takewhile(bool, accumulate(links, getattr))))
+
+
+def running_threads() -> list[int]:
+    """Those that are in Python code."""
+    return _read_at_once(chain.from_iterable(starmap(sys._current_frames, _ONCE)))
+
+
+def _read_at_once(reading: Iterator[Result]) -> list[Result]:
+    """Within one call of C, with the collector off.
+
+    If a thread ran while we held one of its frames, the frame's variables could be finalized late, and on ours.
+    """
+    was_collecting: list[bool] = []
     steps: Iterator[Any] = chain(
         map(was_collecting.append, starmap(gc.isenabled, _ONCE)),
         starmap(gc.disable, _ONCE),
-        map(operator.attrgetter("f_code", "f_lineno"), takewhile(bool, accumulate(links, getattr))),
+        reading,
         starmap(gc.enable, compress(_ONCE, was_collecting)),
     )
     try:

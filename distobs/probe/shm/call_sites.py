@@ -14,7 +14,7 @@ MAX_FRAMES = 12
 MAX_MESSAGE = 2000
 _MOST_ITEMS = 200
 traceback_of = vars(BaseException)["__traceback__"].__get__
-_cause_of = vars(BaseException)["__cause__"].__get__
+_stated_cause_of = vars(BaseException)["__cause__"].__get__
 _context_of = vars(BaseException)["__context__"].__get__
 _arguments_of = vars(BaseException)["args"].__get__
 
@@ -43,10 +43,10 @@ def describe_error(
     walked = list(traceback.walk_tb(traceback_of(error)))
     frames = [(frame.f_code.co_filename[-400:], line or 0, frame.f_code.co_name[:100]) for frame, line in walked][::-1]
     causes: list[str] = []
-    cause = _cause(error)
+    cause = cause_of(error)
     while cause is not None and len(causes) < 3:
         causes.append(f"{type(cause).__name__}: {text_of(cause)[:400]}")
-        cause = _cause(cause)
+        cause = cause_of(cause)
     return {
         "type": type(error).__name__,
         "message": text_of(error),
@@ -56,8 +56,8 @@ def describe_error(
     }
 
 
-def _cause(error: BaseException) -> BaseException | None:
-    cause: BaseException | None = _cause_of(error)
+def cause_of(error: BaseException) -> BaseException | None:
+    cause: BaseException | None = _stated_cause_of(error)
     return _context_of(error) if cause is None else cause
 
 

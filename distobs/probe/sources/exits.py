@@ -7,9 +7,11 @@ import faulthandler
 import os
 import sys
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from distobs.model.frames.origin import is_actor_runtime
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import passive
 from distobs.probe.hooks.stand_ins import listen
@@ -36,6 +38,7 @@ class Exits(Source):
 
     def __init__(self) -> None:
         super().__init__()
+        self.before_exit: list[Callable[[], None]] = []
         self._ending: slots.RawEnding | None = None
         self._crash_file: int | None = None
 
@@ -53,6 +56,8 @@ class Exits(Source):
 
     def _exit_called(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
         """Launchers such as mp.spawn and Hydra catch the exception, and exit from their handler."""
+        if caller is not None and is_actor_runtime(caller.f_code.co_filename):
+            return  # it ends its workers in this way whatever has become of their calls
         given: Any = arguments[0] if arguments else None
         code = 0 if given is None else 1
         if passive.is_a(given, int):
@@ -101,6 +106,8 @@ class Exits(Source):
         if not self.on:
             return
         try:
+            for call in self.before_exit:
+                call()
             recorder.cells[layout.EXITING] = 1
             ending = self._ending
             has_error = ending is not None and "error" in ending

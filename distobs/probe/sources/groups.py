@@ -317,7 +317,7 @@ def _wait(channel: ChannelCounter, call: int, flags: int = 0) -> None:
     recorder.event(now, -1, layout.OP_EVENT, call, 0, clock.steps, clock.batch, clock.flags | flags, seq)
     cells[channel.cell] = seq
     channel.issued = seq
-    if get_ident() == clock.thread:
+    if get_ident() == clock.thread or clock.may_take_over():
         cells[layout.WAIT_SEQ] = seq
         cells[layout.WAIT_CALL] = call
         cells[layout.PROGRESS_AT] = now

@@ -30,7 +30,7 @@ async def stacks(request: PageRequest) -> PageResult:
         written = [(ranks, as_traceback(found)) for ranks, found in groups]
         return dict(sorted((rank, text) for ranks, text in written for rank in ranks)[:most])
 
-    data = {"groups": [{"ranks": ranks, "source": found.source, "threads": _threads(found)} for ranks, found in groups]}
+    data = {"groups": [_group(ranks, found) for ranks, found in groups]}
     shown = {"texts": texts(MAX_RANKS)} if raw else trees(groups, request.job.verdict.findings)
     template = "texts.html" if raw else "stacks.html"
     return PageResult(template, data, request.ranks, gathered.failures, shown, lambda: by_rank(texts()))
@@ -53,18 +53,27 @@ def trees(groups: list[StackGroup], findings: list[Finding]) -> dict[str, object
                 training.append(stack)
             else:
                 others.setdefault(re.sub(r"^Thread-\d+", "Thread", thread.name), []).append(stack)
+    idle = {rank for ranks, found in groups if found.between_calls for rank in ranks}
     has_gil = {kind: any(stack.with_gil for stack in others[kind]) for kind in others}
     kinds = sorted(others, key=lambda kind: (not has_gil[kind], kind))
     return {
         "finding": finding,
         "culprits": culprits,
-        "lead": _lead(training, culprits),
+        "lead": _lead_with_idle(training, culprits, idle),
         "tree": merge(training, culprits, MAX_TRAINING_FRAMES) if training else None,
         "others": [
             (kind, merge(others[kind], culprits, MAX_OTHER_FRAMES), has_gil[kind]) for kind in kinds[:MAX_OTHER_THREADS]
         ],
         "more_threads": len(kinds[MAX_OTHER_THREADS:]),
     }
+
+
+def _lead_with_idle(training: list[TreeStack], culprits: set[int], idle: set[int]) -> str:
+    if not idle:
+        return _lead(training, culprits)
+    at_work = [stack for stack in training if idle.isdisjoint(stack.ranks)]
+    resting = f"{subject(sorted(idle), 'is', 'are')} idle, between calls."
+    return f"{resting} {_lead(at_work, culprits)}" if at_work else resting
 
 
 def _lead(training: list[TreeStack], culprits: set[int]) -> str:
@@ -85,6 +94,10 @@ def _lead(training: list[TreeStack], culprits: set[int]) -> str:
     rest = [rank for line in lines[1:-1] for rank in by_line[line]]
     elsewhere = f" {subject(rest, 'is', 'are')} elsewhere." if rest else ""
     return f"{sentence(stands(lines[0]))}; {stands(lines[-1])}.{elsewhere}"
+
+
+def _group(ranks: list[int], found: Stacks) -> dict[str, object]:
+    return {"ranks": ranks, "source": found.source, "between_calls": found.between_calls, "threads": _threads(found)}
 
 
 def _threads(found: Stacks) -> list[dict[str, object]]:

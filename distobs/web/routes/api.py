@@ -60,6 +60,7 @@ def _describe(state: RankState) -> dict[str, object]:
         "step_seconds": state.step_seconds,
         "phase": state.phase,
         "idle_seconds": state.idle,
+        "between_calls": state.between_calls,
         "loss": state.loss,
         "step_loss": state.work.loss if state.work else None,
         "resident_memory_bytes": state.rss,

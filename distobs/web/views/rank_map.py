@@ -27,7 +27,7 @@ MOST_STANDING_OUT = 8
 MAX_HOST_TEXT = 48
 CLASSES = {
     model.NAMED: "n", model.FAILED: "x", model.STOPPED: "s", model.SILENT: "u",
-    model.WAITING: "w", model.ENDED: "e", model.RUNNING: "r", model.SEEN: "o",
+    model.WAITING: "w", model.ENDED: "e", model.IDLE: "i", model.RUNNING: "r", model.SEEN: "o",
 }  # fmt: skip
 _URGENCY = {letter: place for place, letter in enumerate(STATE_NAMES)}
 Block = tuple[str, list[int]]  # a host, and its ranks

@@ -27,6 +27,9 @@ def activity(state: RankState | None) -> str:
         return "stopped"
     if not state.uptime:
         return ""
+    if state.between_calls and state.worker:
+        lasted = f" for {duration(state.idle)}" if state.idle >= IDLE_SECONDS else ""
+        return f"idle{lasted}" + (f", after {state.worker.error.type}" if state.worker.error else "")
     doing = _DOING.get(state.phase, "running")
     if state.waiting or state.phase == "wait":
         channel = state.channels.get(state.waiting[0]) if state.waiting else None
@@ -41,6 +44,8 @@ def _ending(ending: Ending) -> str:
         return "no longer watched"
     if ending.error:
         return f"raised {ending.error.type}"
+    if ending.mid_call and not ending.signal:
+        return "ended in the middle of a call"
     if ending.out_of_memory:
         return "killed for want of memory"
     if ending.signal:

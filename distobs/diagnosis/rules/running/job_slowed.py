@@ -94,11 +94,18 @@ def _steady_seconds(window: Window) -> float:
     return window.seconds - max(window.compile, window.paused - window.input - window.gc)
 
 
+def _seconds_in_phases(window: Window) -> float:
+    return window.input + window.forward + window.backward + window.optimizer + window.wait - window.compile
+
+
 def _slowdown(usual: Window, window: Window) -> float:
     """By the measure that flatters it most: a step that does more, as when the batch grows, is not slower."""
     work = [(usual.steps, window.steps), (usual.forwards, window.forwards), (usual.samples, window.samples)]
     before = _steady_seconds(usual)
     now = _steady_seconds(window)
+    if usual.idle or window.idle:  # a worker waits for its calls outside the phases, and that is only sampled
+        before = _seconds_in_phases(usual)
+        now = _seconds_in_phases(window)
     if before <= 0 or now / window.steps - before / usual.steps < LEAST_DELAY_SECONDS:
         return 1.0
     return min(now * done_before / (before * done) for done_before, done in work if done_before > 0 and done > 0)

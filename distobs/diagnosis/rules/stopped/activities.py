@@ -105,6 +105,13 @@ UNRECORDED = Activity(
     "These ranks wait in calls that are not recorded, such as gloo's send and recv: compare their lines.",
     doing="waiting in an unrecorded call",
 )
+IDLE = Activity(
+    KIND,
+    "idle",
+    "Nothing has called it, or its call has returned early. Call the same method on every rank of the group before "
+    "waiting for any result.",
+    doing="idle, with no call to run",
+)
 UNKNOWN = Activity(KIND, None, "Its stack could not be read; see /stacks for the reason.", doing="making no progress")
 NOT_ARRIVED = Cause(KIND, None, "Look at its log, and at what the script does after its last operation.")
 
@@ -151,6 +158,8 @@ def activity_of(view: View, graph: WaitGraph, rank: int) -> Activity:
     state = view.ranks[rank]
     if state.stopped_for:
         return STOPPED
+    if state.between_calls and not state.gpu_has_work:
+        return IDLE
     if rank in graph.waits_outside:
         return OUTSIDE
     moving = (state.idle < 1 or is_gpu_at_work(state)) and state.ending is None

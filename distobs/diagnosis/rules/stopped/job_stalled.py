@@ -51,6 +51,10 @@ def _find(facts: Facts) -> list[Finding]:
         return []
     if facts.unseen.on_device:
         return _held_by_gpus(view, graph, facts.unseen)
+    # A worker has every right to be idle, unless it has left something running on its GPU.
+    states = [state for state in states if not state.between_calls or state.rank in graph.waits]
+    if not states:
+        return []
     idle = min(state.idle for state in states)
     everyone = sorted(state.rank for state in states)
     slowest = max(states, key=lambda state: state.step_seconds or 0.0)
@@ -127,6 +131,8 @@ def _stalled_by_themselves(view: View, graph: WaitGraph, everyone: list[int], id
     parts = group_by(everyone, lambda rank: at(view.stack(rank)))
     rows = [(name_ranks(part), doing[part[0]].name or "unknown", at(view.stack(part[0]))) for part in parts]
     what = f"{'every rank' if len(everyone) > 1 else 'its rank'} is {common.doing}"
+    if resting := [state.rank for state in view.living if state.between_calls]:
+        what = f"{verb(everyone, 'is', 'are')} {common.doing}, and {verb(resting, 'is', 'are')} idle"
     sites = [site for part in parts[:3] for site in relevant_stacks(view, part[0], doing[part[0]])]
     critical = is_overdue and not may_go_on  # long work is no wait
     finding = _finding(view, SHARED.get(common, UNKNOWN), critical, everyone, what, table(rows), sites, idle)
@@ -163,7 +169,7 @@ def _finding(
     return cause.finding(
         critical=critical,
         ranks=ranks,
-        waiting_ranks=sorted({state.rank for state in view.living} - set(ranks)),
+        waiting_ranks=sorted({state.rank for state in view.living if not state.between_calls} - set(ranks)),
         step=step,
         summary=f"The job has stalled{in_step(step)}: {what}.",
         evidence=evidence,

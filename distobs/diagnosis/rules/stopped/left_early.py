@@ -95,6 +95,9 @@ def _left_behind(view: View, unseen: UnseenWaits) -> list[Finding]:
 
 
 def _explain(view: View, state: RankState, awaited: Issued) -> _Exit:
+    if state.ending and state.ending.dismissed_by:
+        cause = rank_died.KILLED if state.ending.dismissed_by.startswith("SIG") else rank_died.DISMISSED
+        return _Exit(cause, f"ended between two calls, with {state.ending.dismissed_by}")
     ran_out = state.epochs > awaited.op.epochs
     # The flight recorder's operations do not know their batch.
     their_batch = view.ranks[awaited.rank].batch if view.ranks[awaited.rank].from_recorder else awaited.op.batch
@@ -120,6 +123,8 @@ def _has_finished(view: View, rank: int) -> bool:
 
 def _is_past_the_loop(view: View, graph: WaitGraph, rank: int) -> bool:
     direct = [wait.issued for wait in graph.waits.values() if rank in wait.blockers]
+    if view.ranks[rank].between_calls:  # it stands outside every loop, and may yet be called
+        return False
     if view.ranks[rank].ending or min(view.ranks[each.rank].idle for each in direct) < view.stall_seconds(view.pace):
         return False
     was_its_routine = is_routine(direct[0], view.stream(rank, direct[0].call.channel))

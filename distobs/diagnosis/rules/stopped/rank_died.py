@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.device_errors import device_error
 from distobs.diagnosis.analysis.divergence import Divergence, aborted_inside
-from distobs.diagnosis.analysis.view import View
+from distobs.diagnosis.analysis.view import Issued, View
 from distobs.diagnosis.gpu.trouble import fatal_gpu_error
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped.collective_mismatch import UNUSED_PARAMETERS
-from distobs.diagnosis.wording import at, during_step, in_step, library_frame, name_op, own_frames, subject, where
+from distobs.diagnosis.wording import at, during_step, in_step, library_frame, name_op, op_rows, own_frames, subject, table, where
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Ending, Error, RankState
@@ -43,6 +43,11 @@ ABORTED_ON_THE_HOST = Cause(
     "signal",
     "It left no Python stack, so read the end of its log. Gloo aborts a rank that receives more than it expects: "
     "then the sender may be to blame.",
+)
+DISMISSED = Cause(
+    KIND,
+    "exited",
+    "Its framework ended it, as `ray.kill` does, or native code called exit. The driver's log may say why.",
 )
 EXITED = Cause(KIND, "exited", "No rank may exit before the last operation that needs it.")
 UNKNOWN = Cause(KIND, None, "The launcher's log may say how it ended.")
@@ -79,6 +84,7 @@ def _find(facts: Facts) -> list[Finding]:
     first_on_node = {state.node: state for state in reversed(failed)}
     suspects = [state for state in failed if not facts.graph.is_victim(state.rank)]
     dead = [state for state in suspects if not _ended_by_launcher(state, first_on_node[state.node])]
+    dead = [state for state in dead if not _ended_by_framework(state, suspects[0])]
     if not dead or (facts.divergence and _crashed_on(facts.view, dead[0], facts.divergence)):
         return []
     if not facts.divergence and aborted_inside(facts.view, dead[0].rank):
@@ -102,7 +108,7 @@ def _ended_by_launcher(state: RankState, first: RankState) -> bool:
     """After a first failure, the launcher sends SIGTERM, and SIGKILL to those that do not obey."""
     ending = ending_of(state)
     earliest = ending_of(first)
-    if ending.alone or ending.out_of_memory or device_error(state):
+    if ending.alone or ending.mid_call or ending.out_of_memory or device_error(state):
         return False
     if endings.was_asked_to_end(ending):
         return True
@@ -112,6 +118,12 @@ def _ended_by_launcher(state: RankState, first: RankState) -> bool:
     unseen = not earliest.alone and _cause_of(first) is UNKNOWN and _cause_of(state) is UNKNOWN
     may_be_first = (unseen or endings.from_peer(earliest.error)) and earliest.age - ending.age <= 1
     return killed and state is not first and not may_be_first
+
+
+def _ended_by_framework(state: RankState, first: RankState) -> bool:
+    """After a first failure on any node, it ends its other workers, whatever they are doing."""
+    ending = ending_of(state)
+    return state is not first and ending.mid_call and (endings.was_asked_to_end(ending) or not ending_of(first).mid_call)
 
 
 def _raised_alike(state: RankState, first: RankState) -> bool:
@@ -156,7 +168,9 @@ def _cause_of(state: RankState) -> Cause:
         return ABORTED_ON_THE_HOST if state.device is None else ABORTED
     if ending.signal:
         return CRASHED if ending.signal in _NATIVE_CRASHES else KILLED
-    return UNKNOWN if ending.code is None else EXITED
+    if ending.code is None:
+        return UNKNOWN
+    return DISMISSED if ending.mid_call else EXITED
 
 
 def _manner(state: RankState) -> Hashable:
@@ -183,9 +197,16 @@ def _what_happened(state: RankState, culprits: list[int], step: int | None) -> s
             return f"{what}{in_step(step)}, after its GPU reported {reported}"
     elif ending.signal:
         what = f"{were} killed by {ending.signal}"
+    elif ending.mid_call and ending.code is not None:
+        what = f"{were} ended in the middle of a call, with status {ending.code},"
+        return what + in_step(step) if step else what.rstrip(",")
     else:
         what = "ended, it is not known how" if ending.code is None else f"exited with status {ending.code}"
     return what + in_step(step)
+
+
+def _stands_in(view: View, rank: int) -> list[Issued]:
+    return [] if view.ranks[rank].between_calls else view.history(rank)[-1:]
 
 
 def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Finding:
@@ -210,6 +231,10 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
     if ending.watchdog_said and not device_error(first):
         evidence.append(f"torch's watchdog said: {ending.watchdog_said}")
     others = sorted(view.ranks.keys() - set(culprits))
+    if ending.error and first.worker and first.worker.error:
+        evidence.append("The exception left a call, and the process lived on: whatever made the call was given it.")
+    if waiting := [rank for rank in others if first.alive and first.worker and view.ranks[rank].ending is None]:
+        evidence += table(op_rows(view, (issued for rank in waiting for issued in _stands_in(view, rank))))
     if followed := [rank for rank in others if endings.failed(view.ranks[rank].ending)]:
         evidence.append(f"The end of {name_ranks(followed)} followed from this.")
     if cause is None and ending.error and _UNREDUCED in ending.error.message:

@@ -26,6 +26,7 @@ from distobs.diagnosis.rules.stopped.activities import (
     COMPILE,
     DEVICE,
     GIL_HELD,
+    IDLE,
     INPUT,
     KIND,
     NOT_ARRIVED,
@@ -153,6 +154,8 @@ def _stuck(
     if view.from_dumps:
         return _without_stacks(view, graph, ranks, cause, waiting, direct)
     sites = relevant_stacks(view, state.rank, cause)
+    if cause is IDLE:  # it is at no line of the job's, so the one at which it is missed is shown
+        sites = [(issued.rank, issued.call.frames) for issued in awaited[:1]]
     step = during_step(view, state.rank)
     if is_on_gpu and (unfinished := graph.oldest_unfinished(state.rank)):  # the host may be many steps further
         sites.insert(0, (state.rank, unfinished[0].call.frames))
@@ -180,7 +183,7 @@ def _stuck(
         hung = waited >= view.thresholds.hang_after and bool(is_proven)
     else:
         hung = graph.has_hung(ranks)
-    doing = cause.doing if cause is STEPPING else cause.doing + in_step(step)
+    doing = cause.doing if cause in (STEPPING, IDLE) else cause.doing + in_step(step)
     held = ""
     if direct and not unasked:
         held = f"; {_who_waits(graph, waiting, direct)}"
@@ -195,7 +198,7 @@ def _stuck(
         step=step,
         summary=f"{subject(ranks, 'is', 'are')} {doing}{held}.",
         evidence=evidence,
-        where=where(*sites, *((rank, view.stack(rank)) for rank in ranks[1:3])),
+        where=where(*sites, *((rank, view.stack(rank)) for rank in ranks[1:3] if cause is not IDLE)),
         lost_share=len(waiting) / view.snapshot.world_size if cause is STEPPING and not gave_up else 1.0,
         seconds=max(waited, state.stopped_for),
     )
@@ -238,7 +241,8 @@ def _stack_rows(view: View, ranks: list[int], doing: str) -> list[tuple[str, str
 
 def _place(view: View, rank: int) -> str:
     idle = view.ranks[rank].idle
-    return at(view.stack(rank)) + (f", for {duration(idle)}" if idle >= 1 else "")
+    place = "between calls" if view.ranks[rank].between_calls else at(view.stack(rank))
+    return place + (f", for {duration(idle)}" if idle >= 1 else "")
 
 
 def _remarks(view: View, ranks: list[int], cause: Activity, sites: list[Site], by_stacks: bool) -> list[str]:
@@ -278,7 +282,7 @@ def _patience(view: View, rank: int, cause: Activity, is_awaited: bool) -> float
         least = view.thresholds.hang_after
     elif view.thresholds.stall_after is not None:
         least = 0.0
-    elif may_be_saving(view, rank):
+    elif cause is not IDLE and may_be_saving(view, rank):
         least = SAVING_SECONDS
     elif cause is AWAITING_GPU and not is_awaited:
         least = LONG_KERNEL_SECONDS

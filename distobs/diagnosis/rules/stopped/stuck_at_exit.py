@@ -76,6 +76,8 @@ def _find(facts: Facts) -> list[Finding]:
 def _is_done(view: View, state: RankState, others_have_left: bool) -> bool:
     if _is_exiting(view, state):
         return True
+    if state.between_calls:
+        return False
     is_last = state.membership == "left" or job_stalled.outlasts_its_peers(view)
     return others_have_left and is_last and bool(view.stack(state.rank)) and not receives_work(view.stack(state.rank))
 
@@ -86,6 +88,8 @@ def _is_exiting(view: View, state: RankState) -> bool:
         return state.ending.orderly
     stack = view.stack(state.rank)
     is_leaving = _joins_threads(view, state.rank) or any(frame.function in _LEAVING for frame in stack)
+    if state.worker:  # its calls may run on threads that Python has not started
+        return is_leaving
     return is_leaving or (bool(stack) and not any(frame.function in _OUTERMOST for frame in stack))
 
 

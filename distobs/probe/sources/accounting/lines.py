@@ -93,6 +93,8 @@ class Lines(Source):
         now = monotonic()
         since = self._sampled_at
         self._sampled_at = now
+        if cells[layout.IDLE_SINCE] and cells[layout.IDLE_SEEN_AT] >= cells[layout.PROGRESS_AT]:
+            return  # a worker between calls is at no line of the job's
         places = hidden_threads.places_of(int(cells[layout.THREAD_IDENT]))
         frames = [(code.co_filename[-400:], line or 0, code.co_name[:100]) for code, line in places]
         if not frames:

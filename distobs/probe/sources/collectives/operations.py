@@ -101,7 +101,7 @@ class Operations:
             flags |= ON_DEVICE
 
         began = thread_time() if self.metering else 0.0
-        own_thread = get_ident() == clock.thread
+        own_thread = get_ident() == clock.thread or clock.may_take_over()
         in_backward = clock.in_backward and (own_thread or torch._C._current_graph_task_id() != -1)
         key = (site, number, group_name, channels.generation, peer, tag, on_host, latest.reduction)
         if in_backward and site is NO_STACK:

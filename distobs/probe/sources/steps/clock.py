@@ -44,6 +44,8 @@ class Clock:
     def __init__(self) -> None:
         self.source: Source | None = None  # that of the steps, once it is installed
         self.thread = main_thread().ident
+        # Asked on any other thread; True if that has become the training one. Set in a worker, whose calls may move.
+        self.may_take_over: Callable[[], bool] = bool
         self.phase = OTHER
         self.since = 0.0
         self.mode = layout.BY_FORWARD

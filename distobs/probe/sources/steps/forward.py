@@ -84,7 +84,7 @@ class Forwards:
     @opaque
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, _Called] | None:
         """Returns what `end` needs: the phase that was left and the module. A plain tuple: the measured hot path."""
-        own_thread = get_ident() == clock.thread
+        own_thread = get_ident() == clock.thread or clock.may_take_over()
         # Activation checkpointing calls modules again during backward; export calls them with stand-ins.
         in_backward = clock.in_backward and (own_thread or _in_autograd() != -1)
         if in_backward or not self.source.on or is_compiling():

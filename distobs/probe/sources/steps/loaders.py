@@ -156,7 +156,9 @@ def install(source: Source) -> None:
 
     def timed(original: Any) -> Any:
         def call(self: Any) -> Any:
-            if tracing() or not source.on or loaders.fetching or get_ident() != clock.thread:
+            if tracing() or not source.on or loaders.fetching:
+                return original(self)
+            if get_ident() != clock.thread and not clock.may_take_over():
                 return original(self)
             left = clock.phase
             try:

@@ -1,0 +1,1 @@
+"""A rank that a framework keeps alive and calls into."""

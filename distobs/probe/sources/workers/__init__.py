@@ -1,0 +1,1 @@
+"""Ranks whose process a framework keeps alive and calls into: when they are idle, and what their calls raise."""

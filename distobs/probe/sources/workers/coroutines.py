@@ -1,0 +1,45 @@
+"""Calls of an async actor that wait in an `await`, and so are on no thread's stack."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import CodeType, CoroutineType
+from typing import Any
+
+from distobs.probe.sources.workers.dispatchers import Stack
+
+MAX_TASKS = 1024
+MAX_DEPTH = 16
+
+
+class Coroutines:
+    """Knows the event loop on which the rank has joined its group or taken a step. Any thread may ask."""
+
+    def __init__(self) -> None:
+        self._loop: weakref.ref[Any] | None = None
+
+    def learn(self) -> int:
+        """Returns the id of the task that this thread runs, or 0."""
+        asyncio = sys.modules.get("asyncio")
+        loop = asyncio._get_running_loop() if asyncio else None
+        if asyncio is None or loop is None:
+            return 0
+        self._loop = weakref.ref(loop)
+        return id(asyncio.current_task(loop))
+
+    def stacks(self) -> dict[int, Stack]:
+        """Of the unfinished tasks, by their ids. They have no lines: those take a frame."""
+        loop = self._loop() if self._loop else None
+        tasks = list(sys.modules["asyncio"].all_tasks(loop)) if loop else []
+        return {id(task): _stack(task.get_coro()) for task in tasks[:MAX_TASKS]}
+
+
+def _stack(coroutine: Any) -> Stack:
+    stack: Stack = []
+    # Ray's outermost one is Cython's.
+    while len(stack) < MAX_DEPTH and (type(coroutine) is CoroutineType or type(coroutine).__name__ == "coroutine"):
+        if type(coroutine.cr_code) is CodeType:
+            stack.append((coroutine.cr_code, None))
+        coroutine = coroutine.cr_await
+    return stack
