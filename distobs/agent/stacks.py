@@ -27,7 +27,7 @@ from distobs.host.thread_choice import (
 from distobs.model.frames.origin import is_probe
 from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Frames, Stacks, Thread
-from distobs.protocol import layout
+from distobs.protocol import layout, slots
 
 MAX_PATH = 400
 _LEAST_READING_SECONDS = 0.2
@@ -67,7 +67,9 @@ async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
         threads = backward.threads
         stacks.in_io = any(map(rank.process.thread_in_io, backward.workers))
         stacks.cpu = await _busiest_share(rank, backward.workers, min(_CPU_SECONDS, (deadline - time.monotonic()) / 2))
-    found = await _with_sources(lambda: _threads(threads, rank), deadline)
+    found = await _with_sources(lambda: _with_suspended_call(_threads(threads, rank), rank), deadline)
+    if rank.file.slot(slots.SUSPENDED):  # that the event loop waits on its sockets says nothing of the call
+        stacks.in_io = False
     stacks.threads = sorted(found, key=lambda thread: (thread.role != "training", thread.name))
     stacks.threads += [thread for child in await children for thread in child]
     if not stacks.error:
@@ -153,6 +155,14 @@ async def child_threads(pid: int, rank: Rank, spy: Spy, timeout: float) -> list[
 def _threads(threads: list[SpyThread], rank: Rank) -> list[Thread]:
     chosen = filter(is_the_jobs, chosen_threads(threads, lambda thread: _trains(thread, rank)))
     return [_without_probe(each, "training" if _trains(each, rank) else "other", rank) for each in chosen]
+
+
+def _with_suspended_call(threads: list[Thread], rank: Rank) -> list[Thread]:
+    """A call that waits in an `await` takes the place of the thread that runs its event loop."""
+    frames = rank.frames(rank.file.slot(slots.SUSPENDED))
+    if not frames:
+        return threads
+    return [Thread("Call in await", frames, "training", rank.process.pid), *(replace(t, role="other") for t in threads)]
 
 
 def _without_probe(thread: SpyThread, role: str, rank: Rank, describe: Describe = source_text.frame) -> Thread:

@@ -50,7 +50,8 @@ class DeltaEncoder:
 
 def longest_idle(states: list[RankState]) -> float:
     """The longest time for which one of these ranks has made no progress. Infinite if one is stopped or has ended."""
-    return max((math.inf if s.stopped_for or s.ending else s.idle for s in states), default=0.0)
+    at_work = (state for state in states if state.stopped_for or not state.between_calls)
+    return max((math.inf if s.stopped_for or s.ending else s.idle for s in at_work), default=0.0)
 
 
 def advance(states: list[RankState], delta: Delta) -> list[RankState]:

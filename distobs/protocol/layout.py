@@ -81,7 +81,7 @@ SLOT_HEADER = struct.Struct("<QII")
 *_SLOT_STARTS, TABLE_AT = accumulate((2 * slot.size for slot in slots.ALL), initial=CELLS_AT + 8 * CELL_COUNT)
 SLOTS = {slot.name: (start, slot.size) for slot, start in zip(slots.ALL, _SLOT_STARTS, strict=True)}
 
-TABLE_SIZE = 932_000
+TABLE_SIZE = 923_808
 
 # time, value, kind, ref, tensor, step, batch, flags, seq, index
 # A step's `seq` is the index of the step before it. A span's `seq` is the index of its beginning, its `tensor` is its

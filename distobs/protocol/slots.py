@@ -283,9 +283,11 @@ LOSSES = Slot("losses", RawLosses, kib=16)
 SAMPLES = Slot("samples", list[RawSample], kib=5)
 ASIDE_SITES = Slot("aside_sites", RawAsideSites, kib=3)
 WORKLOAD = Slot("workload", RawWorkload, kib=1)
+SUSPENDED = Slot("suspended", list[RawFrame], kib=4)  # where a worker's only call waits in an `await`
 
 # In the order in which they lie in the file.
 ALL: tuple[Slot[Any], ...] = (
     IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
     CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES, WORKLOAD,
+    SUSPENDED,
 )  # fmt: skip

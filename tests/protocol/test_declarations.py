@@ -57,7 +57,7 @@ def test_a_reader_gets_every_key_that_a_real_rank_writes(launch, tmp_path):
 
     written = {slot: file.unchecked_slot(slot.name) for slot in slots.ALL}
     unwritten = {slot for slot, document in written.items() if document is None}
-    assert unwritten == {slots.DEVICE, slots.DEVICE_STATE, slots.DEVICE_WINDOWS, slots.CONTROL}
+    assert unwritten == {slots.DEVICE, slots.DEVICE_STATE, slots.DEVICE_WINDOWS, slots.CONTROL, slots.SUSPENDED}
     for slot, document in written.items():
         assert as_json(file.slot(slot)) == document, slot.name
 

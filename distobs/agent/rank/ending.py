@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distobs.host.log import log
-from distobs.model.frames.origin import is_probe
+from distobs.model.frames.origin import is_actor_runtime, is_probe
 from distobs.model.snapshot import Ending, Error
 from distobs.protocol.shapes import RawFrame
 
@@ -57,8 +57,7 @@ def settle_worker(ending: Ending, is_idle: bool, error: Error | None, error_age:
 
     So unless it has ended itself, what counts is how its calls stood. `error` has left the latest, that long ago.
     """
-    ended_itself = ending.error is not None or (ending.called_exit and ending.code != 0) or ending.out_of_memory
-    if ended_itself or ending.signal not in _FROM_OUTSIDE:
+    if ending.error is not None or ending.out_of_memory or ending.signal not in _FROM_OUTSIDE:
         return
     how = ending.signal or ("an unknown cause" if ending.code is None else f"status {ending.code}")
     if error is not None and error_age <= FATAL_WITHIN_SECONDS:
@@ -80,8 +79,10 @@ def _end_by(ending: Ending, error: Error) -> None:
     if error.type != "SystemExit":
         ending.error = error
         return
-    ending.exit_frames = error.frames
-    if error.frames and "sigterm" in error.frames[0].function:  # Ray's handler turns the signal into an exit
+    ending.exit_frames = tuple(frame for frame in error.frames if not is_actor_runtime(frame.file))
+    if any(
+        frame.function == "sigterm_handler" for frame in error.frames
+    ):  # Ray's handler turns the signal into an exit
         ending.code = None
         ending.signal = "SIGTERM"
     else:

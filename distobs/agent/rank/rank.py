@@ -33,7 +33,18 @@ from distobs.model.frames.origin import USER, origin
 from distobs.model.frames.worker_errors import worker_error
 from distobs.model.gpu_health import GpuHealth
 from distobs.model.masking import secrets
-from distobs.model.snapshot import GIL_HELD_SECONDS, DeviceState, Ending, Error, Frames, Mark, Model, Stacks, Thread, WorkerState
+from distobs.model.snapshot import (
+    GIL_HELD_SECONDS,
+    DeviceState,
+    Ending,
+    Error,
+    Frames,
+    Mark,
+    Model,
+    Stacks,
+    Thread,
+    WorkerState,
+)
 from distobs.protocol import dump_mark, layout, records, slots
 from distobs.protocol.shapes import RawError, RawFrame
 from distobs.protocol.slots import RankIdentity
@@ -181,8 +192,12 @@ class Rank:
         unused = tuple(secrets.mask_text(name, self.secrets) for name in raw.get("unused", ()))
         return Error(raw["type"], message, frames, tuple(causes), raw["step"], unused=unused)
 
+    @property
+    def _worker_kind(self) -> float:
+        return layout.NO_WORKER if "workers" in self.identity.get("blind", ()) else self.cells[layout.WORKER]
+
     def worker_state(self, now: float) -> WorkerState | None:
-        if not self.cells[layout.WORKER] or "workers" in self.identity.get("blind", ()):
+        if not self._worker_kind:
             return None
         is_idle = self.calls.is_idle(now, has_ended=self.gone)
         return WorkerState(is_idle, self._call_error() if is_idle else None)
@@ -251,6 +266,7 @@ class Rank:
         ending = self.announced_ending(for_good=True) or Ending()
         ending.alone = alone
         if not ending.detached:
+            own_code = ending.code if ending.called_exit else None
             add_status(ending, status)
             ending.out_of_memory = out_of_memory and ending.signal in ("SIGKILL", None) and ending.code is None
             crash = read_crash(self.path)
@@ -260,7 +276,8 @@ class Rank:
                 ending.signal = crash.signal
             if ending.signal == "SIGABRT":
                 self.stderr_file.find_watchdogs_reason(self.number, partial(self._note_watchdogs_reason, ending))
-            if self.cells[layout.WORKER] == layout.KEPT_ALIVE and "workers" not in self.identity.get("blind", ()):
+            has_exited = bool(own_code) and own_code == ending.code
+            if self._worker_kind == layout.KEPT_ALIVE and not has_exited:
                 error_age = died_at - (self.calls.raised_at or died_at)
                 settle_worker(ending, self.calls.is_idle(died_at, has_ended=True), self._call_error(), error_age)
         self.died_at = died_at

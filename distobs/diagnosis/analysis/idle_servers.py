@@ -54,6 +54,8 @@ def _idleness(view: View, rank: int, awaited: list[Issued]) -> Idleness:
     if not all(_recurs(view, issued) for issued in awaited):
         return Idleness.NO
     hands_out_work = all(_is_message_from(rank, issued) for issued in awaited)
+    if hands_out_work and view.ranks[rank].between_calls:
+        return Idleness.SHOWN
     between_requests = hands_out_work and not _is_inside_a_request(view, rank)
     receives = receives_work(view.stack(rank))
     if between_requests and receives and _can_be_fed(view, rank):

@@ -32,11 +32,10 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
     least = min(max(LEAST_WAIT_SECONDS, (view.pace or 0) / 2), view.stall_seconds(view.pace))
     if snapshot.details_are_scarce:  # too costly to fetch in every slow step
         least = view.stall_seconds(view.pace)
-    errors = [error for state in view.living if (error := error_of(state))]
+    errors = {state.rank: error for state in view.living if (error := error_of(state))}
     if errors:  # a wait for such a rank is in vain, however long a step takes
         least = min(least, LEAST_WAIT_SECONDS)
-    all_idle = all(state.between_calls and not state.gpu_has_work for state in view.living)
-    is_at_rest = all_idle and not any(map(endings.from_peer, errors))
+    is_at_rest = all(state.between_calls and not state.gpu_has_work for state in view.living)
     stalled = tuple(
         (
             state.rank,
@@ -49,9 +48,14 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
         )
         for state in view.living
         if state.stopped_for
-        or (not is_at_rest and state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
+        or (
+            not is_at_rest
+            and state.idle >= least
+            and (state.channels or state.steps or state.batch or state.phase != "other")
+        )
     )
     ended = tuple((state.rank, state.alive) for state in view.failed)
+    ended += tuple((rank, True) for rank, error in errors.items() if endings.from_peer(error))
     needs_stacks = bool(ended) or (bool(stalled) and not _is_resting(view))
     return Suspicion(stalled, ended, _uneven(view), needs_stacks)
 

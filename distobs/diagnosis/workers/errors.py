@@ -32,7 +32,8 @@ def _awaited(view: View, raised: set[int]) -> set[int]:
     """Those that others have waited for, for longer than a driver takes to call them again."""
     graph = WaitGraph(view)
     least = view.stall_seconds(None)
-    ranks = {rank for rank in raised if view.ranks[rank].idle >= least}
+    # Its peers may have begun to wait a little before it raised, and must not be told meanwhile that it is idle.
+    ranks = {rank for rank in raised if view.ranks[rank].idle >= least / 2 or not view.ranks[rank].alive}
     if UnseenWaits(view, graph).seconds >= least:
         return ranks
     return {rank for rank in ranks if view.longest_idle(graph.waiting_for([rank])) >= least}

@@ -24,7 +24,7 @@ _FRAMEWORKS = "(transformers|accelerate|lightning|lightning_fabric|pytorch_light
 # Installed, or in a checkout that keeps its package under src/.
 _FRAMEWORK = re.compile(rf"/((site|dist)-packages|(transformers|accelerate|(pytorch-)?lightning)/src)/{_FRAMEWORKS}/")
 # They keep a process alive and call into it. RLlib is a job of its own. Cython names Ray's files as in its repository.
-_ACTOR_RUNTIME = re.compile(r"/(site|dist)-packages/(ray|monarch)/(?!rllib/)|^python/ray/.*\.(pyx|pxi)$")
+_ACTOR_RUNTIME = re.compile(r"/(site|dist)-packages/(ray|monarch)/(?!rllib/)|\bpython/ray/[\w/]+\.(pyx|pxi)$")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d\.\d+t?/")
 
 

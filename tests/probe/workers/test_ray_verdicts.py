@@ -18,7 +18,7 @@ from support.steering import gate, reached
 
 HERE = os.getcwd()
 watching = json.loads(subprocess.check_output(["distobs", "env", "--json"]))
-settings = {name: value for name, value in os.environ.items() if name.startswith("DISTOBS_")}
+settings = {name: value for name, value in os.environ.items() if name.startswith(("DISTOBS_", "JOB_MARK"))}
 watching["PYTHONPATH"] += os.pathsep + HERE
 ray.init(address="auto", runtime_env={"env_vars": watching | settings})
 
@@ -49,7 +49,7 @@ class Trainer:
 class AsyncTrainer(Trainer):
     async def hang(self):
         if self.rank == 1:
-            await asyncio.Event().wait()
+            await asyncio.Event().wait()  # awaits
 
 
 def group(kind=Trainer, **options):
@@ -191,7 +191,9 @@ def test_idle_actors_are_told_from_missing_failed_and_hung_ones(drive, options):
 
     def idle_for():
         ranks = job.get("/api/v1/ranks").json()["ranks"]
-        return min((rank["idle_seconds"] if rank.get("between_calls") and rank["steps"] else 0 for rank in ranks), default=0)
+        return min(
+            (rank["idle_seconds"] if rank.get("between_calls") and rank["steps"] else 0 for rank in ranks), default=0
+        )
 
     job.until(lambda: idle_for() > 8, "a long rest")
     assert job.verdict()["status"] == "healthy" and states(job) == "ii"
@@ -209,8 +211,12 @@ def test_idle_actors_are_told_from_missing_failed_and_hung_ones(drive, options):
 
 
 def test_a_call_that_hangs_in_an_await_is_not_idle(drive):
-    job = drive("actors = group(AsyncTrainer)\nreached('trained')\ngate('rest')\nray.get([actor.hang.remote() for actor in actors])")
+    job = drive(
+        "actors = group(AsyncTrainer)\nreached('trained')\ngate('rest')\nray.get([actor.hang.remote() for actor in actors])"
+    )
     job.reached("trained")
     job.until(lambda: states(job) == "ii", "the rest")
     job.open_gate("rest")
-    print(job.finding("job_stalled", ranks=[1], step=21))
+    stalled = job.finding("job_stalled", ranks=[1])
+    assert stalled["summary"].endswith("rank 1 is asleep or blocked on a lock, and rank 0 is idle.")
+    assert lines_of(stalled) == ["awaits"]

@@ -56,6 +56,7 @@ from distobs.diagnosis.wording import (
     verb,
     where,
 )
+from distobs.diagnosis.workers.errors import error_of
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import RankState
@@ -135,7 +136,7 @@ def _stuck(
         waited = min(waited, *(unseen.on_device.get(rank, state.idle) for rank in ranks))
     gave_up = [rank for rank in waiting if graph.is_victim(rank)]
     awaited = graph.awaited_by(direct)
-    if not is_on_gpu:
+    if not is_on_gpu and cause is not IDLE:
         cause = _work_of(view, ranks, awaited, waited) or cause
     timeout = timeout_of(view, awaited)
     nears_timeout = timeout is not None and waited >= max(NEAR_TIMEOUT * timeout, LEAST_STALL_SECONDS)
@@ -255,6 +256,8 @@ def _remarks(view: View, ranks: list[int], cause: Activity, sites: list[Site], b
         stacks = view.detail(ranks[0]).stacks
         if stacks and stacks.shared_memory_free is not None:
             remarks.append(f"/dev/shm has {size(stacks.shared_memory_free)} free now.")
+    elif cause is IDLE and (raised := error_of(view.ranks[ranks[0]])):
+        remarks.append(f"Its last call has just raised {raised}.")
     if error := view.ranks[ranks[0]].sticky_error:
         remarks.append(f"Its GPU has failed with {error}.")
     if by_stacks:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
-from types import CodeType, CoroutineType
+from types import CoroutineType
 from typing import Any
 
 from distobs.probe.sources.workers.dispatchers import Stack
@@ -29,7 +30,7 @@ class Coroutines:
         return id(asyncio.current_task(loop))
 
     def stacks(self) -> dict[int, Stack]:
-        """Of the unfinished tasks, by their ids. They have no lines: those take a frame."""
+        """Of the unfinished tasks, by their ids."""
         loop = self._loop() if self._loop else None
         tasks = list(sys.modules["asyncio"].all_tasks(loop)) if loop else []
         return {id(task): _stack(task.get_coro()) for task in tasks[:MAX_TASKS]}
@@ -37,9 +38,12 @@ class Coroutines:
 
 def _stack(coroutine: Any) -> Stack:
     stack: Stack = []
-    # Ray's outermost one is Cython's.
-    while len(stack) < MAX_DEPTH and (type(coroutine) is CoroutineType or type(coroutine).__name__ == "coroutine"):
-        if type(coroutine.cr_code) is CodeType:
-            stack.append((coroutine.cr_code, None))
+    for _ in range(MAX_DEPTH):
+        if type(coroutine).__name__ == "coroutine_wrapper":  # how Cython awaits one of Python's
+            coroutine = gc.get_referents(coroutine)[0]
+        if type(coroutine) is CoroutineType:
+            stack.append((coroutine.cr_code, getattr(coroutine.cr_frame, "f_lineno", None)))
+        elif type(coroutine).__name__ != "coroutine":  # Ray's outermost one is Cython's
+            break
         coroutine = coroutine.cr_await
     return stack

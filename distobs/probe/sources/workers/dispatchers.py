@@ -7,7 +7,7 @@ import re
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import pairwise, takewhile
-from types import CodeType
+from types import CodeType, FrameType
 
 from distobs.model.frames.origin import MACHINERY, USER, is_actor_runtime, library_path, origin
 
@@ -16,7 +16,7 @@ Stack = list[tuple[CodeType, int | None]]  # code and line, the outermost first
 MAX_LEARNED = 64
 _POOLS = {("multiprocessing/pool.py", "worker"), ("concurrent/futures/process.py", "_process_worker")}
 _PROCESS_START = ("multiprocessing/process.py", "_bootstrap")
-_RECEIVING_NAME = re.compile(r"recv\w*|get|poll|accept|select|dequeue")
+_RECEIVING_NAME = re.compile(r"recv\w*|get|poll|accept|dequeue")
 _QUEUES = ("queue.py", "multiprocessing/queues.py")
 _PIPES = "multiprocessing/connection.py"
 _EVENT_LOOP = ("selectors.py", "select")
@@ -53,10 +53,11 @@ def own_part(stack: Stack) -> Stack:
 
 
 @lru_cache(maxsize=256)
-def _receiving_names(code: CodeType, line: int | None) -> frozenset[str]:
+def _last_attribute(code: CodeType, line: int | None) -> str:
+    """Of those that the line reads. A method that is written in C leaves no frame, and shows only by this name."""
     spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
-    on_line = (each for each in dis.get_instructions(code) if any(each.offset in span for span in spans))
-    return frozenset(filter(_RECEIVING_NAME.fullmatch, (each.argval for each in on_line if each.opcode in dis.hasname)))
+    reads = (each for each in dis.get_instructions(code) if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    return ["", *(each.argval for each in reads if any(each.offset in span for span in spans))][-1]
 
 
 @lru_cache(maxsize=256)
@@ -72,8 +73,10 @@ def _receives(stack: Stack, place: int) -> bool:
     inner = [code for code, _ in stack[place + 1 :]]
     if any(origin(code.co_filename) == USER or "/torch/distributed/" in code.co_filename for code in inner):
         return False
-    names = _receiving_names(*stack[place])
-    return bool(names - {"get"}) or (bool(names) and (not inner or _name(inner[0])[0] in _QUEUES))
+    if not inner:
+        return bool(_RECEIVING_NAME.fullmatch(_last_attribute(*stack[place])))
+    file, function = _name(inner[0])
+    return file in _QUEUES if function == "get" else bool(_RECEIVING_NAME.fullmatch(function))
 
 
 def awaits_commands(stack: Stack) -> bool:
@@ -146,10 +149,24 @@ class Dispatchers:
     def is_loop(self, code: CodeType) -> bool:
         return code in self._loops or code in self._libraries or code in self._pipe_loops
 
-    def is_outside_the_call(self, stack: Stack) -> bool:
+    def is_outside_the_call(self, frame: FrameType | None) -> bool:
         """Whether the innermost code that is no plumbing, if there is any, is a command loop."""
-        own = [code for code, _ in stack if not _is_plumbing(code)]
-        return not own or self.is_loop(own[-1])
+        while frame is not None and _is_plumbing(frame.f_code):
+            if _name(frame.f_code) == _PROCESS_START:
+                return True
+            frame = frame.f_back
+        return frame is None or self.is_loop(frame.f_code)
+
+    def may_catch_for_a_caller(self, code: CodeType) -> bool:
+        return _is_plumbing(code) or self.is_loop(code)
+
+    def takes_commands(self, main: Stack, has_replied: bool) -> bool:
+        """Whether the main thread's stack shows beyond doubt that the process only does what it is told."""
+        if has_replied:
+            return any(code in self._loops for code, _ in main)
+        if any(self.is_loop(code) for code, _ in main):
+            return self.doing(main) is Doing.NOTHING
+        return bool(main) and _name(main[0][0]) == _PROCESS_START and awaits_commands(main)
 
 
 def has_own_code(stack: Stack) -> bool:

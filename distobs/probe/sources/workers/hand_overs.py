@@ -20,6 +20,7 @@ from distobs.probe.hooks.stand_ins import listen
 _OF_ERRORS = (("traceback", "TracebackException", "__init__"), ("concurrent.futures._base", "Future", "set_exception"))
 # These are called before the driver can know that the call has ended, and so before it can end the worker.
 _OF_RESULTS = (
+    ("concurrent.futures._base", "Future", "set_result"),
     ("multiprocessing.connection", "_ConnectionBase", "send"),
     ("multiprocessing.queues", "Queue", "put"),
     ("multiprocessing.queues", "SimpleQueue", "put"),

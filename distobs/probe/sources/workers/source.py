@@ -24,10 +24,12 @@ from distobs.probe.sources.workers.coroutines import Coroutines
 from distobs.probe.sources.workers.dispatchers import Dispatchers, Doing, Stack, awaits_commands, has_own_code, own_part
 from distobs.protocol import layout, slots
 from distobs.protocol.layout import IDLE_SEEN_AT, IDLE_SINCE, PROGRESS_AT, RAISED_AT, WORKER
+from distobs.protocol.shapes import RawFrame
 
 MAX_THREADS = 256
 MAX_CAUSES = 4
 SHORT_MESSAGE = 300
+SUSPENDED_FRAMES = 6
 # A framework asks a call to stop with these, or a call says that it has no more to give.
 _NO_FAILURES = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "CancelledError", "TaskCancelledError")
 
@@ -65,6 +67,7 @@ class Workers(Source):
         # Calls that were under way during another's step, such as a loop that monitors: by thread, or by task.
         self._beside: set[int] = set()
         self._looks = 0
+        self._suspended: list[RawFrame] = []
         self._error_ended_work = False
         clock.on_mark.append(self._stepped)
 
@@ -161,13 +164,16 @@ class Workers(Source):
         if look != self._looks and returned is None:  # another thread has looked meanwhile, and knows better
             return
         cells = recorder.cells
+        self._show_suspended(at_work)
         if at_work is not None:
             cells[IDLE_SINCE] = 0
             self._show(at_work)
             return
+        has_replied = returned == threading.main_thread().ident
+        if cells[WORKER] != layout.KEPT_ALIVE and (has_replied or self._was_idle()):
+            if self._dispatchers.takes_commands(_stack_of(threading.main_thread().ident), has_replied):
+                cells[WORKER] = layout.KEPT_ALIVE
         self._note_idle(now)
-        if cells[WORKER] != layout.KEPT_ALIVE and self._is_in_command_loop():
-            cells[WORKER] = layout.KEPT_ALIVE
 
     def _was_idle(self) -> bool:
         return recorder.cells[IDLE_SINCE] > 0 and recorder.cells[IDLE_SEEN_AT] >= recorder.cells[PROGRESS_AT]
@@ -196,9 +202,15 @@ class Workers(Source):
             return None
         return None if awaits_commands(_stack_of(main)) else main
 
-    def _is_in_command_loop(self) -> bool:
-        stack = _stack_of(threading.main_thread().ident)
-        return any(self._dispatchers.is_loop(code) for code, _ in stack)
+    def _show_suspended(self, at_work: int | None) -> None:
+        """A call that waits in an `await` is on no stack that the agent can read."""
+        stack = self._coroutines.stacks().get(at_work, []) if at_work and at_work != clock.thread else []
+        frames = call_sites.relevant_frames(
+            [(code.co_filename[-400:], line or 0, code.co_name[:100]) for code, line in stack[::-1]]
+        )
+        if frames != self._suspended:
+            self._suspended = frames
+            recorder.publish(slots.SUSPENDED, frames[:SUSPENDED_FRAMES])
 
     def _show(self, thread: int) -> None:
         """Has the agent read that thread's stack as the training one's, though no hook may have run on it yet."""
@@ -210,7 +222,7 @@ class Workers(Source):
     @opaque
     def _result_handed_over(self) -> None:
         try:
-            if self.on and self._dispatchers.is_outside_the_call(_stack_of(get_ident())):
+            if self.on and self._dispatchers.is_outside_the_call(sys._getframe()):
                 self._note_error()
                 self._look(returned=get_ident())
         except Exception as error:
@@ -219,7 +231,7 @@ class Workers(Source):
     @opaque
     def _error_handed_over(self) -> None:
         try:
-            if self.on and self._dispatchers.is_outside_the_call(_stack_of(get_ident())) and self._note_error():
+            if self.on and self._dispatchers.is_outside_the_call(sys._getframe()) and self._note_error():
                 self._look(returned=get_ident())
         except RecursionError as error:  # the script reports its own, with no room left for ours
             interrupts.pass_on(error)
@@ -250,15 +262,17 @@ class Workers(Source):
 
     def _escaped(self, error: BaseException | None) -> BaseException | None:
         """That one, or the one which a framework has wrapped in it, if it came out of the job's code."""
+        if error is None:
+            return None
         stack = _stack_of(get_ident())
-        is_dispatched = self._dispatchers.doing(stack + _passed_through(error)) is Doing.CALL if error else False
+        is_dispatched = self._dispatchers.doing(stack + _passed_through(error)) is Doing.CALL
         if not is_dispatched and get_ident() != clock.thread and not self._dispatchers.is_framework(stack):
             return None
         for _ in range(MAX_CAUSES):
             if error is None:
                 break
             passed = _passed_through(error)
-            if has_own_code(passed[1:]) and self._dispatchers.is_outside_the_call(passed[:1]):
+            if has_own_code(passed[1:]) and self._dispatchers.may_catch_for_a_caller(passed[0][0]):
                 return error if _is_failure(error) else None
             error = call_sites.cause_of(error)
         return None
