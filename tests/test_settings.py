@@ -122,3 +122,12 @@ def test_on_another_platform_start_warns_and_does_nothing():
         0,
         "distobs: warning: distobs works on Linux only, and does nothing here.\n",
     )
+
+
+@pytest.mark.parametrize(
+    "url", ["pages.example", "https://me:pw@pages.example", "https://a/?b=c", "https://a/#b", "javascript://a"]
+)
+def test_a_public_address_must_be_one_that_a_path_can_follow_and_all_may_see(url):
+    with pytest.raises(config.SettingError, match="DISTOBS_PUBLIC_URL") as refusal:
+        config.load({"DISTOBS_PUBLIC_URL": url})
+    assert url not in str(refusal.value)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
 import socket
 import ssl
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -19,12 +21,16 @@ from distobs import config
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.host import runtime, tls
 from distobs.model.text import plural
+from distobs.runs import address, store
 
 if TYPE_CHECKING:
     from distobs.service.output.state_file import AgentState
 
 TIMEOUT_SECONDS = 30
 ANNOUNCING_SECONDS = 60  # for the ranks to agree on a change
+REACHING_SECONDS = 3.0  # for a job on another host to show that it is there
+MAX_ADDRESSES = 2
+_LOOPBACK = re.compile(r"https?://(127\.|\[::1\])")
 Document = TypeVar("Document")
 _IPV6 = re.compile(r"[0-9a-f]*(:[0-9a-f]*){2,7}", re.I)
 # A resolver would take a scheduler's job id, such as 4242 or 4242.0, for an IPv4 address.
@@ -80,7 +86,7 @@ class LiveJob:
         """Asks for a change. The answer, as for `read_whole`, may also be that of one that was called off."""
         if self.reads_only and not self.own_token:
             raise CannotTell(
-                "changing a job needs its control token, and this node has only the one for reading.\n"
+                "changing a job needs its control token, and this machine has only the one for reading.\n"
                 "  Run this on rank 0's node, or set DISTOBS_TOKEN to the job's token."
             )
         token = self.own_token if self.reads_only else self.token
@@ -140,8 +146,31 @@ def local_jobs() -> list[LiveJob]:
     return list(jobs.values())
 
 
-def find_job(target: str | None, settings: config.Settings, also: str = "") -> LiveJob:
-    """The job with that run id or address, or else the only one on this machine. `also` is what else it is not."""
+@functools.cache  # a command asks more than once, and a host that drops packets takes its time
+def job_elsewhere(folder: Path) -> LiveJob | None:
+    """The job whose aggregator has left its address in that run's folder, if it answers from here."""
+    left = address.read(folder)
+    if left is None:
+        return None
+    for url in left.urls[:MAX_ADDRESSES]:
+        if _LOOPBACK.match(url) and left.host != socket.gethostname():
+            continue
+        job = LiveJob(url, left.read_token, left.run_id, run_folder=str(folder), reads_only=True, trust=left.trust)
+        with contextlib.suppress(CannotTell):
+            # A job that was killed has left its address behind, and another may have its port by now.
+            if replace(job, timeout=REACHING_SECONDS).read_whole("/api/v1/status", "run_id")["run_id"] == left.run_id:
+                return job
+    return None
+
+
+def moved(job: LiveJob) -> LiveJob:
+    """The job's next attempt, if one has come up with another address or token. Else the job as it is."""
+    job_elsewhere.cache_clear()
+    return (job_elsewhere(Path(job.run_folder)) if job.run_folder else None) or job
+
+
+def find_job(target: str | None, settings: config.Settings) -> LiveJob:
+    """The job with that run id or address, or else the only one on this machine."""
     trust = (settings.tls_cert, settings.tls_ca)
     jobs = local_jobs()
     for job in jobs:
@@ -150,7 +179,12 @@ def find_job(target: str | None, settings: config.Settings, also: str = "") -> L
     if target is not None:
         if named := [job for job in jobs if job.run_id == target]:
             return named[0]
-        url = _url(target, settings, also)
+        folder = store.run_folder(settings.state_dir, target)
+        if elsewhere := job_elsewhere(folder):
+            return replace(elsewhere, own_token=settings.token)
+        if target and os.path.exists(folder / store.FILE_NAME):
+            raise CannotTell(f"run {target} has ended, or cannot be reached from here. See `distobs doctor` for it")
+        url = _url(target, settings)
         if jobs and _is_this_machine(target):
             return _only(at_own_port)
         return next((job for job in jobs if job.url == url), LiveJob(url, settings.token, trust=trust))
@@ -160,6 +194,7 @@ def find_job(target: str | None, settings: config.Settings, also: str = "") -> L
         raise CannotTell(
             "no job of yours is being watched on this machine.\n"
             "  Start one:         distobs run -- torchrun --nproc-per-node 4 train.py\n"
+            "  One elsewhere:     name its run id, which `distobs runs` lists, or its address\n"
             "  One without it:    distobs doctor --pid PID\n"
             f"  One that is over:  distobs doctor {settings.state_dir}"
         )
@@ -179,21 +214,24 @@ def _is_this_machine(host: str) -> bool:
     return host.lower() in ("localhost", "127.0.0.1", "::1", "[::1]", own, own.partition(".")[0])
 
 
-def _url(target: str, settings: config.Settings, also: str = "") -> str:
+def _url(target: str, settings: config.Settings) -> str:
     """The target as a URL. A mistyped file name or run id must not pass for a host, which would be sent the token."""
-    unknown = CannotTell(f"{target} is no file, folder, running job or known host{also and f', and no {also}'}")
-    address = f"[{target}]" if _IPV6.fullmatch(target) else target
-    is_bare = ":" not in address.partition("/")[0]
-    if is_bare and (not _HOST_NAME.fullmatch(address) or _FILE_NAME.search(address)):
+    unknown = CannotTell(
+        f"{target} is no file, folder, running job or known host, and no recorded run under {settings.state_dir}.\n"
+        "  A job on other hosts is found there once its first rank has started, if it has the same DISTOBS_DIR."
+    )
+    host = f"[{target}]" if _IPV6.fullmatch(target) else target
+    is_bare = ":" not in host.partition("/")[0]
+    if is_bare and (not _HOST_NAME.fullmatch(host) or _FILE_NAME.search(host)):
         raise unknown
     is_secure = bool(settings.tls_cert or settings.tls_ca)
     try:
-        url = config.agent_url(address, is_secure, settings.port or config.DEFAULT_PORT)
+        url = config.agent_url(host, is_secure, settings.port or config.DEFAULT_PORT)
     except ValueError:
         raise CannotTell(f"{target} is not an address such as node-0:26000") from None
-    if is_bare and not _is_this_machine(address):
+    if is_bare and not _is_this_machine(host):
         try:
-            socket.getaddrinfo(address, None)
+            socket.getaddrinfo(host, None)
         except OSError:
             raise unknown from None
     return url

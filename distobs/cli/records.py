@@ -45,7 +45,7 @@ def find_record(target: str | None, settings: Settings) -> FoundRecord:
             f"no job of yours is being watched on this machine, and {settings.state_dir} holds no run's record.\n"
             "  Start one:  distobs run -- torchrun --nproc-per-node 4 train.py"
         )
-    return _from_job(find_job(target, settings, also=f"recorded run under {settings.state_dir}"), settings)
+    return _from_job(find_job(target, settings), settings)
 
 
 def is_pipe(target: str) -> bool:
@@ -55,12 +55,15 @@ def is_pipe(target: str) -> bool:
 
 def unless_live(run_id: str | None, settings: Settings) -> Path | None:
     """That run's record, or without an id the newest one. None if a live job is meant."""
-    from distobs.cli.live_jobs import local_jobs
+    from distobs.cli.live_jobs import job_elsewhere, local_jobs
 
     jobs = local_jobs()
     if run_id is None:
         return None if jobs or settings.aggregator else newest_under(Path(settings.state_dir), most_depth=1)
-    return None if any(job.run_id == run_id for job in jobs) else of_run(run_id, settings)
+    path = None if any(job.run_id == run_id for job in jobs) else of_run(run_id, settings)
+    if path and not os.access(path, os.R_OK) and path.stat().st_uid != os.geteuid():
+        raise CannotTell(f"run {run_id} under {settings.state_dir} is another user's, and only its owner can read it")
+    return None if path is None or job_elsewhere(path.parent) else path
 
 
 def of_run(run_id: str, settings: Settings) -> Path | None:

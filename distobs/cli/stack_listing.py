@@ -51,7 +51,10 @@ def fetch(subject: Subject, chosen: str | None) -> StackListing:
     if subject.job is not None:
         query = "" if chosen is None else f"?ranks={format_ranks(ranks)}"
         return subject.job.read(f"/api/v1/stacks{query}", StackListing)
-    details = subject.snapshot.details if subject.snapshot else {}
+    if subject.snapshot is None:
+        run = f"run {subject.diagnosis.run_id} ({subject.diagnosis.state})"
+        raise CannotTell("\n  ".join([f"{run} has saved no stacks: only trouble leaves a bundle.", *subject.notes]))
+    details = subject.snapshot.details
     taken = {rank: details[rank].stacks for rank in ranks if rank in details}
     groups = group_stacks({rank: stacks for rank, stacks in taken.items() if stacks and stacks.threads})
     failed = [ListedFailure(rank, "error", stacks.error) for rank, stacks in taken.items() if stacks and stacks.error]

@@ -20,7 +20,7 @@ from distobs.cli import records
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.config import Settings
 from distobs.model.findings import CRITICAL, Diagnosis
-from distobs.model.runs.record import restarts_after
+from distobs.model.runs.record import LIVE_STATES, restarts_after
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
 
@@ -36,7 +36,11 @@ _NO_LIVE_JOB = (
     "No job of yours is being watched on this machine, so this is the newest recorded run. "
     "For a job without distobs: distobs doctor --pid PID"
 )
-_STILL_RUNNING = "It has had no finding so far. For a verdict on this moment, name the host of its rank 0."
+_STILL_RUNNING = "It has had no finding so far."
+_OUT_OF_REACH = (
+    "The job does not answer from here, so this is what it last saved. It may have been killed, or listen only on its "
+    "own node, or be behind a firewall. On rank 0's node, the same command asks it directly."
+)
 _WITHOUT_FINDINGS = {
     "finished": "The run ended with no finding.",
     "cancelled": "The run was cancelled, and ended with no finding.",
@@ -44,6 +48,11 @@ _WITHOUT_FINDINGS = {
     "lost": "The run was killed before it could say why. `distobs doctor LOG` reads its log.",
     "starting": _STILL_RUNNING,
     "running": _STILL_RUNNING,
+}
+_ENDED_SINCE = {
+    "cancelled": "The run has since been cancelled.",
+    "failed": "The run has since failed.",
+    "lost": "The run has since been killed.",
 }
 
 
@@ -79,13 +88,35 @@ def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Sett
 
 
 def _live_or_ended(target: str | None, settings: Settings) -> Subject:
+    from distobs.cli.live_jobs import find_job, job_elsewhere
+
     path = records.unless_live(target, settings)
     if path is None:
-        return find_subject(target, None, settings)
-    saved = _newest_bundle(path.parent)
-    subject = _with_later_run(_from_bundle(saved), path, settings) if saved else _from_record(path, settings)
+        return _from_job(find_job(target, settings))
+    newest = job_elsewhere(path.parent)
+    subject = _from_job(newest) if newest else from_saved_run(path, settings)
     if target is None:
         subject.notes.insert(0, _NO_LIVE_JOB)
+    return subject
+
+
+def _from_job(job: LiveJob) -> Subject:
+    return Subject(job.read("/api/v1/diagnosis", Diagnosis), f"at {job.url}", job=job)
+
+
+def from_saved_run(path: Path, settings: Settings) -> Subject:
+    """By its newest bundle, or else by its record, which is at `path`."""
+    from distobs.runs.reporting import state_of
+
+    saved = _newest_bundle(path.parent)
+    subject = _with_later_run(_from_bundle(saved), path, settings) if saved else _from_record(path, settings)
+    with contextlib.suppress(CannotTell):
+        found = records.read(path)
+        state = state_of(found.record.state, found.record.updated, found.now)
+        if state in LIVE_STATES:
+            subject.notes.insert(0, _OUT_OF_REACH)
+        elif subject.diagnosis.state in LIVE_STATES and state != "finished":  # the bundle is from before the end
+            subject.notes.insert(0, _ENDED_SINCE[state])
     return subject
 
 
@@ -195,10 +226,11 @@ def find_subject(target: str | None, pid: int | None, settings: Settings) -> Sub
         return _from_processes(pid)
     if target is not None and os.path.exists(target):
         return _from_disk(Path(target))
+    if target is not None:
+        return _live_or_ended(target, settings)
     from distobs.cli.live_jobs import find_job
 
-    job = find_job(target, settings)
-    return Subject(job.read("/api/v1/diagnosis", Diagnosis), f"at {job.url}", job=job)
+    return _from_job(find_job(None, settings))
 
 
 def with_evidence(subject: Subject, content: bytes) -> Subject:

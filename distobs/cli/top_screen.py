@@ -37,9 +37,9 @@ def has_ended(overview: Overview) -> bool:
     return any(caveat.kind == "ended" for caveat in overview.caveats)
 
 
-def lines(overview: Overview, url: str, silent_for: float | None = None, height: int | None = None) -> list[Text]:
+def lines(overview: Overview, source: str, silent_for: float | None = None, height: int | None = None) -> list[Text]:
     diagnosis = overview.diagnosis
-    out = wrapped(terminal.heading(diagnosis, f"at {url}"))
+    out = wrapped(terminal.heading(diagnosis, source))
     caveats = [caveat.text for caveat in overview.caveats]
     if silent_for is not None:
         caveats.append(f"No answer for {duration(silent_for)}: the job has ended or is out of reach. This is its last.")
@@ -53,7 +53,7 @@ def lines(overview: Overview, url: str, silent_for: float | None = None, height:
     if remark := terminal.remark(diagnosis):
         out += [Text(), *wrapped(*remark)]
     out += [Text(), *_figures(overview), Text()]
-    legend = _legend(overview.nodes)
+    legend = _legend(overview.nodes) if overview.nodes else []
     most_lines = MAX_MAP_LINES if height is None else max(2, height - len(out) - len(legend))
     return [*out, *legend, *_map(overview.nodes, most_lines)][:height]
 

@@ -20,14 +20,14 @@ def url_of(settings: Settings, host: str, port: int) -> str:
 
 
 def own_host() -> str:
-    """A name by which other machines can reach this one."""
+    """What other machines can reach this one by. A Pod's name resolves only inside it."""
     name = socket.gethostname()
-    return _pod_address(name) if "KUBERNETES_SERVICE_HOST" in os.environ else name
+    return numeric_address(name) if "KUBERNETES_SERVICE_HOST" in os.environ else name
 
 
 @functools.cache
-def _pod_address(name: str) -> str:
-    """A Pod's name resolves only inside it, through the hosts file that the kubelet writes."""
+def numeric_address(name: str) -> str:
+    """The name itself if it has none that is of use elsewhere. It may wait for DNS, but a Pod has a hosts file."""
     with contextlib.suppress(OSError, ValueError):
         for *_, address in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM):
             found = ipaddress.ip_address(address[0])

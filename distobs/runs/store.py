@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from distobs.model.runs.record import FORMAT, VERSION, RunRecord
+from distobs.runs import address
 from distobs.runs.soundness import check_record
 
 FILE_NAME = "run.json"
@@ -204,6 +205,6 @@ def _delete(path: Path) -> None:
     record = read(path)
     folder = path.parent
     if folder == run_folder(str(folder.parent), record.run_id) and time.time() - record.updated > KEPT_SECONDS:
-        for each in (path, *folder.glob(f"{_PARTIAL}*")):
+        for each in (path, *folder.glob(f"{_PARTIAL}*"), *folder.glob(f"{address.FILE_NAME}*")):
             each.unlink()
         folder.rmdir()  # unless it holds bundles

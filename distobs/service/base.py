@@ -19,8 +19,10 @@ from distobs.aggregator.watch.loop import Watch
 from distobs.config import Settings
 from distobs.export.otlp import exporter
 from distobs.host import tasks
+from distobs.host.addresses import numeric_address, own_host, own_url
 from distobs.model.masking.secrets import remember
 from distobs.protocol.wire import Digest, Notice, Welcome
+from distobs.runs.address import RunAddress
 from distobs.service.guard import Guard
 from distobs.service.output import log_file
 from distobs.service.output.console import Console
@@ -66,7 +68,22 @@ class Service:
     def _watch(self, job: Job) -> None:
         self.job = job
         self.watch = Watch(job, self.say, self.console.warn, self.node_name)
-        self.record_keeper = RecordKeeper(job, self.console.warn)
+        self.record_keeper = RecordKeeper(job, self.console.warn, self._address)
+
+    def _address(self) -> RunAddress | None:
+        """It may wait for DNS, so it is called on a thread."""
+        settings = self.settings
+        if not self.server.port:
+            return None
+        host = socket.gethostname()
+        urls = [own_url(settings, self.server.port, anywhere=name) for name in (own_host(), numeric_address(host))]
+        return RunAddress(
+            run_id=self.job.run_id,
+            host=host,
+            urls=list(dict.fromkeys(urls)),
+            read_token=self.read_token,
+            trust=(settings.tls_cert, settings.tls_ca),
+        )
 
     def admit(self, digest: Digest, link: Link) -> Welcome:
         job = self.job

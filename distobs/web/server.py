@@ -69,6 +69,11 @@ class Server:
                 self._accept, private_socket, backlog=128
             )
 
+    @property
+    def port(self) -> int:
+        """The first that it took; 0 if it has none."""
+        return next(iter(self.sites), 0)
+
     async def listen(self, port: int) -> int:
         """Returns the port, which matters if it was 0. Raises OSError."""
         secure = None

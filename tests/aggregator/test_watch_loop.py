@@ -106,7 +106,7 @@ def test_the_checkpoint_that_never_ends_is_printed_when_it_outlasts_the_others(r
 
 def test_one_long_stall_does_not_become_the_routine_but_two_do(run):
     checkpoints(run, 6)
-    for expected in (["WARNING", "cleared"], ["WARNING", "cleared"], []):
+    for expected in (["WARNING", "the", "cleared"], ["WARNING", "cleared"], []):  # only the first is saved
         run.printed.clear()
         checkpoints(run, 1, seconds=60)
         assert [line.split()[0] for line in run.headlines] == expected
@@ -302,3 +302,45 @@ def test_a_verdict_leaves_nothing_to_the_garbage_collector(nccl):
     finally:
         gc.enable()
     assert held_by_cycles == 0
+
+
+def saved_bundles(folder):
+    return sorted(folder.glob("*/incident-*.zip"))
+
+
+def test_a_stall_is_saved_once_long_before_it_is_critical(run, tmp_path):
+    stall(run, 19)
+    assert not saved_bundles(tmp_path)
+    for second in range(20, 120):
+        run.show(held_up(second, CHECKPOINT))
+    [path] = saved_bundles(tmp_path)
+    [finding] = diagnose(bundle.read(path).snapshot).findings
+    assert (finding.severity, finding.ranks, finding.where[0].line) == ("warning", [0], CHECKPOINT)
+    assert run.headlines[-1] == f"the job has stood still for 20 s. Evidence saved: distobs doctor {path}"
+    assert len(run.posts) == 1
+
+
+def test_a_stall_is_not_saved_before_it_outlasts_those_that_have_passed(run, tmp_path):
+    for line, seconds in enumerate((18, 26, 35), start=CHECKPOINT):
+        stall(run, seconds, line)
+        run.show(training())
+    assert [headline.split()[0] for headline in run.headlines] == ["WARNING", "cleared"] * 3
+    assert not saved_bundles(tmp_path)
+    stall(run, 60, ELSEWHERE)
+    assert len(saved_bundles(tmp_path)) == 1
+
+
+def test_a_first_evaluation_is_not_saved_but_a_loop_that_never_ends_is(run, tmp_path):
+    stall(run, 119, cpu=1.0)
+    assert not saved_bundles(tmp_path)
+    run.show(held_up(120, CHECKPOINT, cpu=1.0))
+    assert saved_bundles(tmp_path)
+
+
+def test_a_stall_that_the_user_allows_much_time_is_saved_after_twice_that(tmp_path):
+    with Replay(tmp_path, DISTOBS_STALL_AFTER="30") as run:
+        stall(run, 59)
+        assert run.headlines
+        assert not saved_bundles(tmp_path)
+        run.show(held_up(61, CHECKPOINT))
+        assert saved_bundles(tmp_path)

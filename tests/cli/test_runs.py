@@ -229,7 +229,8 @@ def test_doctor_still_prefers_a_bundle_and_says_if_a_run_came_after_it(root):
     assert "No job of yours is being watched" in cli("doctor").stdout
     for target in ([path.parent.name], [root]):
         result = cli("doctor", *target)
-        assert (result.exit_code, result.stdout) == (1, verdict.stdout)
+        since = "" if target == [root] else "\nThe run has since failed.\n"
+        assert (result.exit_code, result.stdout) == (1, verdict.stdout + since)
     saved(record("calm", started=STARTED + 1000), root)
     result = cli("doctor", root)
     assert (result.exit_code, "The newest run is calm (finished)" in result.stdout) == (1, True)

@@ -186,7 +186,7 @@ def test_one_bad_node_among_simulated_thousands_fits_a_small_screen():
     recent = [ProgressPoint(99 - n, n, 0.5, None, "nan" if n > 97 else str(1e308 * (-1) ** n)) for n in range(100)]
     diagnosis = Diagnosis(run_id="simulated", world_size=4096, status="unknown")
     overview = Overview(diagnosis=diagnosis, nodes=nodes, steps=(99, 100), recent=recent)
-    lines = [line.plain for line in top_screen.lines(overview, "http://node-0:26000", height=23)]
+    lines = [line.plain for line in top_screen.lines(overview, "at http://node-0:26000", height=23)]
     assert len(lines) == 23
     assert_plain(text := "\n".join(lines))
     assert "node-400  3200-3207  ww!wwwww" in text

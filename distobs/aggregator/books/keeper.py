@@ -1,4 +1,4 @@
-"""Keeps a run's books up to date, and its record on disk."""
+"""Keeps a run's books up to date, and its record and address on disk."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from distobs.host import storage, tasks
 from distobs.host.log import log, tolerating
 from distobs.model.runs.record import WRITE_SECONDS, RunRecord
 from distobs.model.scale import policy_for
-from distobs.runs import store
+from distobs.runs import address, store
+from distobs.runs.address import RunAddress
 
 NOTE_SECONDS = 0.9
 FIRST_WRITE_SECONDS = 2.0  # a short run needs its lines soon, so the interval grows from this
@@ -28,10 +29,12 @@ _PRUNING_SECONDS = 600.0
 class RecordKeeper:
     """Owns the schedule of one job's books and of its record. Used on the event loop."""
 
-    def __init__(self, job: Job, warn: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, warn: Callable[[str], None], own_address: Callable[[], RunAddress | None]) -> None:
         self.path: Path | None = None  # once a record has been written
         self._job = job
         self._warn = warn
+        self._own_address = own_address
+        self._left_address: RunAddress | None = None
         self._noted_at = 0.0
         self._written_at = 0.0
         self._interval = FIRST_WRITE_SECONDS
@@ -94,11 +97,30 @@ class RecordKeeper:
                 if self._may_write:
                     writing = partial(store.write, job.books.latest_record(), folder)
                     self.path = await storage.call(folder, writing, STORAGE_SECONDS)
+                await self._keep_address(folder)
             except (OSError, asyncio.TimeoutError) as error:
                 log.warning("the run's record cannot be saved", exc_info=error)
                 reason = getattr(error, "strerror", None) or f"no answer within {STORAGE_SECONDS:g} s"
                 # It begins as a bundle's does, so that one bad folder is one warning.
                 self._warn(f"the evidence cannot be saved in {root}: {reason}. Nor can the run's record.")
+
+    async def _keep_address(self, folder: Path) -> None:
+        """Without one, commands on other hosts make do with the record and the bundles."""
+        with tolerating("the run's address cannot be kept", OSError, asyncio.TimeoutError):
+            left = self._left_address
+            if self._closed != self._what_is_new():
+                if left is None:
+                    self._left_address = await storage.call(
+                        folder, partial(self._leave_address, folder), STORAGE_SECONDS
+                    )
+            elif left is not None:
+                self._left_address = None
+                await storage.call(folder, partial(address.remove, left, folder), STORAGE_SECONDS)
+
+    def _leave_address(self, folder: Path) -> RunAddress | None:
+        if own := self._own_address():
+            address.write(own, folder)
+        return own
 
     async def _go_on_from(self, path: Path) -> None:
         try:

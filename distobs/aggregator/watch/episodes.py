@@ -19,6 +19,9 @@ MAX_REMEMBERED = 100  # of the episodes that have cleared, and of the symptoms t
 REPEATS_FOR_ROUTINE = 5
 STEADY_SECONDS = 3.0  # for so long a stalled rank must stay at a new line before that is news
 MAX_SYMPTOMS_TOLD = 5  # in one episode
+LEAST_SAVED_SECONDS = 20.0  # a shorter stall leaves no bundle, unless it is critical
+LEAST_SAVED_WORK_SECONDS = 120.0  # nor does this much of what may be a first evaluation or compilation
+_WORK = (activities.BUSY.name, activities.COMPILE.name)
 _REPLACE_NOTHING = (environment_mismatch.KIND, gpu_fault.KIND)  # as warnings, they may stand for the whole run
 
 Identity = tuple[str, tuple[int, ...]]  # the kind, and the culprits
@@ -43,14 +46,21 @@ class Episode:
     # How long the last few episodes lasted that had the symptom which was told last.
     earlier_seconds: list[float] = field(default_factory=list)
     has_stopped_the_job: bool = False
+    patience: float = 0.0  # how long the job had stood still when the rules first said so
     printed: bool = False
     critical_at: float | None = None
     incident: Path | None = None
+    was_saved: bool = False  # or that was tried
     cleared: bool = False
 
     @property
     def seconds(self) -> float:
         return self.seen_at - self.began_at
+
+    @property
+    def worth_saving_after(self) -> float:
+        least = LEAST_SAVED_WORK_SECONDS if self.finding.cause in _WORK else LEAST_SAVED_SECONDS
+        return max(least, 2 * self.patience)
 
     @property
     def is_routine(self) -> bool:
@@ -76,6 +86,15 @@ class Episodes:
     @property
     def open(self) -> list[Episode]:
         return [episode for episode in self._latest.values() if not episode.cleared]
+
+    def long_stalls(self, longest_passed: float) -> list[Episode]:
+        """Those without a bundle that have clearly outlasted the job's habits. Its own timeout may end it any time."""
+        stalls = [each for each in self.open if each.finding.costs_everything and not each.was_saved]
+        return [
+            each
+            for each in stalls
+            if each.finding.seconds >= max(each.worth_saving_after, overdue_after(longest_passed))
+        ]
 
     def held(self, findings: list[Finding]) -> list[Finding]:
         """Trends that the rules found a moment ago, and that nothing has replaced."""
@@ -123,6 +142,8 @@ class Episodes:
 
     def _tell(self, episode: Episode) -> None:
         symptom = _symptom(episode.finding)
+        if not episode.has_stopped_the_job:
+            episode.patience = episode.finding.seconds
         episode.has_stopped_the_job |= episode.finding.costs_everything
         if symptom in episode.told:
             return

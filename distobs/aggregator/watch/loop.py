@@ -57,6 +57,7 @@ class Watch:
         self._attempt = self._job.roster.attempt
         self._evidence = Evidence(self._job)
         self.proven: list[Finding] = []
+        self._longest_stall = 0.0  # of those that this attempt has come through
         self._concluded = False
         self.aborted = False
         for episode in self._episodes.clear([]):
@@ -121,6 +122,17 @@ class Watch:
         for episode in self._episodes.open:
             if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
                 self._print(episode)
+        if goes_on:
+            await self._save_long_stall(snapshot, verdict, passed)
+
+    async def _save_long_stall(self, snapshot: Snapshot, verdict: Diagnosis, passed: list[Episode]) -> None:
+        ended = [episode.finding.seconds for episode in passed if episode.finding.costs_everything]
+        self._longest_stall = max([self._longest_stall, *ended])
+        for stall in self._episodes.long_stalls(self._longest_stall)[:1]:
+            await self._save(snapshot, verdict)
+            if stall.incident:
+                waited = f"the job has stood still for {duration(stall.finding.seconds)}"
+                self._say([f"{waited}. Evidence saved: {doctor_command(stall.incident)}"], [])
 
     def _deserves_a_bundle(self, news: list[Episode], failed: bool) -> bool:
         findings = [episode.finding for episode in news]
@@ -131,6 +143,8 @@ class Watch:
 
     async def _save(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
         job = self._job
+        for episode in self._episodes.open:
+            episode.was_saved = True
         if not snapshot.details:
             whole = await self._evidence.everything()
             snapshot = msgspec.structs.replace(whole, proven=snapshot.proven, habits=snapshot.habits)

@@ -15,7 +15,7 @@ from distobs.cli.options import pid_option, resolve, setting_flags
 @click.option("--ranks", metavar="RANKS", help="Only these, as in 0-3,7.")
 @click.option("--all", "everything", is_flag=True, help="Every thread, and the frames of torch and Python too.")
 @click.option("--json", "as_json", is_flag=True, help="Print the groups, with every thread and frame.")
-@setting_flags(["token"])
+@setting_flags(["dir", "token"])
 def stacks(
     target: str | None, pid: int | None, ranks: str | None, everything: bool, as_json: bool, **flags: object
 ) -> None:
