@@ -49,7 +49,8 @@ def test_a_hang_is_seen_live_then_out_of_reach_and_after_the_job_is_killed(tmp_p
 
         left = tmp_path / "out" / "9" / address.FILE_NAME
         assert left.stat().st_mode & 0o777 == 0o600
-        assert first.state()["control_token"] not in left.read_text()
+        [control_token] = first.host.path("/dev/shm").glob("distobs-*/token")
+        assert control_token.read_text() not in left.read_text()
 
         first.kill()
         second.kill()
