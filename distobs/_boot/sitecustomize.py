@@ -1,7 +1,8 @@
 """`distobs run` and `distobs env` put this folder first on PYTHONPATH, so every Python process of the job starts here.
 
-Most of them are no ranks. So it imports nothing, and loads distobs only once torch is imported, or in a process that
-a launcher has plainly started as a worker. It must stay valid for old versions of Python 3, and must never raise.
+Most of them are no ranks. So it imports nothing, and loads distobs only once torch is imported, in a process that
+a launcher has plainly started as a worker, or when a Ray driver connects. It must stay valid for old versions of
+Python 3, and must never raise.
 """
 
 import os
@@ -17,16 +18,18 @@ _OLDEST_PYTHON = (3, 10)
 
 
 class _Finder:
-    """Finds the distobs that this file belongs to, and calls back once `import torch` has finished."""
+    """Finds the distobs that this file belongs to, and calls back once the import of one module has finished."""
 
-    def __init__(self) -> None:
+    def __init__(self, awaited: str, call_back: "Callable[[], None]") -> None:
+        self._awaited = awaited
+        self._call_back = call_back
         self._finding = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name == "distobs" and sys.version_info >= _OLDEST_PYTHON:  # this interpreter may have another, or none
             machinery = sys.modules["_frozen_importlib_external"]
             return machinery.spec_from_file_location(name, os.path.join(os.path.dirname(_HERE), "__init__.py"))
-        if name != "torch" or self._finding:  # another hook may ask all finders again
+        if name != self._awaited or self._finding:  # another hook may ask all finders again
             return None
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         self._finding = True
@@ -45,7 +48,7 @@ class _Finder:
             vars(loader).pop("exec_module", None)
             execute(module)
             if self in sys.meta_path:
-                _guarded(_after_torch)
+                _guarded(self._call_back)
                 sys.meta_path.remove(self)
 
         loader.exec_module = execute_and_call_back
@@ -69,6 +72,75 @@ def _after_torch() -> None:
 
     session.boot()
     session.torch_imported()
+    if _ray_finder in sys.meta_path and not sys.modules["_frozen_importlib_external"].PathFinder.find_spec("ray"):
+        sys.meta_path.remove(_ray_finder)
+
+
+def _program() -> str:
+    return "".join(getattr(sys, "argv", [])[:1])
+
+
+def _after_ray() -> None:
+    """Wraps the function with which `ray.init` connects. Ray's own programs, and so its workers, are left alone."""
+    ray: Any = sys.modules["ray"]
+    if "ray._private.worker" not in sys.modules or _program().startswith(os.path.dirname(ray.__file__) + os.sep):
+        return
+    import functools
+
+    worker: Any = sys.modules["ray._private.worker"]
+    connect = worker.connect
+
+    @functools.wraps(connect)
+    def connect_watched(node: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        def prepare() -> None:
+            from distobs.probe.ray.driver import driver
+
+            driver.connecting(node, kwargs["job_config"])
+
+        if kwargs.get("mode") == worker.SCRIPT_MODE and not str(kwargs.get("namespace")).startswith("_ray_internal"):
+            _guarded(prepare)
+        return connect(node, *args, **kwargs)
+
+    worker.connect = connect_watched
+    builder: Any = sys.modules["ray.client_builder"].ClientBuilder
+    connect_client = builder.connect
+
+    @functools.wraps(connect_client)
+    def connect_unwatched(self: "Any") -> "Any":
+        def warn() -> None:
+            from distobs.probe.ray.driver import warn_of_client
+
+            warn_of_client()
+
+        _guarded(warn)
+        return connect_client(self)
+
+    builder.connect = connect_unwatched
+
+
+def _after_ray_has_shut_down() -> None:
+    loaded = sys.modules.get("distobs.probe.ray.driver")
+    if loaded is not None:
+        _guarded(loaded.driver.at_exit)
+
+
+class _RayFinder(_Finder):
+    def _call_back_after(self, loader: "Any") -> None:
+        import atexit
+
+        atexit.register(_after_ray_has_shut_down)  # before Ray registers its handler, so that ours runs after that
+        super()._call_back_after(loader)
+
+
+_ray_finder = _RayFinder("ray", _after_ray)
+
+
+def _leave_rays_starter() -> None:
+    """A Ray worker belongs to its job, and not to whichever process happened to start Ray."""
+    if "RAY_RAYLET_PID" in os.environ and _program().endswith("/default_worker.py"):
+        os.environ.pop("_DISTOBS_RUN", None)
+        if not os.environ.get("_DISTOBS_PARENT", "").endswith(":1"):  # unless that is a rank in a group
+            os.environ.pop("_DISTOBS_PARENT", None)
 
 
 def _may_be_a_worker() -> bool:
@@ -104,7 +176,8 @@ def _boot_worker() -> None:
 def _start() -> None:
     if "all" in os.environ.get("DISTOBS_DISABLE", "").lower().replace(",", " ").split():
         return
-    sys.meta_path.insert(0, _Finder())
+    _leave_rays_starter()
+    sys.meta_path[:0] = [_Finder("torch", _after_torch), _ray_finder]
     if "torch" in sys.modules:
         _guarded(_after_torch)
     elif sys.version_info >= _OLDEST_PYTHON and _may_be_a_worker():

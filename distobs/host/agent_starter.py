@@ -22,7 +22,7 @@ _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _MAIN = (
     "import os, sys; os.fork() and os._exit(0); "
     "sys.path[:] = [path for path in sys.path + sys.argv[1].split(os.pathsep) if path]; "
-    "from distobs.service.main import main; main()"
+    "from {module} import main; main()"
 )
 
 
@@ -61,24 +61,34 @@ class AgentStarter:
         died_soon = self._pause > 0 and now - self._started_at <= 5
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS) if died_soon else _FIRST_PAUSE_SECONDS
         self._started_at = now
-        self._child = subprocess.Popen(
-            [*self._command(), "distobs-agent", str(self._folder), str(lock)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            env=self.environ,
-            cwd="/",
-            pass_fds=[lock],
-            start_new_session=True,
-        )
-        # Reap it, or the script's own `os.wait()` would. `wait` with a timeout calls `time.sleep`, which tests mock.
-        for _ in range(_FORK_POLLS):
-            if self._child.poll() is not None:
-                return
-            select.select([], [], [], _POLL_SECONDS)
+        arguments = ["distobs-agent", str(self._folder), str(lock)]
+        self._child = start_detached("distobs.service.main", arguments, self.environ, [lock])
 
-    def _command(self) -> list[str]:
-        python = self.environ.get(runtime.PYTHON_VARIABLE)
-        if not python:
-            return [sys.executable, "-c", _MAIN, _PACKAGE_PARENT]
-        # The job's PYTHONHOME and PYTHONPATH are meant for the job's interpreter, and must not win over this one's.
-        return [python, "-E", "-c", _MAIN, os.pathsep.join([_PACKAGE_PARENT, self.environ.get("PYTHONPATH", "")])]
+
+def start_detached(
+    module: str, arguments: list[str], environ: dict[str, str], descriptors: list[int]
+) -> subprocess.Popen[bytes]:
+    """Runs that module's `main` in a session of its own. Returns the child that has forked it, as a rule reaped."""
+    child = subprocess.Popen(
+        [*_command(_MAIN.format(module=module), environ), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        env=environ,
+        cwd="/",
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+    # Reap it, or the script's own `os.wait()` would. `wait` with a timeout calls `time.sleep`, which tests mock.
+    for _ in range(_FORK_POLLS):
+        if child.poll() is not None:
+            break
+        select.select([], [], [], _POLL_SECONDS)
+    return child
+
+
+def _command(main: str, environ: dict[str, str]) -> list[str]:
+    python = environ.get(runtime.PYTHON_VARIABLE)
+    if not python:
+        return [sys.executable, "-c", main, _PACKAGE_PARENT]
+    # The job's PYTHONHOME and PYTHONPATH are meant for the job's interpreter, and must not win over this one's.
+    return [python, "-E", "-c", main, os.pathsep.join([_PACKAGE_PARENT, environ.get("PYTHONPATH", "")])]

@@ -40,6 +40,11 @@ def folder_name(node: str) -> str:
     return f"distobs-{os.geteuid()}-{node}"
 
 
+def relay_name(driver: str) -> str:
+    """What `distobs run` knows a Ray driver's relay by, in place of an agent's folder. No folder can have this path."""
+    return f"{os.devnull}/relay-{driver}"
+
+
 def is_private(folder: Path) -> bool:
     """Anyone can create a name in /dev/shm, so a folder counts only if it is ours and closed to others."""
     try:

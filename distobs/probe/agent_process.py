@@ -21,28 +21,38 @@ _PR_SET_PTRACER = 0x59616D61
 _TRUSTED_SECONDS = 4.0  # a process id also answers for a zombie
 
 
+def service_variables(environ: dict[str, str]) -> dict[str, str]:
+    """This process's variables, as a process of ours that it starts should have them."""
+    paths = [path for path in environ.pop("PYTHONPATH", "").split(os.pathsep) if path != runtime.BOOT_FOLDER]
+    environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
+    for name, value in environ.items():  # the agent has another working directory
+        if value and name.startswith("OTEL_EXPORTER_OTLP_") and name.endswith(("_CERTIFICATE", "_CLIENT_KEY")):
+            environ[name] = os.path.abspath(value)
+    environ |= config.absolute_paths(environ)
+    # A tool that looks for ranks by their variables must not take the agent for one.
+    return {name: value for name, value in environ.items() if name not in (TORCH.rank, TORCH.local_rank)}
+
+
+def announce(run_socket: str, folder: str) -> None:
+    """Tell `distobs run` to expect an agent: a short job may end before that has started."""
+    with interrupts.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        if run_socket:
+            connection.connect(f"\0{run_socket}")
+            connection.send(json.dumps({"expect": folder}).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+
 class AgentProcess:
     """Owns the starter, and the id of the agent last met. Used while a rank attaches, then by the probe's thread."""
 
     def __init__(self, folder: Path, node: str, variables: dict[str, str]) -> None:
         self._folder = folder
         self._starter = AgentStarter(
-            folder, self._clean(os.environ | variables), lambda text: warn("agent", text, node)
+            folder, service_variables(os.environ | variables), lambda text: warn("agent", text, node)
         )
         self._pid = 0
         self._trusted_until = 0.0
         atexit.register(runtime.wake_agent, folder)
-
-    @staticmethod
-    def _clean(environ: dict[str, str]) -> dict[str, str]:
-        paths = [path for path in environ.pop("PYTHONPATH", "").split(os.pathsep) if path != runtime.BOOT_FOLDER]
-        environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
-        for name, value in environ.items():  # the agent has another working directory
-            if value and name.startswith("OTEL_EXPORTER_OTLP_") and name.endswith(("_CERTIFICATE", "_CLIENT_KEY")):
-                environ[name] = os.path.abspath(value)
-        environ |= config.absolute_paths(environ)
-        # A tool that looks for ranks by their variables must not take the agent for one.
-        return {name: value for name, value in environ.items() if name not in (TORCH.rank, TORCH.local_rank)}
 
     def ensure(self) -> None:
         if self._pid and time.monotonic() < self._trusted_until:
@@ -52,14 +62,6 @@ class AgentProcess:
                 return
         if self._starter.ensure():
             self._meet_agent()
-
-    def announce(self, run_socket: str) -> None:
-        """Tell `distobs run` to expect an agent: a short job may end before that has started."""
-        with interrupts.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            connection.setblocking(False)
-            if run_socket:
-                connection.connect(f"\0{run_socket}")
-                connection.send(json.dumps({"expect": str(self._folder)}).encode() + b"\n", socket.MSG_NOSIGNAL)
 
     def _meet_agent(self) -> None:
         with interrupts.suppress(OSError, ValueError, KeyError):

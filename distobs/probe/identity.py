@@ -12,6 +12,7 @@ from typing import NamedTuple
 from distobs.host import launchers, procfs
 from distobs.host.launchers import ELASTIC_RUN, LIGHTNING, NODE_RANK, TORCH, Environ, RankPosition
 from distobs.host.runtime import PARENT_VARIABLE, process_key
+from distobs.probe.ray import worker as ray_worker
 
 
 class Parent(NamedTuple):
@@ -57,7 +58,8 @@ def announced_position(environ: Environ) -> RankPosition | None:
         return launchers.position(environ, TORCH) if TORCH.local_rank in environ else None
     if _is_lightnings_child(environ):  # beyond the first node, nothing says how many ranks come before it
         return launchers.position(environ, LIGHTNING) if environ[NODE_RANK] == "0" else None
-    return launchers.task_among_several(environ)
+    # A scheduler's tasks are Ray's nodes, and all workers of one inherit its place.
+    return None if ray_worker.is_in_job() else launchers.task_among_several(environ)
 
 
 def likely_position(environ: Environ) -> RankPosition | None:
@@ -84,7 +86,9 @@ def node_name(environ: Environ, store: str, lone: bool) -> str:
     if parent and ELASTIC_RUN not in environ:
         return parent.node
     job = launcher(environ)
-    if not job and not lone:
+    if not job and not lone and ray_worker.is_in_job():
+        job = store and f"{environ.get(launchers.RELAY) or ray_worker.job()} {store}"
+    elif not job and not lone:
         job = launchers.job_on_node(environ, store)
     return node_of(job or process_key(os.getpid()))
 

@@ -16,10 +16,11 @@ from distobs import config
 from distobs.host import launchers, runtime
 from distobs.host.launchers import RankPosition
 from distobs.probe import identity, launcher_exit
-from distobs.probe.agent_process import AgentProcess
+from distobs.probe.agent_process import AgentProcess, announce
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.log import warn
+from distobs.probe.ray import worker as ray_worker
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import loading
 from distobs.probe.sources.base import Source
@@ -33,6 +34,12 @@ _LONE = RankPosition(0, 1)
 def _mark_children(own: slots.RankIdentity) -> None:
     in_group = own["confirmed"] or launchers.ELASTIC_RUN in os.environ
     os.environ[runtime.PARENT_VARIABLE] = f"{own['process']}:{attachment.node}:{in_group:d}"
+
+
+def _learn_ray_group() -> None:
+    own = attachment.identity
+    if own and not own["ray"]["is_final"] and (group := ray_worker.group()) != own["ray"]:
+        attachment.publish_identity({"ray": group})
 
 
 class Session:
@@ -186,6 +193,8 @@ class Session:
             store = store or launchers.store_address(os.environ)
             attachment.node = identity.node_name(os.environ, store, lone=position is _LONE)
             attachment.identity = self._describe(position, store, confirmed)
+            if ray_worker.is_in_job():
+                attachment.identity["ray"] = ray_worker.group()
             recorder.cells[layout.PROGRESS_AT] = time.monotonic()
             recorder.cells[layout.HEARTBEAT] = time.monotonic()
             recorder.cells[layout.EXITING] = 0
@@ -197,7 +206,8 @@ class Session:
             call()
         agent = AgentProcess(attachment.folder, attachment.node, self._variables)
         agent.ensure()
-        agent.announce(attachment.identity["run_socket"])
+        announce(attachment.identity["run_socket"], str(attachment.folder))
+        ray_worker.ring_relay(attachment.node)
         self._turn_sources_on()
         if not self._heartbeat:
             self._start_heartbeat(agent)
@@ -239,7 +249,7 @@ class Session:
         loading.turn_on(self.sources[listed.name])
 
     def _start_heartbeat(self, agent: AgentProcess) -> None:
-        tasks = [agent.ensure]
+        tasks = [agent.ensure, _learn_ray_group] if ray_worker.is_in_job() else [agent.ensure]
         if attachment.settings.registry:
             from distobs.probe.prometheus_bridge import RegistryBridge
 

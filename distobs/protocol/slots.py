@@ -34,6 +34,15 @@ class RawModel(TypedDict):
     frames: list[RawFrame]
 
 
+class RayGroup(TypedDict):
+    """What a Ray worker is part of. Rank 0's word counts for its group."""
+
+    job: str  # Ray's own ids, for a job that has no relay to name it
+    name: str  # the actor's class, the task's function, or the name of the Train run or Tune trial
+    key: str  # the same in every attempt of the group, and in no other group
+    is_final: bool  # else Ray may yet tell the process more
+
+
 class IdentityFacts(TypedDict, total=False):
     """What a rank adds to its identity as it runs."""
 
@@ -44,6 +53,7 @@ class IdentityFacts(TypedDict, total=False):
     capturing: bool  # a CUDA graph
     model: RawModel
     timeouts: dict[str, Seconds]  # by group
+    ray: RayGroup
 
 
 class RankIdentity(IdentityFacts):

@@ -42,6 +42,7 @@ class RunSummary(Struct, kw_only=True, gc=False):
     finding: str | None  # the kind of the gravest
     finding_count: int
     path: str
+    ray_job: str | None = None
 
 
 class Offence(Struct, kw_only=True):
@@ -71,8 +72,12 @@ def records_under(root: Path, unread: list[UnreadRecord]) -> Iterator[tuple[str,
 
 
 def list_runs(records: Iterable[tuple[str, RunRecord]], now: float) -> list[RunSummary]:
-    """The one that began last comes first."""
-    return sorted((_listed(path, record, now) for path, record in records), key=lambda run: -run.started)
+    """The one that began last comes first. The other groups of its Ray job follow it."""
+    runs = sorted((_listed(path, record, now) for path, record in records), key=lambda run: -run.started)
+    jobs: dict[str | int, list[RunSummary]] = {}
+    for place, run in enumerate(runs):
+        jobs.setdefault(run.ray_job or place, []).append(run)
+    return [run for groups in jobs.values() for run in groups]
 
 
 def _listed(path: str, record: RunRecord, now: float) -> RunSummary:
@@ -102,6 +107,7 @@ def _listed(path: str, record: RunRecord, now: float) -> RunSummary:
         finding=max(record.findings, key=_gravity).finding.kind if record.findings else None,
         finding_count=len(record.findings),
         path=path if path.isprintable() else printable(path),
+        ray_job=record.ray_job,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -26,12 +27,15 @@ from distobs.service.follower import Follower
 from distobs.service.frontend import FrontendKeeper
 from distobs.service.output.console import Console
 from distobs.service.output.state_file import GivenRun, StateFile
+from distobs.service.ray.groups import name_in
+from distobs.service.ray.membership import RayMembership
 from distobs.service.run_names import new_run_id
 
 SCAN_SECONDS = 0.25
 READING_SECONDS = 0.25  # that a digest waits for source files
 SLOW_START_SECONDS = 5.0
 SURVIVED_SECONDS = 30.0
+RAY_PORTS = 16  # the groups on one node take the ports that follow the first one's
 
 
 class Agent(Service):
@@ -44,6 +48,7 @@ class Agent(Service):
         super().__init__(settings, console, self.node.name)
         self.follower: Follower | None = None  # while the aggregator is elsewhere
         self.frontend_keeper = FrontendKeeper(self, self.node, self.server, console.warn)
+        self.ray = RayMembership(settings, self.node, console)
         self._link = LocalLink(self.node)
         self._port = settings.port
         self._announced = 0
@@ -67,10 +72,13 @@ class Agent(Service):
             self.node.gpus.start()
         self.node.scan()
         await self._connect_runs()
+        await self.ray.connect()
         await self.server.start(self.node.folder / runtime.AGENT_SOCKET)
         await self._listen(self._port)
         self.start_periodic_tasks()
         await self.guard.run(self.report)
+        if self.ray.group and self.settings.port:
+            self.guard.repeat(self._inherit_port, TICK_SECONDS)
         self._reporting = self.guard.repeat(self.report, SCAN_SECONDS, self._changed)
         self.guard.repeat(self.look, TICK_SECONDS + 0.5, self.has_news)
         self.guard.repeat(self._publish, TICK_SECONDS / 2)
@@ -81,6 +89,11 @@ class Agent(Service):
         self.frontend_keeper.close()
 
     async def _listen(self, port: int) -> None:
+        if self.ray.group and port:
+            for candidate in [*range(port, min(port + RAY_PORTS, 65536)), 0]:
+                with tolerating("a port is taken", OSError):
+                    self.node.port = await self.server.listen(candidate)
+                    return
         try:
             self.node.port = await self.server.listen(port)
         except OSError as error:
@@ -91,6 +104,13 @@ class Agent(Service):
             if self.node.port:
                 instead = f"Using port {self.node.port} instead."
             self.console.warn(f"port {port} cannot be used: {reason}. {instead}")
+
+    async def _inherit_port(self) -> None:
+        """Prometheus may know only the first port, which the attempt before this one kept for its last scrape."""
+        is_retry = self.ray.assignment is not None and self.ray.assignment.restarts > 0
+        if is_retry and self.settings.port not in self.server.sites:
+            with contextlib.suppress(OSError):
+                await self.server.listen(self.settings.port)
 
     async def _connect_runs(self) -> None:
         for rank in self.node.processes:
@@ -105,15 +125,20 @@ class Agent(Service):
         self._changed.set()
 
     @property
+    def sibling_links(self) -> list[tuple[str, str]]:
+        return [(each.name, each.url) for each in self.ray.news.live_groups if each.run_id != self.job.run_id]
+
+    @property
     def has_failed_rank(self) -> bool:
         return any(endings.failed(rank.ending()) for rank in self.node.ranks.values())
 
     def _digest(self) -> Digest:
         with_evidence = self.follower is not None and self.has_failed_rank
         digest = self.node.digest(self.settings.run_id, with_evidence)
-        digest.supervised = bool(self.console.runs)
+        digest.supervised = bool(self.console.runs) and self.ray.news.can_abort
         attempt = self.settings.attempt
-        if restarts := launchers.requeue_count(os.environ) if attempt is None else attempt:
+        restarts = launchers.requeue_count(os.environ) if attempt is None else attempt
+        if restarts := restarts + (self.ray.assignment.restarts if self.ray.assignment else 0):
             digest.restarts = restarts
         if given := self._given:
             digest.resumes = given.run_id, self._attempt_since(given.attempt, given.generation)
@@ -139,6 +164,7 @@ class Agent(Service):
             if any(not rank.gone and rank.cells[layout.STEP_AT] > survived_at for rank in node.ranks.values()):
                 node.cancelled = False
         if node.ranks:
+            await self.ray.claim()
             self._take_role()
             await self.frontend_keeper.update()
         if node.ranks and shape != self._reported:
@@ -186,6 +212,10 @@ class Agent(Service):
             self.begin_job(run_id, 0, roles.NODE)
             self.follower = Follower(self, self.node, self._digest)
         self.node.run_id = self.job.run_id
+        if group := self.ray.group:
+            is_assigned = self.ray.assignment or (self.follower and self.follower.uplink.welcome)
+            is_named = is_assigned and not self.settings.aggregator
+            self.console.group = name_in(self.job.run_id) if is_named else group["name"]
 
     def _lead(self) -> None:
         attempt = 0
@@ -198,7 +228,12 @@ class Agent(Service):
         self.follower = None
         self.aggregator_url = None
         run_id = self.settings.run_id or self._known_run_id or self.node.fact("job") or new_run_id()
-        self.begin_job(run_id, attempt, roles.AGGREGATOR)
+        assigned = self.ray.assignment
+        self.begin_job(assigned.run_id if assigned else run_id, attempt, roles.AGGREGATOR)
+        if assigned:
+            self.job.books.ray_job = assigned.job
+            self.record_keeper.handed_over = assigned.record
+            self.record_keeper.on_save = self.ray.copy_record
         self.watch.tracer.takes_over = self._replaces_one
 
     @property

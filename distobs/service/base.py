@@ -56,6 +56,11 @@ class Service:
         self.scraped_at = time.monotonic()
 
     @property
+    def sibling_links(self) -> list[tuple[str, str]]:
+        """The name and address of each other live group of the same Ray job."""
+        return []
+
+    @property
     def is_scraped(self) -> bool:
         return self.scraped_at is not None and time.monotonic() - self.scraped_at < SCRAPED_LATELY_SECONDS
 

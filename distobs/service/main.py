@@ -7,6 +7,8 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,19 +24,31 @@ def main() -> None:
     folder = Path(sys.argv[-2])
     lock = int(sys.argv[-1])
     os.set_inheritable(lock, False)
+    # The ranks will start it again, and once is enough to say so.
+    run_service("the agent", partial(_serve, folder), lambda: (folder / "agent.failed").touch(exist_ok=False))
+
+
+def run_service(
+    name: str,
+    serve: Callable[[config.Settings, log_file.LogFile | None], Coroutine[None, None, None]],
+    claim_warning: Callable[[], None] = lambda: None,
+) -> NoReturn:
+    """`claim_warning` raises OSError if a failure has been told of before."""
     _shed_inheritance()
     file = None
+    status = 0
     try:
         settings = config.load(os.environ)
-        file = log_file.start(settings, "the agent")
-        asyncio.run(_serve(settings, folder, file))
+        file = log_file.start(settings, name)
+        asyncio.run(serve(settings, file))
     except BaseException as error:
-        log.error("the agent has failed", exc_info=error)
-        with contextlib.suppress(OSError):  # the ranks will start it again, and once is enough to say so
-            (folder / "agent.failed").touch(exist_ok=False)
-            warning = f"the agent failed: {mask_text(repr(error))}. Training goes on."
+        status = 1
+        log.error("%s has failed", name, exc_info=error)
+        with contextlib.suppress(OSError):
+            claim_warning()
+            warning = f"{name} failed: {mask_text(repr(error))}. Training goes on."
             os.write(2, f"distobs: warning: {warning} {hint(file.path if file else None)}\n".encode())
-    _exit(1, file)
+    _exit(status, file)
 
 
 def _exit(status: int, file: log_file.LogFile | None) -> NoReturn:
@@ -55,7 +69,7 @@ def _shed_inheritance() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile | None) -> None:
+async def _serve(folder: Path, settings: config.Settings, file: log_file.LogFile | None) -> None:
     from distobs.service import ending
     from distobs.service.agent import Agent
     from distobs.service.output.state_file import tidy

@@ -41,6 +41,9 @@ class ServerContext(Protocol):
     read_token: str
     aggregator_url: str | None
 
+    @property
+    def sibling_links(self) -> list[tuple[str, str]]: ...
+
     def on_scrape(self) -> None: ...
 
     def admit(self, digest: Digest, link: Link) -> Welcome: ...

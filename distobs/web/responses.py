@@ -38,6 +38,7 @@ def render(request: web.Request, template: str, **values: object) -> web.Respons
         "job": context.job,
         "caveats": caveats(context.job),
         "navigation": request.app.get(NAVIGATION, {}),
+        "sibling_links": context.sibling_links,
         "own_links": context.frontend.links,
         "aggregator": context.aggregator_url and (context.settings.public_url or context.aggregator_url),
         "may_control": access.may_control(request),

@@ -17,7 +17,7 @@ from distobs.aggregator.roles import STANDALONE
 from distobs.host import tasks
 from distobs.host.log import log
 from distobs.model.snapshot import RankState
-from distobs.probe.agent_process import AgentProcess
+from distobs.probe.agent_process import service_variables
 from distobs.protocol.requests import Metrics
 from distobs.protocol.wire import Answer, Digest
 from distobs.service.output import log_file
@@ -256,4 +256,4 @@ def test_a_log_that_hangs_holds_nobody_up_and_says_what_it_dropped(logged, monke
 @pytest.mark.parametrize("name", ["DISTOBS_LOG", "DISTOBS_DIR", "DISTOBS_TLS_CERT"])
 def test_a_relative_path_is_beside_the_job_though_the_agent_runs_elsewhere(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert AgentProcess._clean({name: "out"})[name] == str(tmp_path / "out")
+    assert service_variables({name: "out"})[name] == str(tmp_path / "out")

@@ -39,6 +39,7 @@ class Books:
 
     def __init__(self, run_id: str, roster: Roster, fan_out: FanOut, episodes: Episodes) -> None:
         self.run_id = run_id
+        self.ray_job: str | None = None
         self.state = "starting"
         self.counters = CategoryCounters()
         self._roster = roster
@@ -199,6 +200,7 @@ class Books:
         record = RunRecord(
             writer=f"distobs {__version__}",
             run_id=self.run_id,
+            ray_job=self.ray_job,
             state=self.state,
             started=attempts[0].started if attempts else round(time.time(), 3),
             updated=round(time.time(), 3),

@@ -30,6 +30,9 @@ class RecordKeeper:
 
     def __init__(self, job: Job, warn: Callable[[str], None]) -> None:
         self.path: Path | None = None  # once a record has been written
+        # Under Ray, whose nodes may not share a folder: the record from the last aggregator, and the way to the next.
+        self.handed_over: RunRecord | None = None
+        self.on_save: Callable[[RunRecord], None] = lambda _: None
         self._job = job
         self._warn = warn
         self._noted_at = 0.0
@@ -91,8 +94,10 @@ class RecordKeeper:
             try:
                 if not self._has_read:
                     await self._go_on_from(folder / store.FILE_NAME)
+                record = job.books.latest_record()
+                self.on_save(record)
                 if self._may_write:
-                    writing = partial(store.write, job.books.latest_record(), folder)
+                    writing = partial(store.write, record, folder)
                     self.path = await storage.call(folder, writing, STORAGE_SECONDS)
             except (OSError, asyncio.TimeoutError) as error:
                 log.warning("the run's record cannot be saved", exc_info=error)
@@ -102,7 +107,8 @@ class RecordKeeper:
 
     async def _go_on_from(self, path: Path) -> None:
         try:
-            if stored := await storage.call(path.parent, partial(_read_earlier, path), STORAGE_SECONDS):
+            reading = partial(_read_earlier, path)
+            if stored := self.handed_over or await storage.call(path.parent, reading, STORAGE_SECONDS):
                 self._job.books.take_over(stored)
         except store.NewerRecordError as error:
             self._may_write = False

@@ -42,6 +42,7 @@ class _KnownAgent:
     done: bool = False
     stays: bool = False
     linger: float = 0.0
+    patience: float = POST_MORTEM_SECONDS
 
 
 class Supervisor:
@@ -100,7 +101,8 @@ class Supervisor:
             runtime.wake_agent(Path(folder))
         self._tell({"status": -status if status < 0 else status << 8, "pid": self._child.pid})
         self._serve_once(0)
-        self._serve_until(lambda: self._impatient or all(agent.done for agent in agents), POST_MORTEM_SECONDS)
+        patience = max((agent.patience for agent in agents), default=0.0)
+        self._serve_until(lambda: self._impatient or all(agent.done for agent in agents), patience)
         summary = "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in self._summaries))
         self._print(summary)
         self._leave_message(summary)  # before the wait for a scrape, which a SIGKILL may cut short
@@ -193,6 +195,7 @@ class Supervisor:
             self._agents[message["folder"]] = agent
             connection.sendall(json.dumps(self._news).encode() + b"\n")
             self._restarter.met(message["folder"], connection)
+        agent.patience = message.get("patience", agent.patience)
         if "say" in message:
             self._print(message["say"])
         if summary := message.get("summary"):

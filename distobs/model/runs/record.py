@@ -136,6 +136,7 @@ class RunRecord(Struct, kw_only=True):
     variables: dict[str, str] = {}  # rank 0's, masked; only those that may bear on speed
     lines: dict[str, list[Line]] = {}  # by part, the most frequent first
     history: list[Point] = []
+    ray_job: str | None = None  # of which the run is one group
 
 
 def restarts_after(ended: Sequence[Attempt]) -> int:

@@ -24,7 +24,7 @@ MAX_QUEUED = 1000
 
 @dataclass
 class RunConnection:
-    """To one `distobs run`. Under `srun distobs run ...`, several share an agent."""
+    """To one `distobs run`, or to a Ray job's relay. Under `srun distobs run ...`, several share an agent."""
 
     writer: asyncio.StreamWriter
     launched_at: float | None = None
@@ -32,6 +32,7 @@ class RunConnection:
     status: int | None = None
     command: int = 0  # its process id
     released: bool = False
+    on_ray_news: Callable[[object], None] = lambda _: None
 
     def send(self, message: RunMessage) -> None:
         if not self.writer.is_closing():
@@ -43,6 +44,7 @@ class Console:
 
     def __init__(self, folder: str, on_cancel: Callable[[], None], on_end: Callable[[], None]) -> None:
         self.runs: dict[str, RunConnection] = {}
+        self.group = ""  # of a Ray job, whose groups share one output
         self._folder = folder
         self._on_cancel = on_cancel
         self._on_end = on_end
@@ -69,7 +71,9 @@ class Console:
             connection.close()
             return
         reader, writer = await asyncio.open_unix_connection(sock=connection)
-        run = RunConnection(writer)
+        self.adopt(name, reader, RunConnection(writer))
+
+    def adopt(self, name: str, reader: asyncio.StreamReader, run: RunConnection) -> None:
         self.runs[name] = run
         run.send({"agent": process_key(os.getpid()), "folder": self._folder})
         tasks.spawn(self._listen(name, run, reader))
@@ -79,6 +83,8 @@ class Console:
             async for line in reader:
                 message: RunNews = json.loads(line)
                 run.launched_at = message.get("launched_at", run.launched_at)
+                if "ray" in message:
+                    run.on_ray_news(message["ray"])
                 if message.get("cancelled"):
                     self._on_cancel()
                 if "status" in message:
@@ -92,7 +98,12 @@ class Console:
 
     def say(self, lines: list[str]) -> None:
         log.info("%s", "\n".join(lines))
-        text = printable("distobs: " + "\n".join(lines) + "\n")
+        opening = "warning: " if lines and lines[0].startswith("warning: ") else ""
+        group = f"[{self.group}] " if self.group else ""
+        self.write(f"distobs: {opening}{group}" + "\n".join(lines).removeprefix(opening) + "\n")
+
+    def write(self, text: str) -> None:
+        text = printable(text)
         if run := min(self.runs.values(), key=lambda run: run.ended_at is not None, default=None):
             run.send({"say": text})
         else:

@@ -1,0 +1,1 @@
+"""A Ray job as a whole: the relay beside its driver, and each agent's connection to that."""

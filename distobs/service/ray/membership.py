@@ -1,0 +1,110 @@
+"""An agent's part in a Ray job: its connection to the relay, and its group's name, run id and attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+import time
+from functools import partial
+
+import msgspec
+
+from distobs.agent.node import Node
+from distobs.config import SettingError, Settings
+from distobs.host import launchers, storage, tls
+from distobs.host.addresses import host_and_port, own_url
+from distobs.host.log import log, tolerating
+from distobs.model.runs.record import RunRecord
+from distobs.protocol.slots import RayGroup
+from distobs.service.output.console import Console, RunConnection
+from distobs.service.ray import messages
+from distobs.service.ray.groups import MAX_JOB_NAME, run_id_of
+from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNews, RecordCopy
+
+CONNECT_SECONDS = 5.0
+NAMING_SECONDS = 45.0  # for Ray to tell rank 0 what it is part of
+ASSIGNING_SECONDS = 20.0
+_POLL_SECONDS = 0.05
+_RELAY = "relay"  # among the console's runs
+
+
+class RayMembership:
+    """Owns the connection to the relay, and what has come over it. Outside Ray it does nothing. On the event loop."""
+
+    def __init__(self, settings: Settings, node: Node, console: Console) -> None:
+        self.assignment: Assignment | None = None  # once this node has had rank 0
+        self.news = JobNews([], can_abort=True)
+        self._settings = settings
+        self._node = node
+        self._console = console
+
+    @property
+    def group(self) -> RayGroup | None:
+        """As the node's first rank knows it."""
+        return next((rank.identity.get("ray") for rank in self._node.ranks.values()), None)
+
+    @property
+    def _relay(self) -> RunConnection | None:
+        return self._console.runs.get(_RELAY)
+
+    async def connect(self) -> None:
+        address = launchers.relay_address(os.environ)
+        if address is None:
+            return
+        try:
+            trust = None
+            if path := self._settings.tls_cert:
+                loading = partial(tls.client_context, path, self._settings.tls_ca)
+                trust = await storage.call(path, loading, CONNECT_SECONDS)
+            opening = asyncio.open_connection(address.host, address.port, ssl=trust, limit=messages.MAX_LINE_BYTES)
+            reader, writer = await asyncio.wait_for(opening, CONNECT_SECONDS)
+        except (OSError, SettingError, asyncio.TimeoutError) as error:
+            log.info("the relay cannot be reached", exc_info=error)
+            place = host_and_port(address.host, address.port)
+            self._console.warn(f"the Ray job's driver cannot be reached: {place}. This group is watched by itself.")
+            return
+        greeting = Greeting(os.environ.get(launchers.RELAY_TOKEN, ""), self._node.name)
+        writer.write(msgspec.json.encode(greeting).ljust(messages.GREETING_BYTES))
+        self._console.adopt(_RELAY, reader, RunConnection(writer, on_ray_news=self._receive))
+
+    def _receive(self, said: object) -> None:
+        message = msgspec.convert(said, messages.FromRelay)
+        if isinstance(message, Assignment):
+            self.assignment = message
+        else:
+            self.news = message
+
+    async def claim(self) -> None:
+        """Settles the run's id, once this node has rank 0. Nothing is reported before that."""
+        if self.assignment or not self.group or 0 not in self._node.ranks or self._settings.aggregator:
+            return
+        group = await self._named_group()
+        if relay := self._relay:
+            url = own_url(self._settings, self._node.port) if self._node.port else None
+            generation = f"{self._node.name}/{self._node.generation}"
+            relay.send({"ray": msgspec.to_builtins(GroupClaim(group["key"], group["name"], generation, url))})
+        deadline = time.monotonic() + ASSIGNING_SECONDS
+        while self._relay and not self.assignment and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        self.assignment = self.assignment or self._own_assignment(group)
+
+    async def _named_group(self) -> RayGroup:
+        first = self._node.ranks[0]
+        deadline = time.monotonic() + NAMING_SECONDS
+        while not first.identity["ray"]["is_final"] and not first.gone and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            self._node.scan()
+        return first.identity["ray"]
+
+    def _own_assignment(self, group: RayGroup) -> Assignment:
+        """With no relay to number the groups. A retry gets the same id, and so finds a record that is shared."""
+        job = (self._settings.run_id or group["job"])[:MAX_JOB_NAME]
+        mark = hashlib.sha256(group["key"].encode(errors="replace")).hexdigest()[:6]
+        return Assignment(job, run_id_of(job, f"{group['name']}-{mark}"), 0, None)
+
+    def copy_record(self, record: RunRecord) -> None:
+        relay = self._relay
+        if relay and relay.writer.transport.get_write_buffer_size() < messages.MAX_LINE_BYTES:
+            with tolerating("the record cannot be sent to the relay", ValueError):
+                relay.send({"ray": msgspec.to_builtins(RecordCopy(record))})

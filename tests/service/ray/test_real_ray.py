@@ -1,0 +1,289 @@
+"""Jobs on real Ray, started with the commands of docs/ray.md."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.jobs import PATIENT, PYTHON_PATH, TESTS, Metrics
+from support.servers.ray import Ray
+
+PAGE = (TESTS.parent / "docs" / "ray.md").read_text()
+COMMANDS = [line for block in re.findall(r"```sh\n(.*?)```", PAGE, re.S) for line in block.splitlines()]
+NODES_OWN = "/dev/shm/runs"  # the same path on every node, and another folder
+PRELUDE = """\
+import os, socket, sys, time
+import ray
+
+def reached(name, **facts):
+    from support.steering import reached
+    os.chdir(FOLDER)
+    reached(name, **facts)
+
+def gate(name):
+    while not os.path.exists(f"{FOLDER}/{name}.gate"):
+        time.sleep(0.05)
+
+def train(steps, together=True):
+    import torch
+    model = torch.nn.Linear(4, 1)
+    model = torch.nn.parallel.DistributedDataParallel(model) if together else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+
+class Member:
+    def join(self, rank, size, address):
+        import torch.distributed as dist
+        dist.init_process_group("gloo", init_method=f"tcp://{address}", rank=rank, world_size=size)
+
+    def run(self, work, *arguments):
+        return work(*arguments)
+
+@ray.remote(num_cpus=0)
+class Policy(Member):
+    pass
+
+@ray.remote(num_cpus=0)
+class Critic(Member):
+    pass
+
+def group(kind, port, nodes):
+    actors = [kind.options(resources={f"node:10.99.0.{node + 1}": 0.001}).remote() for node in nodes]
+    address = f"10.99.0.{nodes[0] + 1}:{port}"
+    ray.get([actor.join.remote(rank, len(nodes), address) for rank, actor in enumerate(actors)])
+    return actors
+
+def each(actors, work, *arguments):
+    return ray.get([actor.run.remote(work, *arguments) for actor in actors])
+"""
+
+
+def documented(start):
+    [command] = [line for line in COMMANDS if line.startswith(start)]
+    return shlex.split(command, comments=True)
+
+
+def launch(ray, folder, source, command=None, **options):
+    folder.mkdir(exist_ok=True)
+    (folder / ".gitignore").write_text("*.log\n")
+    prelude = f"FOLDER = {str(folder)!r}\n{PRELUDE}"
+    command = command or documented("distobs run")
+    return ray.launch(source, command, folder=folder, watched=False, prelude=prelude, **PATIENT | options)
+
+
+def on_node(job, *command):
+    """A command of distobs on the job's node."""
+    return subprocess.run([*job.host.prefix, *map(str, command)], env=job.env, capture_output=True, text=True)
+
+
+def announced(job, group):
+    return job.until(lambda: re.findall(rf"distobs: \[{group}\] watching \d ranks? at (\S+)", job.log), group)
+
+
+def recorded(job):
+    return json.loads(on_node(job, "distobs", "runs", "--json").stdout)["runs"]
+
+
+def fetch(ray, url, path):
+    """From the node that serves it, which needs no token."""
+    node, port = re.fullmatch(r"http://node(\d):(\d+)", url).groups()
+    return ray.nodes[int(node)].http(f"http://127.0.0.1:{port}{path}").text
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two nodes that were started with nothing of distobs."""
+    with Ray(tmp_path_factory.mktemp("ray"), nodes=2) as ray:
+        ray.start_cluster(DISTOBS_DIR=None, DISTOBS_LINGER=None)
+        yield ray
+
+
+def test_the_groups_of_a_local_ray_are_named_linked_listed_and_summed_up_together(tmp_path):
+    source = """
+        ray.init(include_dashboard=False)
+        policy = group(Policy, 29500, [0, 0])
+        critic = group(Critic, 29501, [0])
+        each(policy, train, 5)
+        each(critic, train, 7)
+        reached("trained")
+        gate("end")
+    """
+    with Ray(tmp_path) as ray:
+        job = launch(ray, tmp_path / "job", source, DISTOBS_RUN_ID="ppo")
+        job.reached("trained")
+        [policy] = announced(job, "Policy")
+        [critic] = announced(job, "Critic")
+        assert {policy, critic} == {"http://node0:26000", "http://node0:26001"}
+        job.until(lambda: f'<a href="{critic}/">Critic</a>' in fetch(ray, policy, "/"))
+        job.until(lambda: f'<a href="{policy}/">Policy</a>' in fetch(ray, critic, "/stacks"))
+        choice = on_node(job, "distobs", "doctor", "ppo").stderr
+        assert re.search(r"Ray job ppo has 2 groups.*\n  ppo.Critic  1 rank .*\n  ppo.Policy  2 ranks ", choice), choice
+        assert "ppo.Critic" in on_node(job, *documented("distobs doctor")).stdout
+        job.finish()
+        assert {run["run_id"]: run["steps"] for run in recorded(job)} == {"ppo.Policy": 5, "ppo.Critic": 7}
+        assert "ppo.Policy" in on_node(job, *documented("distobs runs")).stdout
+    summary = job.log.partition("distobs: Ray job ppo had 2 groups\n")[2]
+    assert sorted(re.findall(r"^  run (\S+) finished .*\((.*)\)", summary, re.M)) == [
+        ("ppo.Critic", "1 rank"),
+        ("ppo.Policy", "2 ranks"),
+    ], job.log
+    assert not job.warnings()
+
+
+def test_a_driver_on_a_cluster_that_is_up_hears_each_finding_once_and_keeps_its_runtime_env(cluster, tmp_path):
+    (tmp_path / "helpers.py").write_text("ANSWER = 42")
+    source = f"""
+        ray.init(address="auto", runtime_env={{"env_vars": {{"PYTHONPATH": "{tmp_path}:{PYTHON_PATH}", "OWN": "kept"}}}})
+        def own():
+            import helpers
+            return helpers.ANSWER, os.environ["OWN"]
+        def hang():
+            import torch.distributed as dist
+            if dist.get_rank() == 1:
+                gate("go on")
+            dist.barrier()
+        first = group(Critic, 29500, [0, 1])
+        assert each(first, own) == [(42, "kept")] * 2
+        each(first, train, 5)
+        gate("second")
+        second = group(Critic, 29501, [1, 0])
+        each(second, train, 6)
+        each(second, hang)
+        alone = Policy.remote()
+        each([alone], train, 3, False)
+    """
+    job = launch(cluster, tmp_path / "job", source, DISTOBS_DIR=NODES_OWN, DISTOBS_STALL_AFTER="3", DISTOBS_HANG_AFTER="4")
+    announced(job, "Critic")
+    job.open_gate("second")
+    job.logged("distobs: [Critic-2] CRITICAL")
+    job.open_gate("go on")
+    assert job.wait() == 0, job.log
+    [name] = re.findall(r"distobs: watching the workers of Ray job (\S+)\. Their nodes need distobs in /", job.log)
+    assert len(re.findall(r"distobs: \[Critic-2\] CRITICAL +Rank 1 ", job.log)) == 1, job.log
+    assert "pid=" not in "".join(line for line in job.log.splitlines() if "distobs:" in line)
+    summary = job.log.partition(f"distobs: Ray job {name} had 3 groups\n")[2]
+    assert re.findall(r"^  run \S+\.(\S+) finished", summary, re.M) == ["Critic-2", "Critic", "Policy"], job.log
+    # The second group's aggregator was on the other node, and had a folder of its own.
+    ours = {run["run_id"]: run["steps"] for run in recorded(job) if run["ray_job"] == name}
+    assert ours == {f"{name}.Critic": 5, f"{name}.Critic-2": 6, f"{name}.Policy": 3}
+    assert not job.warnings()
+
+
+TRAINER = """
+        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+
+        def loop(config):
+            import ray.train
+            train(5)
+            if config["fails"] and not os.path.exists(f"{FOLDER}/fail.gate"):
+                reached("first", host=socket.gethostname())
+                gate("fail")
+                raise ValueError("bad batch")
+            if config["fails"]:
+                reached("second", host=socket.gethostname())
+                gate("end")
+
+        def fit(name, fails, workers):
+            run = RunConfig(name=name, storage_path=FOLDER, failure_config=FailureConfig(max_failures=1))
+            scaling = ScalingConfig(num_workers=workers, placement_strategy="STRICT_PACK")
+            TorchTrainer(loop, train_loop_config={"fails": fails}, run_config=run, scaling_config=scaling).fit()
+"""
+
+
+def test_a_retry_on_another_node_is_the_next_attempt_and_another_trainer_is_not(cluster, tmp_path):
+    source = f"""{TRAINER}
+        import threading
+        ray.init(runtime_env={{"env_vars": {{"OWN": "kept"}}}})
+
+        def occupy(node):
+            return Policy.options(num_cpus=4, resources={{node: 1}}).remote()
+
+        def move(blocker):
+            gate("move")
+            waiting = occupy("node0")
+            ray.kill(blocker)
+            reached("moved")
+            gate("end")
+            ray.kill(waiting)
+
+        blocker = occupy("node1")
+        each([blocker], int)
+        threading.Thread(target=move, args=[blocker], daemon=True).start()
+        fit("tuning", True, 2)
+        fit("tuning", False, 1)
+    """
+    job = launch(cluster, tmp_path / "job", source, submission("retried", f"DISTOBS_DIR={NODES_OWN}"), DISTOBS_DIR=NODES_OWN)
+    assert {each["host"] for each in job.reached("first", 2)} == {"node0"}
+    announced(job, "tuning")
+    job.open_gate("move")
+    job.reached("moved")
+    job.open_gate("fail")
+    assert {each["host"] for each in job.reached("second", 2)} == {"node1"}
+    url = job.until(lambda: announced(job, "tuning")[1:])[0]
+    job.until(lambda: Metrics(fetch(cluster, url, "/metrics")).value("restarts_total", run_id="retried.tuning") == 1)
+    job.finish()
+    logs = on_node(job, *documented("ray job logs")[:-1], "retried").stdout
+    assert re.search(r"run retried\.tuning finished after .* \(2 ranks, 1 restart\)", logs), logs
+    assert re.search(r"run retried\.tuning-2 finished after .* \(1 rank\)", logs), logs
+    assert re.search(r"CRITICAL \(earlier\) .*ValueError", logs), logs
+    attempts = {run["run_id"]: run["attempts"] for run in recorded(job) if run["ray_job"] == "retried"}
+    assert attempts == {"retried.tuning": 2, "retried.tuning-2": 1}
+    assert not job.warnings()
+
+
+def submission(name, *variables):
+    command = documented("ray job submit")
+    end = command.index("--")
+    return [*command[:end], f"--submission-id={name}", "--", "env", *variables, *command[end + 1 :]]
+
+
+def test_a_retry_of_train_v1_is_the_next_attempt(cluster, tmp_path):
+    source = f"""{TRAINER}
+        ray.init(address="auto", runtime_env={{"env_vars": {{"RAY_TRAIN_V2_ENABLED": "0"}}}})
+        fit("older", True, 1)
+    """
+    job = launch(cluster, tmp_path / "job", source, RAY_TRAIN_V2_ENABLED="0", DISTOBS_RUN_ID="v1")
+    job.reached("first")
+    announced(job, "older")
+    job.open_gate("fail")
+    job.reached("second")
+    job.until(lambda: announced(job, "older")[1:])
+    job.finish()
+    assert re.search(r"distobs: run v1\.older finished after .* \(1 rank, 1 restart\)", job.log), job.log
+    assert [(run["run_id"], run["attempts"]) for run in recorded(job)] == [("v1.older", 2)]
+
+
+def test_a_cluster_that_was_started_with_the_variables_watches_each_job_apart(tmp_path):
+    source = """
+        ray.init()
+        actors = group(Policy, 29500 + int(sys.argv[1]), [0])
+        each(actors, train, int(sys.argv[1]))
+        reached("trained")
+        gate("end")
+    """
+    printed = subprocess.run(documented("distobs env"), env={"PATH": Path(sys.executable).parent, "PYTHONPATH": PYTHON_PATH}, capture_output=True, check=True)
+    with Ray(tmp_path) as ray:
+        ray.start_cluster(**json.loads(printed.stdout), **PATIENT)
+        jobs = {}
+        for name, steps in (("one", 3), ("two", 4)):
+            command = ["ray", "job", "submit", f"--submission-id={name}", "--", "python", f"{tmp_path}/{name}/train.py"]
+            jobs[name] = launch(ray, tmp_path / name, source, [*command, str(steps)])
+        for job in jobs.values():
+            job.reached("trained")
+        commands = on_node(jobs["one"], "sh", "-c", "cat /proc/[0-9]*/cmdline").stdout.split("\0")
+        assert commands.count("distobs-relay") == 2  # and none for those of Ray's daemons that call `ray.init`
+        for job in jobs.values():
+            job.finish()
+        logs = {name: on_node(job, "ray", "job", "logs", name).stdout for name, job in jobs.items()}
+    for name, steps in (("one", 3), ("two", 4)):
+        assert re.findall(r"distobs: run (\S+) finished", logs[name]) == [f"{name}.Policy"], logs[name]
+        assert f"  {steps} steps" in logs[name]
+        assert "warning" not in logs[name].partition("distobs")[2]
