@@ -30,10 +30,10 @@ _SLURM_STEP = "SLURM_STEP_ID"  # a batch script has SLURM_PROCID too, but is no 
 _SLURM_NODES = "SLURM_NNODES"
 _MPI_JOB = "PMIX_NAMESPACE"
 _MPI_LOCAL_SIZE = "OMPI_COMM_WORLD_LOCAL_SIZE"
-# Of the relay beside a Ray driver, which gives them to the job's workers.
-RELAY = "_DISTOBS_RELAY"
-RELAY_TOKEN = "_DISTOBS_RELAY_TOKEN"
-RELAY_VARIABLES = (RELAY, RELAY_TOKEN)
+# Of the hub beside a Ray driver, which gives them to the job's workers.
+HUB = "_DISTOBS_HUB"
+HUB_TOKEN = "_DISTOBS_HUB_TOKEN"
+HUB_VARIABLES = (HUB, HUB_TOKEN)
 
 TORCH = LauncherVariables("RANK", "WORLD_SIZE", "LOCAL_RANK", ("MASTER_PORT", "MASTER_ADDR", ELASTIC_RUN, SLURM_JOB))
 LIGHTNING = TORCH._replace(rank=TORCH.local_rank)  # which counts from the node's first rank
@@ -59,15 +59,15 @@ class Placement(NamedTuple):
     is_local: bool = False  # the rank counts from its node's first, as Lightning's does
 
 
-class RelayAddress(NamedTuple):
+class HubAddress(NamedTuple):
     host: str  # an IP address
     port: int  # TCP, for agents
     bell_port: int  # UDP, for ranks
 
 
-def relay_address(environ: Environ) -> RelayAddress | None:
-    found = re.fullmatch(r"([0-9a-fA-F.:]+) ([0-9]{1,5}) ([0-9]{1,5})", environ.get(RELAY, ""))
-    return RelayAddress(found[1], int(found[2]), int(found[3])) if found else None
+def hub_address(environ: Environ) -> HubAddress | None:
+    found = re.fullmatch(r"([0-9a-fA-F.:]+) ([0-9]{1,5}) ([0-9]{1,5})", environ.get(HUB, ""))
+    return HubAddress(found[1], int(found[2]), int(found[3])) if found else None
 
 
 def is_ray_worker(command: Sequence[str]) -> bool:

@@ -40,9 +40,9 @@ def folder_name(node: str) -> str:
     return f"distobs-{os.geteuid()}-{node}"
 
 
-def relay_name(driver: str) -> str:
-    """What `distobs run` knows a Ray driver's relay by, in place of an agent's folder. No folder can have this path."""
-    return f"{os.devnull}/relay-{driver}"
+def hub_name(driver: str) -> str:
+    """What `distobs run` knows a Ray driver's hub by, in place of an agent's folder. No folder can have this path."""
+    return f"{os.devnull}/hub-{driver}"
 
 
 def is_private(folder: Path) -> bool:

@@ -87,7 +87,7 @@ def node_name(environ: Environ, store: str, lone: bool) -> str:
         return parent.node
     job = launcher(environ)
     if not job and not lone and ray_worker.is_in_job():
-        job = store and f"{environ.get(launchers.RELAY) or ray_worker.job()} {store}"
+        job = store and f"{environ.get(launchers.HUB) or ray_worker.job()} {store}"
     elif not job and not lone:
         job = launchers.job_on_node(environ, store)
     return node_of(job or process_key(os.getpid()))

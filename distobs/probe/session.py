@@ -207,7 +207,7 @@ class Session:
         agent = AgentProcess(attachment.folder, attachment.node, self._variables)
         agent.ensure()
         announce(attachment.identity["run_socket"], str(attachment.folder))
-        ray_worker.ring_relay(attachment.node)
+        ray_worker.ring_hub(attachment.node)
         self._turn_sources_on()
         if not self._heartbeat:
             self._start_heartbeat(agent)

@@ -37,7 +37,7 @@ class RawModel(TypedDict):
 class RayGroup(TypedDict):
     """What a Ray worker is part of. Rank 0's word counts for its group."""
 
-    job: str  # Ray's own ids, for a job that has no relay to name it
+    job: str  # Ray's own ids, for a job that has no hub to name it
     name: str  # the actor's class, the task's function, or the name of the Train run or Tune trial
     key: str  # the same in every attempt of the group, and in no other group
     is_final: bool  # else Ray may yet tell the process more

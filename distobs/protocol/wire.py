@@ -155,7 +155,7 @@ class RunMessage(TypedDict, total=False):
     linger: float
     abort: bool
     patience: float  # how long its summary may take after the command's end, if that is longer than usual
-    ray: object  # only to a Ray job's relay, which stands in for `distobs run`; see service/ray/messages.py
+    ray: object  # only to a Ray job's hub, which stands in for `distobs run`; see service/ray/messages.py
 
 
 class RunNews(TypedDict, total=False):
@@ -163,6 +163,6 @@ class RunNews(TypedDict, total=False):
 
     launched_at: float  # when the command began, or its previous job ended; by the monotonic clock
     cancelled: bool
-    status: int | None  # a relay may not know it
+    status: int | None  # a hub may not know it
     pid: int
     ray: object

@@ -1,4 +1,4 @@
-"""In a Ray driver: starts the job's relay, and hands the workers what they need through the job's runtime environment.
+"""In a Ray driver: starts the job's hub, and hands the workers what they need through the job's runtime environment.
 
 `sitecustomize` calls this when `ray.init` is about to connect. By then Ray has merged the script's runtime environment
 with that of `ray job submit`, so nothing that is added here can conflict with either.
@@ -19,17 +19,17 @@ from distobs.probe import agent_process
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 
-PATIENCE_SECONDS = 12.0  # longer than the relay waits for the agents
+PATIENCE_SECONDS = 12.0  # longer than the hub waits for the agents
 _SUBMITTED_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _NEVER_FORWARDED = (config.variable("termination_log"),)  # it is of this container
 _BY_HAND = "Start Ray with the variables of `distobs env`, or call distobs.start() in the workers"
 
 
 class Driver:
-    """Owns this process's end of the line to its relay. Used by the thread that calls `ray.init`, and at exit."""
+    """Owns this process's end of the line to its hub. Used by the thread that calls `ray.init`, and at exit."""
 
     def __init__(self) -> None:
-        self._relay_variables: dict[str, str] = {}
+        self._hub_variables: dict[str, str] = {}
         self._line: socket.socket | None = None
         self._pid = 0
 
@@ -42,17 +42,17 @@ class Driver:
             warn("ray", f"the workers run in an image of their own, and are not watched. {_BY_HAND}.")
             return
         settings = config.load(os.environ)
-        if launchers.relay_address(os.environ):  # a worker has started this process
-            self._relay_variables = {name: os.environ.get(name, "") for name in launchers.RELAY_VARIABLES}
-        elif not self._relay_variables:
-            self._start_relay(settings, node.node_ip_address, is_own_cluster=bool(node.head))
+        if launchers.hub_address(os.environ):  # a worker has started this process
+            self._hub_variables = {name: os.environ.get(name, "") for name in launchers.HUB_VARIABLES}
+        elif not self._hub_variables:
+            self._start_hub(settings, node.node_ip_address, is_own_cluster=bool(node.head))
         own = given.get("env_vars") or {}
         # Ray puts each worker's own value in. Without braces, a missing one leaves no empty entry, which would be `.`.
         search_path = os.pathsep.join(filter(None, [runtime.BOOT_FOLDER, own.get("PYTHONPATH", "$PYTHONPATH")]))
-        variables = {**_settings(), **own, **self._relay_variables, "PYTHONPATH": search_path}
+        variables = {**_settings(), **own, **self._hub_variables, "PYTHONPATH": search_path}
         job_config.set_runtime_env(given | {"env_vars": variables})
 
-    def _start_relay(self, settings: config.Settings, node_address: str, is_own_cluster: bool) -> None:
+    def _start_hub(self, settings: config.Settings, node_address: str, is_own_cluster: bool) -> None:
         """The sockets are made here, so that their ports are known at once and no early agent finds them closed."""
         host = node_address if settings.bind in (None, "0.0.0.0", "::") else settings.bind
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -62,14 +62,14 @@ class Driver:
             listener.bind((host, 0))
             listener.listen(socket.SOMAXCONN)
             bell.bind((host, 0))
-            address = launchers.RelayAddress(host, listener.getsockname()[1], bell.getsockname()[1])
+            address = launchers.HubAddress(host, listener.getsockname()[1], bell.getsockname()[1])
             descriptors = [listener.fileno(), bell.fileno(), other_end.fileno()]
             driver = runtime.process_key(os.getpid())
-            arguments = ["distobs-relay", driver, _submission_id(), str(is_own_cluster), *map(str, descriptors)]
-            environ = agent_process.service_variables(os.environ | {launchers.RELAY_TOKEN: token})
+            arguments = ["distobs-hub", driver, _submission_id(), str(is_own_cluster), *map(str, descriptors)]
+            environ = agent_process.service_variables(os.environ | {launchers.HUB_TOKEN: token})
             agent_starter.start_detached("distobs.service.ray.main", arguments, environ, descriptors)
-        agent_process.announce(os.environ.get(runtime.RUN_SOCKET_VARIABLE, ""), runtime.relay_name(driver))
-        self._relay_variables = {launchers.RELAY: " ".join(map(str, address)), launchers.RELAY_TOKEN: token}
+        agent_process.announce(os.environ.get(runtime.RUN_SOCKET_VARIABLE, ""), runtime.hub_name(driver))
+        self._hub_variables = {launchers.HUB: " ".join(map(str, address)), launchers.HUB_TOKEN: token}
         self._line = line
         self._pid = os.getpid()
 

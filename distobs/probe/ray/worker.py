@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+from types import ModuleType
 from typing import Any
 
 from distobs.host import launchers, procfs, runtime
@@ -19,7 +20,7 @@ _CLASS_NAME = type.__dict__["__name__"]
 
 def is_in_job() -> bool:
     """This process is a worker, or one that a worker has started."""
-    return launchers.is_ray_worker(sys.orig_argv) or launchers.RELAY in os.environ
+    return launchers.is_ray_worker(sys.orig_argv) or launchers.HUB in os.environ
 
 
 def job() -> str:
@@ -45,7 +46,7 @@ def group() -> RayGroup:
 
 
 def _train_run() -> RayGroup | None:
-    context = _lookup("ray.train.v2._internal.execution.context", "_train_context", "train_run_context")
+    context = passive.stored(_lookup("ray.train.v2._internal.execution.context", "_train_context"), "train_run_context")
     run_id = _text(passive.stored(context, "run_id"))
     name = _text(passive.stored(passive.stored(context, "run_config"), "name"))
     return _group(name, f"train {run_id}") if run_id else None
@@ -53,7 +54,7 @@ def _train_run() -> RayGroup | None:
 
 def _trial() -> RayGroup | None:
     """Of Tune, and of Train v1, whose every run is a trial."""
-    trial = _lookup("ray.train._internal.session", "_session", "trial_info")
+    trial = passive.stored(_lookup("ray.train._internal.session", "_session"), "trial_info")
     trial_id = _text(passive.stored(trial, "id"))
     if not trial_id:
         return None
@@ -76,11 +77,9 @@ def _global_worker() -> Any:
     return _lookup("ray._private.worker", "global_worker")
 
 
-def _lookup(module: str, *names: str) -> Any:
-    found: Any = sys.modules.get(module)
-    for name in names:
-        found = passive.stored(found, name) if found is not None else None
-    return found
+def _lookup(module: str, name: str) -> Any:
+    found = sys.modules.get(module)
+    return vars(found).get(name) if type(found) is ModuleType else None
 
 
 def _text(value: object) -> str:
@@ -92,10 +91,10 @@ def _hex(ray_id: Any) -> str:
     return str(ray_id.hex()) if type(ray_id).__module__ == "ray._raylet" else ""
 
 
-def ring_relay(node: str) -> None:
-    """Tells the relay to expect this node's agent: a short job may end before that has started. It cannot block."""
-    if relay := launchers.relay_address(os.environ):
-        family = socket.AF_INET6 if ":" in relay.host else socket.AF_INET
+def ring_hub(node: str) -> None:
+    """Tells the hub to expect this node's agent: a short job may end before that has started. It cannot block."""
+    if hub := launchers.hub_address(os.environ):
+        family = socket.AF_INET6 if ":" in hub.host else socket.AF_INET
         with interrupts.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as bell:
             bell.setblocking(False)
-            bell.sendto(node.encode(), (relay.host, relay.bell_port))
+            bell.sendto(node.encode(), (hub.host, hub.bell_port))

@@ -24,7 +24,7 @@ MAX_QUEUED = 1000
 
 @dataclass
 class RunConnection:
-    """To one `distobs run`, or to a Ray job's relay. Under `srun distobs run ...`, several share an agent."""
+    """To one `distobs run`, or to a Ray job's hub. Under `srun distobs run ...`, several share an agent."""
 
     writer: asyncio.StreamWriter
     launched_at: float | None = None

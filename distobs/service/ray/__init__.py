@@ -1,1 +1,1 @@
-"""A Ray job as a whole: the relay beside its driver, and each agent's connection to that."""
+"""A Ray job as a whole: the hub beside its driver, and each agent's connection to that."""

@@ -47,7 +47,7 @@ class JobGroup:
 
 
 class JobGroups:
-    """Owns the groups by their keys, in the order in which they began. Used on the relay's event loop."""
+    """Owns the groups by their keys, in the order in which they began. Used on the hub's event loop."""
 
     def __init__(self, job: str) -> None:
         self.job = job[:MAX_JOB_NAME]

@@ -1,4 +1,4 @@
-"""The relay's entry point and its life, which is as long as the driver's and a last word."""
+"""The hub's entry point and its life, which is as long as the driver's and a last word."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from distobs.service.main import run_service
 from distobs.service.output import log_file
 from distobs.service.output.console import Console
 from distobs.service.ray.messages import MAX_LINE_BYTES
-from distobs.service.ray.relay import STORAGE_SECONDS, Relay
+from distobs.service.ray.hub import STORAGE_SECONDS, Hub
 from distobs.service.run_names import new_run_id
 
 STATUS_SECONDS = 1.0  # for `distobs run` to tell how the driver has ended, unless its command goes on
@@ -32,7 +32,7 @@ def main() -> None:
     driver, submission_id, is_own_cluster, *descriptors = sys.argv[-6:]
     sockets = [socket.socket(fileno=int(each)) for each in descriptors]
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends soon after the driver, which gets that too
-    run_service("the relay", partial(_serve, driver, submission_id, is_own_cluster == "True", sockets))
+    run_service("the hub", partial(_serve, driver, submission_id, is_own_cluster == "True", sockets))
 
 
 async def _until(condition: Callable[[], object], seconds: float, pause: float = 0.05) -> None:
@@ -51,45 +51,45 @@ async def _serve(
 ) -> None:
     listener, bell, to_driver = sockets
     loop = asyncio.get_running_loop()
-    token = os.environ[launchers.RELAY_TOKEN]
+    token = os.environ[launchers.HUB_TOKEN]
     remember([token])
-    console = Console(runtime.relay_name(driver), lambda: relay.tell({"cancelled": True}), lambda: None)
+    console = Console(runtime.hub_name(driver), lambda: hub.tell({"cancelled": True}), lambda: None)
     loop.set_exception_handler(Guard(console.warn, settings.log).handle_exception)
     job = settings.run_id or submission_id or launchers.job_name(os.environ) or new_run_id()
-    relay = Relay(settings, "".join(filter(str.isprintable, job)), token, console)
+    hub = Hub(settings, "".join(filter(str.isprintable, job)), token, console)
     await console.connect(os.environ.get(runtime.RUN_SOCKET_VARIABLE, ""))
     is_asked_for = bool(console.runs)  # with variables alone, a job that has no ranks hears nothing of distobs
     for run in console.runs.values():
         run.send({"patience": STATUS_SECONDS + LAST_WORD_SECONDS})
     if is_asked_for and not is_own_cluster:
-        console.say([f"watching the workers of Ray job {relay.groups.job}. Their nodes need {_installation()}"])
+        console.say([f"watching the workers of Ray job {hub.groups.job}. Their nodes need {_installation()}"])
     secure = None
     if settings.tls_cert:
         secure = await storage.call(settings.tls_cert, partial(tls.server_context, settings), STORAGE_SECONDS)
-    await asyncio.start_server(relay.serve, sock=listener, limit=MAX_LINE_BYTES, ssl=secure, backlog=socket.SOMAXCONN)
+    await asyncio.start_server(hub.serve, sock=listener, limit=MAX_LINE_BYTES, ssl=secure, backlog=socket.SOMAXCONN)
     bell.setblocking(False)
-    loop.add_reader(bell, _answer_bell, bell, relay)
+    loop.add_reader(bell, _answer_bell, bell, hub)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
     status = await _end_of_driver(driver, to_driver, console)
-    relay.tell({"status": status, "pid": 0})
-    await _until(lambda: relay.is_done, LAST_WORD_SECONDS)
-    _sum_up(relay, console, is_asked_for)
-    linger = max((line.linger for line in relay.lines), default=0.0)
+    hub.tell({"status": status, "pid": 0})
+    await _until(lambda: hub.is_done, LAST_WORD_SECONDS)
+    _sum_up(hub, console, is_asked_for)
+    linger = max((line.linger for line in hub.lines), default=0.0)
     for run in console.runs.values():
         run.send({"done": True, "linger": linger})
     await console.let_go()
     to_driver.close()
-    await _until(lambda: not any(line.linger for line in relay.lines), linger)
+    await _until(lambda: not any(line.linger for line in hub.lines), linger)
 
 
 def _installation() -> str:
     return f"distobs in {os.path.dirname(runtime.BOOT_FOLDER)}"
 
 
-def _answer_bell(bell: socket.socket, relay: Relay) -> None:
+def _answer_bell(bell: socket.socket, hub: Hub) -> None:
     with contextlib.suppress(OSError):
-        relay.expect(bell.recv(_MAX_NODE_NAME).decode(errors="replace"))
+        hub.expect(bell.recv(_MAX_NODE_NAME).decode(errors="replace"))
 
 
 async def _end_of_driver(driver: str, to_driver: socket.socket, console: Console) -> int | None:
@@ -105,15 +105,15 @@ async def _end_of_driver(driver: str, to_driver: socket.socket, console: Console
     return runs[0].status if runs else None
 
 
-def _sum_up(relay: Relay, console: Console, is_asked_for: bool) -> None:
-    if relay.has_unheard_agents:
+def _sum_up(hub: Hub, console: Console, is_asked_for: bool) -> None:
+    if hub.has_unheard_agents:
         console.warn(
             "some workers' agents have not reached the driver's node. What they say is in those workers' logs."
         )
-    lines = relay.summary()
-    if lines is None and is_asked_for and not relay.has_unheard_agents:
+    lines = hub.summary()
+    if lines is None and is_asked_for and not hub.has_unheard_agents:
         lines = [
-            f"no worker of Ray job {relay.groups.job} was seen to train.",
+            f"no worker of Ray job {hub.groups.job} was seen to train.",
             f"  If one did: its node needs {_installation()}, and its own runtime_env must not set PYTHONPATH.",
         ]
     if lines and not console.runs:

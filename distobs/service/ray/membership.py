@@ -1,4 +1,4 @@
-"""An agent's part in a Ray job: its connection to the relay, and its group's name, run id and attempt."""
+"""An agent's part in a Ray job: its connection to the hub, and its group's name, run id and attempt."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ CONNECT_SECONDS = 5.0
 NAMING_SECONDS = 45.0  # for Ray to tell rank 0 what it is part of
 ASSIGNING_SECONDS = 20.0
 _POLL_SECONDS = 0.05
-_RELAY = "relay"  # among the console's runs
+_HUB = "hub"  # among the console's runs
 
 
 class RayMembership:
-    """Owns the connection to the relay, and what has come over it. Outside Ray it does nothing. On the event loop."""
+    """Owns the connection to the hub, and what has come over it. Outside Ray it does nothing. On the event loop."""
 
     def __init__(self, settings: Settings, node: Node, console: Console) -> None:
         self.assignment: Assignment | None = None  # once this node has had rank 0
@@ -45,11 +45,11 @@ class RayMembership:
         return next((rank.identity.get("ray") for rank in self._node.ranks.values()), None)
 
     @property
-    def _relay(self) -> RunConnection | None:
-        return self._console.runs.get(_RELAY)
+    def _hub(self) -> RunConnection | None:
+        return self._console.runs.get(_HUB)
 
     async def connect(self) -> None:
-        address = launchers.relay_address(os.environ)
+        address = launchers.hub_address(os.environ)
         if address is None:
             return
         try:
@@ -60,16 +60,16 @@ class RayMembership:
             opening = asyncio.open_connection(address.host, address.port, ssl=trust, limit=messages.MAX_LINE_BYTES)
             reader, writer = await asyncio.wait_for(opening, CONNECT_SECONDS)
         except (OSError, SettingError, asyncio.TimeoutError) as error:
-            log.info("the relay cannot be reached", exc_info=error)
+            log.info("the hub cannot be reached", exc_info=error)
             place = host_and_port(address.host, address.port)
             self._console.warn(f"the Ray job's driver cannot be reached: {place}. This group is watched by itself.")
             return
-        greeting = Greeting(os.environ.get(launchers.RELAY_TOKEN, ""), self._node.name)
+        greeting = Greeting(os.environ.get(launchers.HUB_TOKEN, ""), self._node.name)
         writer.write(msgspec.json.encode(greeting).ljust(messages.GREETING_BYTES))
-        self._console.adopt(_RELAY, reader, RunConnection(writer, on_ray_news=self._receive))
+        self._console.adopt(_HUB, reader, RunConnection(writer, on_ray_news=self._receive))
 
     def _receive(self, said: object) -> None:
-        message = msgspec.convert(said, messages.FromRelay)
+        message = msgspec.convert(said, messages.FromHub)
         if isinstance(message, Assignment):
             self.assignment = message
         else:
@@ -80,12 +80,12 @@ class RayMembership:
         if self.assignment or not self.group or 0 not in self._node.ranks or self._settings.aggregator:
             return
         group = await self._named_group()
-        if relay := self._relay:
+        if hub := self._hub:
             url = own_url(self._settings, self._node.port) if self._node.port else None
             generation = f"{self._node.name}/{self._node.generation}"
-            relay.send({"ray": msgspec.to_builtins(GroupClaim(group["key"], group["name"], generation, url))})
+            hub.send({"ray": msgspec.to_builtins(GroupClaim(group["key"], group["name"], generation, url))})
         deadline = time.monotonic() + ASSIGNING_SECONDS
-        while self._relay and not self.assignment and time.monotonic() < deadline:
+        while self._hub and not self.assignment and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
         self.assignment = self.assignment or self._own_assignment(group)
 
@@ -98,13 +98,13 @@ class RayMembership:
         return first.identity["ray"]
 
     def _own_assignment(self, group: RayGroup) -> Assignment:
-        """With no relay to number the groups. A retry gets the same id, and so finds a record that is shared."""
+        """With no hub to number the groups. A retry gets the same id, and so finds a record that is shared."""
         job = (self._settings.run_id or group["job"])[:MAX_JOB_NAME]
         mark = hashlib.sha256(group["key"].encode(errors="replace")).hexdigest()[:6]
         return Assignment(job, run_id_of(job, f"{group['name']}-{mark}"), 0, None)
 
     def copy_record(self, record: RunRecord) -> None:
-        relay = self._relay
-        if relay and relay.writer.transport.get_write_buffer_size() < messages.MAX_LINE_BYTES:
-            with tolerating("the record cannot be sent to the relay", ValueError):
-                relay.send({"ray": msgspec.to_builtins(RecordCopy(record))})
+        hub = self._hub
+        if hub and hub.writer.transport.get_write_buffer_size() < messages.MAX_LINE_BYTES:
+            with tolerating("the record cannot be sent to the hub", ValueError):
+                hub.send({"ray": msgspec.to_builtins(RecordCopy(record))})

@@ -1,4 +1,4 @@
-"""What an agent and the relay of its Ray job say to each other, beyond all that an agent and `distobs run` do.
+"""What an agent and the hub of its Ray job say to each other, beyond all that an agent and `distobs run` do.
 
 They are the values of the key `ray` in those lines of JSON. Both ends are of one installation.
 """
@@ -55,5 +55,5 @@ class JobNews(Struct, tag=True):
     can_abort: bool  # the driver runs under `distobs run`
 
 
-ToRelay = GroupClaim | RecordCopy
-FromRelay = Assignment | JobNews
+ToHub = GroupClaim | RecordCopy
+FromHub = Assignment | JobNews

@@ -1,11 +1,10 @@
 """Jobs on real Ray, started with the commands of docs/ray.md."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -66,7 +65,7 @@ def each(actors, work, *arguments):
 
 
 def documented(start):
-    [command] = [line for line in COMMANDS if line.startswith(start)]
+    command = next(line for line in COMMANDS if line.startswith(start))
     return shlex.split(command, comments=True)
 
 
@@ -74,7 +73,7 @@ def launch(ray, folder, source, command=None, **options):
     folder.mkdir(exist_ok=True)
     (folder / ".gitignore").write_text("*.log\n")
     prelude = f"FOLDER = {str(folder)!r}\n{PRELUDE}"
-    command = command or documented("distobs run")
+    command = command or documented("distobs run ")
     return ray.launch(source, command, folder=folder, watched=False, prelude=prelude, **PATIENT | options)
 
 
@@ -269,7 +268,7 @@ def test_a_cluster_that_was_started_with_the_variables_watches_each_job_apart(tm
         reached("trained")
         gate("end")
     """
-    printed = subprocess.run(documented("distobs env"), env={"PATH": Path(sys.executable).parent, "PYTHONPATH": PYTHON_PATH}, capture_output=True, check=True)
+    printed = subprocess.run(documented("distobs env"), env={"PATH": os.environ["PATH"], "PYTHONPATH": PYTHON_PATH}, capture_output=True, check=True)
     with Ray(tmp_path) as ray:
         ray.start_cluster(**json.loads(printed.stdout), **PATIENT)
         jobs = {}
@@ -279,7 +278,7 @@ def test_a_cluster_that_was_started_with_the_variables_watches_each_job_apart(tm
         for job in jobs.values():
             job.reached("trained")
         commands = on_node(jobs["one"], "sh", "-c", "cat /proc/[0-9]*/cmdline").stdout.split("\0")
-        assert commands.count("distobs-relay") == 2  # and none for those of Ray's daemons that call `ray.init`
+        assert commands.count("distobs-hub") == 2  # and none for those of Ray's daemons that call `ray.init`
         for job in jobs.values():
             job.finish()
         logs = {name: on_node(job, "ray", "job", "logs", name).stdout for name, job in jobs.items()}

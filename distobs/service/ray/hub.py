@@ -1,4 +1,4 @@
-"""The relay: one process beside a Ray driver, which is to the job's agents on all nodes what `distobs run` is on one.
+"""The hub: one process beside a Ray driver, which is to the job's agents on all nodes what `distobs run` is on one.
 
 Ray forwards a worker's output only while the job lasts, and drops lines that resemble another worker's. So findings and
 summaries come here, and go to the driver's own output.
@@ -49,12 +49,12 @@ class AgentLine:
     is_done: bool = False
     linger: float = 0.0
 
-    def send(self, message: RunNews | dict[str, messages.FromRelay]) -> None:
+    def send(self, message: RunNews | dict[str, messages.FromHub]) -> None:
         if not self.writer.is_closing():
             self.writer.write(msgspec.json.encode(message) + b"\n")
 
 
-class Relay:
+class Hub:
     """Owns the job's groups and the agents' connections. Used on the event loop."""
 
     def __init__(self, settings: Settings, job: str, token: str, console: Console) -> None:
@@ -131,7 +131,7 @@ class Relay:
 
     async def _receive(self, line: AgentLine, message: dict[str, Any]) -> None:
         if "ray" in message:
-            said = msgspec.convert(message["ray"], messages.ToRelay)
+            said = msgspec.convert(message["ray"], messages.ToHub)
             if isinstance(said, GroupClaim):
                 await self._assign(line, said)
             elif self._leads(line):
