@@ -1,0 +1,3 @@
+from support.servers.slurm import project, slurm
+
+__all__ = ["project", "slurm"]
