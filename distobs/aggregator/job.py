@@ -19,6 +19,7 @@ from distobs.aggregator.watch.episodes import Episodes
 from distobs.aggregator.watch.habits import Habits
 from distobs.config import Settings
 from distobs.diagnosis import diagnose, job_state
+from distobs.diagnosis.analysis import endings
 from distobs.model.catalogue import SIZE_BUCKETS
 from distobs.model.findings import Diagnosis
 from distobs.model.flight_recorder import STANDING_STILL_SECONDS
@@ -26,7 +27,9 @@ from distobs.model.scale import policy_for
 from distobs.model.snapshot import Frames, LostNode, RankDetail, RankState, Snapshot, Thresholds
 from distobs.model.spans import Attributes, resource
 from distobs.protocol.requests import Details, ReadRecorders, States
+from distobs.protocol.wire import Verdict
 
+SIGNAL_NEWS_SECONDS = 1.0  # a script's handler may fail this long before we hear of the signal
 Say = Callable[[list[str], list[int]], None]  # takes lines, and the ranks whose nodes should print them too
 
 
@@ -62,6 +65,8 @@ class Job:
         self.trace_steps_lost = 0
         self.ranks_being_scraped = 0  # summed over the scrapes whose replies have not been sent
         self.lost_aggregator: LostNode | None = None
+        self.relayed: Verdict | None = None  # the aggregator's last word, if that is elsewhere
+        self.has_spokesman = False  # another node tells the log that both write to what concerns the whole job
         self.key: tuple[str, str | None] | None = None  # by which `distobs serve` tells it from the next job
         self.end: AttemptEnd | None = None
         self.verdict = diagnose(self.snapshot())
@@ -95,7 +100,7 @@ class Job:
             run_id=self.run_id,
             world_size=self.roster.world_size,
             attempt=self.roster.attempt,
-            cancelled=any(member.digest.cancelled for member in self.roster.members),
+            cancelled=self._is_cancelled(),
             partial=not self.role.sees_whole_job,
             ranks=states,
             lost=[*lost, self.lost_aggregator] if self.lost_aggregator else lost,
@@ -103,6 +108,18 @@ class Job:
                 settings.hang_after, settings.stall_after, settings.straggler_share, settings.growth_after
             ),
         )
+
+    def _is_cancelled(self) -> bool:
+        """Not if a rank had failed before: launchers and schedulers then end the rest of the job."""
+        if self.relayed is not None and self.relayed.state == "cancelled":
+            return True
+        members = self.roster.members
+        told_at = min((member.cancelled_at for member in members if member.digest.cancelled), default=None)
+        if told_at is None:
+            return False
+        ended = ((member, state.ending) for member in members for state in member.states if state.ending)
+        failed_at = (member.heard_at - ending.age for member, ending in ended if endings.is_own_failure(ending))
+        return all(at > told_at - SIGNAL_NEWS_SECONDS for at in failed_at)
 
     def state(self, snapshot: Snapshot) -> str:
         """A job that is being aborted has failed, whatever its ranks show."""

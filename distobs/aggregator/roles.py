@@ -47,7 +47,7 @@ class _NodeRole(Role):
 
     sees_whole_job = False
     takes_changes = False
-    no_findings = "The aggregator's node has the job's findings."
+    no_findings = "No verdict has come from the aggregator."
 
     def ranks(self, roster: Roster) -> list[int]:
         return sorted(rank for member in roster.members for rank in member.ranks)

@@ -161,6 +161,13 @@ def job_on_node(environ: Environ, store: str) -> str:
     return f"{store} {environ.get(NODE_RANK) or environ.get(GROUP_RANK) or '0'}" if store else ""
 
 
+def gathers_output(environ: Environ) -> bool:
+    """Whether srun or mpirun started this process, and may be bringing several nodes' output to one place."""
+    if _MPI.rank in environ:
+        return (number(environ, _MPI.world_size) or 0) > (number(environ, _MPI_LOCAL_SIZE) or 0)
+    return _SLURM_STEP in environ and (number(environ, "SLURM_JOB_NUM_NODES", _SLURM_NODES) or 0) > 1
+
+
 def store_address(environ: Environ) -> str:
     host = environ.get("MASTER_ADDR")
     port = environ.get("MASTER_PORT")

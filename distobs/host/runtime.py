@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from distobs.host import procfs
+from distobs.host import launchers, procfs
 
 # The socket of `distobs run`, and the interpreter that has the agent's libraries, which `distobs env` names too.
 RUN_SOCKET_VARIABLE = "_DISTOBS_RUN"
@@ -155,6 +155,14 @@ def sweep(folder: Path, least_age: float = 0.0) -> None:
                 clear_annexes(folder)
         finally:
             os.close(descriptor)
+
+
+def shares_log() -> bool:
+    """Whether stderr ends up with the other nodes'. With `srun --output` for each node or task, it is a file."""
+    try:
+        return launchers.gathers_output(os.environ) and not stat.S_ISREG(os.fstat(2).st_mode)
+    except OSError:
+        return False
 
 
 def is_own_peer(connection: socket.socket) -> bool:

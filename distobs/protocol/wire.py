@@ -33,6 +33,7 @@ class Digest(Struct, tag=True):
     details: dict[int, RankDetail] = {}  # the node's last evidence, once a rank has failed
     resumes: tuple[str, int] | None = None  # the run id and attempt that an aggregator last gave these ranks
     restarts: int | UnsetType = UNSET  # as the scheduler counts them; left out if there were none
+    log: str | UnsetType = UNSET  # `own`, or `shared` with the other nodes; left out by agents that take no Verdict
 
 
 class Position(Struct, array_like=True, gc=False):
@@ -103,8 +104,16 @@ class Notice(Struct, tag=True):
     linger: bool = False
 
 
+class Verdict(Struct, tag=True):
+    """Aggregator to agent, when the findings change: what a node says if it ends before the job, or outlives it."""
+
+    state: str
+    lines: list[str] = []  # the summary's, about findings
+    evidence: str = ""  # the path of the latest bundle
+
+
 Upward = Digest | Delta | Reply
-Downward = Welcome | Refusal | Request | Notice
+Downward = Welcome | Refusal | Request | Notice | Verdict
 
 
 class Answer(Struct):
@@ -150,6 +159,7 @@ class RunMessage(TypedDict, total=False):
     folder: str
     say: str
     summary: list[str] | None
+    quiet: bool  # another node prints the summary to the log that both write to
     done: bool
     stays: bool
     linger: float
@@ -160,6 +170,7 @@ class RunNews(TypedDict, total=False):
     """A line of JSON from `distobs run` to an agent."""
 
     launched_at: float  # when the command began, or its previous job ended; by the monotonic clock
+    shares_log: bool  # with the job's other nodes
     cancelled: bool
     status: int
     pid: int

@@ -112,6 +112,8 @@ class Agent(Service):
         with_evidence = self.follower is not None and self.has_failed_rank
         digest = self.node.digest(self.settings.run_id, with_evidence)
         digest.supervised = bool(self.console.runs)
+        if self.follower:
+            digest.log = "shared" if self.console.is_shared else "own"
         attempt = self.settings.attempt
         if restarts := launchers.requeue_count(os.environ) if attempt is None else attempt:
             digest.restarts = restarts

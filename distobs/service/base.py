@@ -24,6 +24,7 @@ from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.service.guard import Guard
 from distobs.service.output import log_file
 from distobs.service.output.console import Console
+from distobs.service.output.relay import Relay
 from distobs.service.pauses import Pauses
 from distobs.web.context import Frontend
 from distobs.web.server import Server
@@ -49,6 +50,7 @@ class Service:
         self.guard = Guard(console.warn, settings.log)
         self.pauses = Pauses()
         self.has_news = asyncio.Event()  # something has happened that the watch loop should not sleep through
+        self._relay = Relay()
         self._metrics_due_at = 0.0
         self._watch(Job(settings, "unknown", 0, roles.NODE, self.say))
 
@@ -73,13 +75,17 @@ class Service:
         if not job.role.sees_whole_job:
             raise NodeRefusedError("this agent is not the aggregator")
         job.roster.accept(digest, link)
-        if any(state.ending for state in digest.ranks):
+        if digest.cancelled or any(state.ending for state in digest.ranks):
             self.has_news.set()
         return Welcome(job.run_id, job.roster.attempt, self.read_token, socket.gethostname(), job.roster.own_ranks)
 
     def say(self, lines: list[str], ranks: list[int]) -> None:
         self.console.say(lines)
-        self.notify(Notice("say", lines), ranks[:64])
+        self.notify(Notice("say", lines), self._tellers(ranks[:64]))
+
+    def _tellers(self, ranks: list[int]) -> list[int]:
+        """Those whose nodes have logs of their own. A shared one has the lines from this process."""
+        return [rank for rank in ranks if (member := self.job.roster.holder(rank)) and member.digest.log != "shared"]
 
     def notify(self, notice: Notice, ranks: Iterable[int] | None = None) -> Awaitable[object]:
         """Tell those ranks' nodes, or all nodes."""
@@ -106,10 +112,15 @@ class Service:
 
     async def judge(self) -> None:
         await self.watch.look()
+        self.relay_verdict()
         if finding := self.watch.abort_is_due():
             lines = [f"ending the job, which has been critical for {self.settings.abort_after:g} s: {finding.summary}"]
             self.notify(Notice("abort", lines))
             self.abort(lines)
+
+    def relay_verdict(self) -> None:
+        if self.job.role.sees_whole_job:
+            self._relay.send(self.job, self.watch)
 
     def start_periodic_tasks(self) -> None:
         self.guard.repeat(self.pauses.tick, TICK_SECONDS)
@@ -132,6 +143,7 @@ class Service:
             federation.export_job_series(self.job)
 
     def abort(self, lines: list[str]) -> None:
-        self.console.say(lines)
+        if not self.job.has_spokesman:
+            self.console.say(lines)
         for run in self.console.runs.values():
             run.send({"abort": True})

@@ -70,7 +70,14 @@ def _release_early_runs(agent: Agent) -> None:
         others = any(other.ended_at is None for other in runs.values())
         if (others and run.status == 0) or now - run.ended_at > STRAY_RANKS_SECONDS:
             run.released = True
-            run.send({"summary": None if others else summary(agent.job, agent.watch), "done": True, "stays": True})
+            lines = None if others else summary(agent.job, agent.watch)
+            run.send({"summary": lines, "quiet": _is_quiet(agent), "done": True, "stays": True})
+
+
+def _is_quiet(agent: Agent) -> bool:
+    """Another node sums the job up in the same log, and this one has found nothing of its own to add."""
+    culprits = {rank for episode in agent.job.episodes.all for rank in episode.finding.ranks}
+    return agent.job.has_spokesman and culprits.isdisjoint(agent.node.ranks)
 
 
 async def conclude(agent: Agent) -> None:
@@ -98,8 +105,8 @@ async def conclude(agent: Agent) -> None:
     await asyncio.wait([asyncio.ensure_future(agent.notify(Notice("over", lines, bool(linger))))], timeout=0.5)
     runs = [run for run in console.runs.values() if not run.released]
     if runs:
-        runs[-1].send({"summary": lines})
-    if not console.runs and not detached:
+        runs[-1].send({"summary": lines, "quiet": _is_quiet(agent)})
+    if not console.runs and not detached and not _is_quiet(agent):
         console.say(lines)
     await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:
@@ -119,22 +126,26 @@ async def _conclude_job(agent: Agent) -> list[str]:
     roster = agent.job.roster
     await _until(lambda: all(member.has_ended or member.link.closed for member in roster.members), OTHER_NODES_SECONDS)
     await agent.guard.run(lambda: agent.watch.look(final=True))
+    agent.relay_verdict()
     await agent.guard.run(agent.record_keeper.close)
     return summary(agent.job, agent.watch, agent.record_keeper.path)
 
 
 async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
     uplink = follower.uplink
-    failed = agent.has_failed_rank
     agent.guard.repeat(agent.send_digest, 1.0)
     await _until(lambda: follower.over or (uplink.url is None and uplink.welcome), OTHER_NODES_SECONDS + 0.5)
     if follower.over and follower.over.lines:
         return follower.over.lines
-    if failed and uplink.url is None:
+    if uplink.url is None:
         follower.note_lost_aggregator()
+    is_unexplained = agent.has_failed_rank and not follower.has_heard_the_end
+    if is_unexplained and uplink.url is None:
         if agent.job.run_id == "unknown":
             agent.job.run_id = new_run_id()
         await agent.guard.run(lambda: agent.watch.look(final=True))
+    elif is_unexplained:
+        follower.add_own_deaths()
     await agent.guard.run(agent.record_keeper.close)
     return summary(agent.job, agent.watch)
 

@@ -51,10 +51,10 @@ class Standalone(Service):
             self.watch.tracer.takes_over = any(state.uptime > age for state in digest.ranks)
             self.console.say([f"watching run {self.job.run_id} with {digest.world_size} ranks"])
 
-    def say(self, lines: list[str], ranks: list[int]) -> None:
+    def _tellers(self, ranks: list[int]) -> list[int]:
         """The job's own log has every finding too: on the first node that can still be reached."""
         reachable = (member.ranks[0] for member in self.job.roster.members if member.is_fresh and member.ranks)
-        super().say(lines, [*heapq.nsmallest(1, reachable), *ranks])
+        return [*heapq.nsmallest(1, reachable), *super()._tellers(ranks)]
 
     async def look(self) -> None:
         if self.is_catching_up:

@@ -22,7 +22,7 @@ from distobs.model.scale import policy_for
 from distobs.model.snapshot import LostNode
 from distobs.protocol.deltas import DeltaEncoder
 from distobs.protocol.requests import read_request
-from distobs.protocol.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Welcome
+from distobs.protocol.wire import LINK_ROUTE, Digest, Downward, Notice, Refusal, Reply, Request, Verdict, Welcome
 from distobs.service import discovery
 
 CONNECT_SECONDS = 3.0
@@ -55,7 +55,7 @@ class Uplink:
         settings: Settings,
         digest: Callable[[], Digest],
         on_welcome: Callable[[Welcome], None],
-        on_notice: Callable[[Notice], None],
+        on_notice: Callable[[Notice | Verdict], None],
     ) -> None:
         self._node = node
         self._settings = settings

@@ -36,6 +36,7 @@ class Member:
     evidence: dict[int, RankDetail]
     longest_idle: float  # the longest time for which one of its ranks had made no progress
     delta: Delta | None = None  # until it has been read
+    cancelled_at: float = 0.0  # when it first said that it was told to end, if its digest says so
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -164,7 +165,9 @@ class Roster:
                         del self._holders[rank]
             self._holders |= dict.fromkeys(ranks, digest.node)
         longest_idle = deltas.longest_idle(digest.ranks)
-        self._members[digest.node] = Member(link, digest, time.monotonic(), attempt, evidence, longest_idle)
+        now = time.monotonic()
+        cancelled_at = known.cancelled_at if known and known.digest.cancelled else now
+        self._members[digest.node] = Member(link, digest, now, attempt, evidence, longest_idle, None, cancelled_at)
         if known is None or (known.attempt, known.digest.world_size) != (attempt, digest.world_size):
             self._world_size = None
         if link.is_remote and policy_for(digest.world_size).sends_deltas:

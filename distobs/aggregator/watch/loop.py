@@ -18,6 +18,7 @@ from distobs.aggregator.job import Job, Say
 from distobs.aggregator.traces.tracer import Tracer
 from distobs.aggregator.watch.episodes import REPEATS_FOR_ROUTINE, Episode
 from distobs.aggregator.watch.evidence import Evidence
+from distobs.aggregator.watch.last_seen import LastSeen
 from distobs.aggregator.watch.schedule import Schedule
 from distobs.aggregator.watch.webhook import Webhook
 from distobs.diagnosis import diagnose
@@ -31,6 +32,7 @@ from distobs.model.text import duration, printable
 
 # After a first death, the deaths that it causes and the launcher's signals take about this long.
 SETTLE_SECONDS = 0.4
+MAX_STANDING_TOLD = 3
 SAVE_SECONDS = 10.0  # the folder may be on the very file system that the job hangs on
 
 
@@ -59,6 +61,7 @@ class Watch:
         self.proven: list[Finding] = []
         self._concluded = False
         self.aborted = False
+        self._last_seen: LastSeen | None = None
         for episode in self._episodes.clear([]):
             self._announce(episode)
 
@@ -78,6 +81,7 @@ class Watch:
                 self._schedule.note_round(digests)
                 return
             self._processes = processes
+            await self._heed_cancellation(digests)
             ended = not any(state.alive for state in states)
             ages = [state.ending.age for state in states if state.ending and endings.failed(state.ending)]
             over = final or (ended and 0 < len(states) == len(self._job.all_ranks))
@@ -96,6 +100,7 @@ class Watch:
         self._evidence.add_hot_spots(snapshot)
 
     async def _judge(self, snapshot: Snapshot, over: bool) -> None:
+        await self._heed_cancellation(snapshot)
         self._job.habits.learn(snapshot)
         self.add_memory(snapshot)
         verdict = diagnose(snapshot)
@@ -104,6 +109,8 @@ class Watch:
         self.proven = self.proven or lasting(verdict.findings)
         # What was open when the job ended or was cancelled has not cleared.
         goes_on = not over and verdict.state != "cancelled"
+        if goes_on and verdict.findings:
+            self._last_seen = LastSeen(snapshot, verdict)
         held = self._episodes.held(verdict.findings)
         if goes_on and held:
             verdict.findings = held + verdict.findings
@@ -122,6 +129,25 @@ class Watch:
             if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
                 self._print(episode)
 
+    async def _heed_cancellation(self, now: Snapshot) -> None:
+        """Says what stood when the job was told to end, and then saves it: a scheduler may leave us only a moment."""
+        seen = self._last_seen
+        if seen is None or not endings.is_cancelled(now):
+            return
+        self._last_seen = None
+        standing = [episode for episode in self._episodes.open if not episode.is_routine]
+        if not standing:
+            return
+        speaks = not self._job.has_spokesman
+        if speaks:
+            lines = [f"  {episode.finding.lines()[0]}" for episode in standing[:MAX_STANDING_TOLD]]
+            self._say(["the job was told to end, while this stood:", *lines], [])
+        if not all(episode.incident for episode in standing):
+            snapshot = seen.snapshot if seen.has_stacks else seen.completed(await self._evidence.everything())
+            await self._write(snapshot, seen.verdict)
+        if speaks and (incident := standing[0].incident):
+            self._say([f"evidence saved: {doctor_command(incident)}"], [])
+
     def _deserves_a_bundle(self, news: list[Episode], failed: bool) -> bool:
         findings = [episode.finding for episode in news]
         orphaned = not self._job.role.sees_whole_job and any(map(node_unreachable.KIND.matches, findings))
@@ -130,7 +156,6 @@ class Watch:
         return orphaned or unsaved or any(finding.severity == CRITICAL for finding in findings)
 
     async def _save(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
-        job = self._job
         if not snapshot.details:
             whole = await self._evidence.everything()
             snapshot = msgspec.structs.replace(whole, proven=snapshot.proven, habits=snapshot.habits)
@@ -138,6 +163,10 @@ class Watch:
             stacks = {n: each.stacks for n, each in (await self._evidence.everything()).details.items()}
             details = {n: msgspec.structs.replace(each, stacks=stacks.get(n)) for n, each in snapshot.details.items()}
             snapshot = msgspec.structs.replace(snapshot, details=details)
+        await self._write(snapshot, verdict)
+
+    async def _write(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
+        job = self._job
         content = await saving.gather(job, snapshot, verdict)
         folder = saving.run_folder(job.settings.state_dir, job.run_id)
         suffix = job.role.bundle_suffix(self._node)
@@ -180,6 +209,8 @@ class Watch:
                 usual = duration(statistics.median(episode.earlier_seconds))
                 lines.append(f"  This has come before, but usually passed within {usual}.")
         episode.printed = True
+        if self._job.has_spokesman and not set(finding.ranks).intersection(self._job.all_ranks):
+            return
         self._say(lines, finding.ranks if finding.severity == CRITICAL else [])
 
     def abort_is_due(self) -> Finding | None:

@@ -22,6 +22,7 @@ class _Signs(NamedTuple):
     is_stalled: bool = False
     all_report: bool = False
     attempt: int = 0
+    is_cancelled: bool = False
 
 
 class Schedule:
@@ -46,7 +47,8 @@ class Schedule:
             return True
         self._round_began = time.process_time()
         longest_idle = max(member.longest_idle for member in roster.members)
-        signs = _Signs(longest_idle >= self._stall_seconds, roster.is_complete, roster.attempt)
+        is_cancelled = any(member.digest.cancelled for member in roster.members)
+        signs = _Signs(longest_idle >= self._stall_seconds, roster.is_complete, roster.attempt, is_cancelled)
         if signs != self._signs:
             self._signs = signs
             self._changed_at = now

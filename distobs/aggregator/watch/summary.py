@@ -11,7 +11,7 @@ from distobs.aggregator.overview import ENDINGS
 from distobs.aggregator.watch.loop import Watch, doctor_command, typed_path
 from distobs.config import Settings
 from distobs.diagnosis import job_state
-from distobs.model.findings import CRITICAL
+from distobs.model.findings import CRITICAL, Finding
 from distobs.model.runs.parts import LABELS
 from distobs.model.runs.report import Report
 from distobs.model.snapshot import Snapshot
@@ -56,6 +56,29 @@ def _report_command(job: Job, record: Path) -> str:
     return f"distobs report {shlex.quote(job.run_id) if is_plain else typed_path(record.parent)}"
 
 
+def finding_lines(job: Job) -> list[str]:
+    episodes = sorted(job.episodes.all, key=lambda e: (e.cleared, e.finding.severity != CRITICAL, -e.seen_at))
+    lines = [headline(each.finding, is_past=each.cleared) for each in episodes[:MAX_FINDINGS]]
+    if len(episodes) > MAX_FINDINGS:
+        lines.append(f"And {plural(len(episodes) - MAX_FINDINGS, 'more finding')}.")
+    losses = sorted(job.episodes.lost_seconds.items(), key=lambda loss: -loss[1])
+    if lost := [f"{duration(seconds)} to {cause}" for cause, seconds in losses[:3] if seconds >= 1]:
+        lines.append(f"Lost: {', '.join(lost)}.")
+    return lines
+
+
+def headline(finding: Finding, is_past: bool = False) -> str:
+    return f"{finding.severity.upper()}{' (earlier)' if is_past else ''}  {finding.summary}"
+
+
+def _verdict_lines(job: Job) -> list[str]:
+    """A node's own findings are later than the aggregator's, for it judges only once that is gone."""
+    if job.relayed is None:
+        return finding_lines(job) or [job.role.no_findings]
+    lines = list(dict.fromkeys([*finding_lines(job), *job.relayed.lines]))
+    return lines or ["Nothing had been found when the aggregator was last heard from."]
+
+
 def summary(job: Job, watch: Watch, record: Path | None = None) -> list[str]:
     snapshot = job.snapshot()
     report = report_of(job.books.latest_record(), time.time())
@@ -63,21 +86,11 @@ def summary(job: Job, watch: Watch, record: Path | None = None) -> list[str]:
     seconds = report.wall_seconds or max((each.uptime for each in snapshot.ranks.values()), default=0.0)
     restarts = f", {plural(job.restarts, 'restart')}" if job.restarts else ""
     lines = [f"run {job.run_id} {state} after {duration(seconds)} ({job.role.describe_ranks(snapshot)}{restarts})"]
-    lines += [*_goodput_lines(report), _pace_line(report, snapshot)]
-    episodes = sorted(job.episodes.all, key=lambda e: (e.cleared, e.finding.severity != CRITICAL, -e.seen_at))
-    lines += [
-        f"{each.finding.severity.upper()}{' (earlier)' if each.cleared else ''}  {each.finding.summary}"
-        for each in episodes[:MAX_FINDINGS]
-    ]
-    if len(episodes) > MAX_FINDINGS:
-        lines.append(f"And {plural(len(episodes) - MAX_FINDINGS, 'more finding')}.")
-    losses = sorted(job.episodes.lost_seconds.items(), key=lambda loss: -loss[1])
-    if lost := [f"{duration(seconds)} to {cause}" for cause, seconds in losses[:3] if seconds >= 1]:
-        lines.append(f"Lost: {', '.join(lost)}.")
-    if not episodes:
-        lines.append(job.role.no_findings)
+    lines += [*_goodput_lines(report), _pace_line(report, snapshot), *_verdict_lines(job)]
     if record:
         lines.append(f"Report: {_report_command(job, record)}")
+    if job.relayed and job.relayed.evidence:
+        lines.append(f"Evidence: {doctor_command(Path(job.relayed.evidence))}")
     if watch.last_incident:
         lines.append(f"Evidence: {doctor_command(watch.last_incident)}")
     return [printable(line).replace("\n", " ") for line in (lines[0], *(f"  {line}" for line in lines[1:]))]

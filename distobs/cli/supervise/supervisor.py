@@ -44,6 +44,10 @@ class _KnownAgent:
     linger: float = 0.0
 
 
+def _as_text(summaries: list[list[str]]) -> str:
+    return "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in summaries))
+
+
 class Supervisor:
     """Owns the command's process, and the socket that its agents connect to. One thread serves all, by a selector."""
 
@@ -54,9 +58,11 @@ class Supervisor:
         self._agents: dict[str, _KnownAgent] = {}
         self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
         self._summaries: list[list[str]] = []
-        self._news: RunNews = {}  # what an agent is told when it connects
+        self._news: RunNews = {"shares_log": runtime.shares_log()}  # what an agent is told when it connects
+        self._unprinted: list[list[str]] = []  # those of them that another node prints
         self._status: int | None = None
-        self._impatient = False
+        self._impatient = False  # for the summary
+        self._must_leave = False  # without a last scrape
         self._kill_at: float | None = None
         self._aborted: list[psutil.Process] = []
         with contextlib.suppress(OSError):  # without it, agents write to the stream that they inherit
@@ -101,18 +107,19 @@ class Supervisor:
         self._tell({"status": -status if status < 0 else status << 8, "pid": self._child.pid})
         self._serve_once(0)
         self._serve_until(lambda: self._impatient or all(agent.done for agent in agents), POST_MORTEM_SECONDS)
-        summary = "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in self._summaries))
-        self._print(summary)
-        self._leave_message(summary)  # before the wait for a scrape, which a SIGKILL may cut short
+        printed = [lines for lines in self._summaries if lines not in self._unprinted]
+        self._print(_as_text(printed))
+        self._leave_message(_as_text(self._summaries))  # before the wait for a scrape, which a SIGKILL may cut short
         if not self._agents:
             self._print("distobs: no rank ran on this machine, so there is nothing to sum up.\n")
         elif not self._summaries and not all(agent.done for agent in agents):
             self._print("distobs: the agent gave no summary in time.\n")
-        if linger := max((agent.linger for agent in agents if runtime.is_alive(agent.process)), default=0):
+        linger = max((agent.linger for agent in agents if runtime.is_alive(agent.process)), default=0)
+        if linger and printed:
             self._print(f"distobs: waiting up to {duration(linger)} for a last scrape.\n")
         leaving = [agent for agent in agents if agent.done and not agent.stays]
         self._serve_until(
-            lambda: self._impatient or not any(runtime.is_alive(agent.process) for agent in leaving), linger + 2
+            lambda: self._must_leave or not any(runtime.is_alive(agent.process) for agent in leaving), linger + 2
         )
         for folder in self._agents:
             runtime.sweep(Path(folder))
@@ -148,7 +155,9 @@ class Supervisor:
                 continue
             if self._status is not None:
                 if number in CANCELLING and ("cancelled" not in self._news or self._summaries):
-                    self._impatient = True
+                    self._must_leave = True
+                    # A scheduler ends the other nodes when one has failed, and still wants to know why.
+                    self._impatient |= number in (signal.SIGINT, signal.SIGQUIT)
                 continue
             if number in CANCELLING:
                 self._tell({"cancelled": True})
@@ -197,6 +206,8 @@ class Supervisor:
             self._print(message["say"])
         if summary := message.get("summary"):
             self._summaries.append(summary)
+            if message.get("quiet"):
+                self._unprinted.append(summary)
         if "done" in message:
             agent.done = True
             self._news["launched_at"] = time.monotonic()

@@ -42,6 +42,11 @@ def failed(ending: Ending | None) -> bool:
     return ending.code != 0 and (ending.gone or ending.error is not None)
 
 
+def is_own_failure(ending: Ending | None) -> bool:
+    """It was neither asked to end, nor let down by a peer."""
+    return ending is not None and failed(ending) and not was_asked_to_end(ending) and not from_peer(ending.error)
+
+
 def is_cancelled(snapshot: Snapshot) -> bool:
     """Whether the job was asked to end. Ctrl-C and preemption reach all of a node's ranks; a `kill` of one does not."""
     if snapshot.cancelled:

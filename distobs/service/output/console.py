@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from distobs.host import tasks
 from distobs.host.log import log, tolerating
-from distobs.host.runtime import is_own_peer, process_key
+from distobs.host.runtime import is_own_peer, process_key, shares_log
 from distobs.model.masking.secrets import mask_text
 from distobs.model.text import printable
 from distobs.protocol.wire import RunMessage, RunNews
@@ -43,6 +43,7 @@ class Console:
 
     def __init__(self, folder: str, on_cancel: Callable[[], None], on_end: Callable[[], None]) -> None:
         self.runs: dict[str, RunConnection] = {}
+        self.is_shared = shares_log()  # with the job's other nodes
         self._folder = folder
         self._on_cancel = on_cancel
         self._on_end = on_end
@@ -79,6 +80,7 @@ class Console:
             async for line in reader:
                 message: RunNews = json.loads(line)
                 run.launched_at = message.get("launched_at", run.launched_at)
+                self.is_shared |= message.get("shares_log", False)
                 if message.get("cancelled"):
                     self._on_cancel()
                 if "status" in message:
