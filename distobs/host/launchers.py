@@ -27,7 +27,9 @@ NODE_RANK = "NODE_RANK"  # Lightning's
 LOCAL_WORLD_SIZE = "LOCAL_WORLD_SIZE"
 SLURM_JOB = "SLURM_JOB_ID"
 _SLURM_STEP = "SLURM_STEP_ID"  # a batch script has SLURM_PROCID too, but is no task of a step
+_STEP_TASKS = "SLURM_STEP_NUM_TASKS"
 _SLURM_NODES = "SLURM_NNODES"
+_SLURM_TERMINAL = "SLURM_PTY_PORT"  # in the shell of `salloc` or `srun --pty`
 _MPI_JOB = "PMIX_NAMESPACE"
 _MPI_LOCAL_SIZE = "OMPI_COMM_WORLD_LOCAL_SIZE"
 
@@ -92,9 +94,23 @@ def position(environ: Environ, variables: LauncherVariables, *better_sizes: str)
 
 def task_among_several(environ: Environ) -> RankPosition | None:
     """The position of a task of Slurm or MPI. With one task per node there is none, as a task may be a launcher."""
-    if _SLURM_STEP in environ and (number(environ, _SLURM.world_size) or 0) > (number(environ, _SLURM_NODES) or 0) > 0:
-        return position(environ, _SLURM)
-    return position(environ, _MPI) if (number(environ, _MPI_LOCAL_SIZE) or 0) > 1 else None
+    if _MPI.rank in environ:  # Slurm's variables are then those of mpirun's daemon
+        return position(environ, _MPI) if (number(environ, _MPI_LOCAL_SIZE) or 0) > 1 else None
+    # What is typed into a shell runs alone, however many tasks the shell's step has.
+    if _SLURM_TERMINAL not in environ and _step_tasks(environ) > _step_nodes(environ) > 0:
+        return position(environ, _SLURM, _STEP_TASKS)
+    return None
+
+
+def _step_tasks(environ: Environ) -> int:
+    """0 outside a step. In the one that `salloc` makes for its shell, SLURM_NTASKS is the whole allocation's."""
+    if _SLURM_STEP not in environ:
+        return 0
+    return number(environ, _STEP_TASKS, _SLURM.world_size) or 0
+
+
+def _step_nodes(environ: Environ) -> int:
+    return number(environ, "SLURM_STEP_NUM_NODES", _SLURM_NODES) or 0
 
 
 def launched_position(environ: Environ) -> RankPosition | None:
@@ -114,7 +130,7 @@ def placement(environ: Environ) -> Placement | None:
 
     task = read(_MPI if _MPI_JOB in environ else _OLDER_MPI)
     if task is None and _SLURM_STEP in environ:
-        task = read(_SLURM, "SLURM_STEP_NUM_TASKS")
+        task = read(_SLURM, _STEP_TASKS)
     named = read(TORCH)
     if named and task and ELASTIC_RUN not in environ and named.world_size == task.world_size:
         # Steps of one allocation may share an address, and every task may inherit one RANK.
@@ -126,14 +142,14 @@ def placement(environ: Environ) -> Placement | None:
 
 
 def local_rank(environ: Environ) -> int | None:
-    return number(environ, TORCH.local_rank, _SLURM.local_rank, _MPI.local_rank)
+    return number(environ, TORCH.local_rank, _MPI.local_rank, _SLURM.local_rank)
 
 
 def is_one_node(environ: Environ, own: RankPosition) -> bool:
     """False if the launcher does not say."""
     if LOCAL_WORLD_SIZE in environ or _MPI_LOCAL_SIZE in environ:
         return own.world_size in (number(environ, LOCAL_WORLD_SIZE), number(environ, _MPI_LOCAL_SIZE))
-    return number(environ, _SLURM_NODES) == 1 and number(environ, _SLURM.world_size) == own.world_size
+    return _step_nodes(environ) == 1 and number(environ, _STEP_TASKS, _SLURM.world_size) == own.world_size
 
 
 def ranks_of_node(environ: Environ, own: Placement) -> range:
@@ -143,10 +159,13 @@ def ranks_of_node(environ: Environ, own: Placement) -> range:
     if count is not None and local is not None and local <= own.rank:
         return range(own.rank - local, min(own.world_size, own.rank - local + count))
     one_node = number(environ, _MPI_LOCAL_SIZE) == own.world_size
-    return range(own.world_size if one_node or number(environ, "SLURM_STEP_NUM_NODES", _SLURM_NODES) == 1 else 0)
+    return range(own.world_size if one_node or _step_nodes(environ) == 1 else 0)
 
 
 def job_name(environ: Environ, names: Sequence[str] = (SLURM_JOB, "PBS_JOBID", "LSB_JOBID", ELASTIC_RUN)) -> str | None:
+    array = [environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")]
+    if all(array):  # as squeue and the output file name it
+        return "_".join(array)[:128]
     job = next((environ[name] for name in names if environ.get(name, "none") not in ("", "none")), None)
     # `torchrun --standalone` makes up a UUID, which is no name that anyone knows the job by.
     return None if job is None or re.fullmatch(r"[0-9a-f-]{36}", job) else job[:128]
@@ -154,7 +173,7 @@ def job_name(environ: Environ, names: Sequence[str] = (SLURM_JOB, "PBS_JOBID", "
 
 def job_on_node(environ: Environ, store: str) -> str:
     """The same for those ranks of a job that are on one node; empty if nothing tells."""
-    if _SLURM_STEP in environ and (number(environ, _SLURM.world_size) or 0) > 1:
+    if _step_tasks(environ) > 1:
         return f"slurm {environ.get(SLURM_JOB)}.{environ[_SLURM_STEP]} {environ.get('SLURM_NODEID')}"
     if _MPI_JOB in environ:
         return f"mpi {environ[_MPI_JOB]}"
@@ -165,7 +184,8 @@ def gathers_output(environ: Environ) -> bool:
     """Whether srun or mpirun started this process, and may be bringing several nodes' output to one place."""
     if _MPI.rank in environ:
         return (number(environ, _MPI.world_size) or 0) > (number(environ, _MPI_LOCAL_SIZE) or 0)
-    return _SLURM_STEP in environ and (number(environ, "SLURM_JOB_NUM_NODES", _SLURM_NODES) or 0) > 1
+    is_task = _SLURM_STEP in environ and _SLURM_TERMINAL not in environ
+    return is_task and (number(environ, "SLURM_JOB_NUM_NODES", _SLURM_NODES) or 0) > 1
 
 
 def store_address(environ: Environ) -> str:

@@ -18,6 +18,7 @@ from distobs.protocol import slots
 
 MAGIC = b"distobs1"
 RANK_SUFFIX = ".rank"
+SIGNALS_SUFFIX = ".signals"  # a named pipe, with a byte for each signal that the rank handles
 TORCH_HANDLERS_SUFFIX = ".sock"
 OWN_HANDLERS_SUFFIX = ".own"
 HEARTBEAT_SECONDS = 0.5  # also between two samples of the training thread's line

@@ -22,6 +22,7 @@ from distobs.protocol import layout
 from distobs.protocol.wire import Digest
 from distobs.service import discovery
 from distobs.service.base import TICK_SECONDS, Service
+from distobs.service.cancellation import SignalListener
 from distobs.service.follower import Follower
 from distobs.service.frontend import FrontendKeeper
 from distobs.service.output.console import Console
@@ -61,6 +62,7 @@ class Agent(Service):
         self._observed_at = 0.0
         self._led_at = 0.0
         self._cancelled_at = 0.0
+        self._signals = SignalListener()
 
     async def start(self) -> None:
         if "cuda" not in self.settings.disable:
@@ -104,11 +106,16 @@ class Agent(Service):
         self._cancelled_at = time.monotonic()
         self._changed.set()
 
+    def _listen_for_signals(self) -> None:
+        if self._signals.has_heard_all(self.node.ranks.values()):
+            self._cancel()
+
     @property
     def has_failed_rank(self) -> bool:
         return any(endings.failed(rank.ending()) for rank in self.node.ranks.values())
 
     def _digest(self) -> Digest:
+        self._listen_for_signals()  # no ending may be reported before the signal that caused it
         with_evidence = self.follower is not None and self.has_failed_rank
         digest = self.node.digest(self.settings.run_id, with_evidence)
         digest.supervised = bool(self.console.runs)
@@ -131,6 +138,7 @@ class Agent(Service):
         now = time.monotonic()
         node.scan()
         await self._connect_runs()
+        self._listen_for_signals()
         shape = ([(rank.path, rank.gone, rank.identity["world_size"]) for rank in node.ranks.values()], node.cancelled)
         if now - self._observed_at >= TICK_SECONDS - SCAN_SECONDS / 2:
             self._observed_at = now

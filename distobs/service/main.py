@@ -51,8 +51,8 @@ def _shed_inheritance() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # A scheduler sends these to every process of the job, and the ranks' reaction is what we are here to see.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"):
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
 
 
 async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile | None) -> None:

@@ -307,5 +307,5 @@ class Rank:
         self._worker.close()
         self.process.close()
         sockets = (layout.TORCH_HANDLERS_SUFFIX, layout.OWN_HANDLERS_SUFFIX, ".pages")
-        for suffix in (layout.RANK_SUFFIX, ".crash", dump_mark.SUFFIX, *sockets):
+        for suffix in (layout.RANK_SUFFIX, layout.SIGNALS_SUFFIX, ".crash", dump_mark.SUFFIX, *sockets):
             self.path.with_suffix(suffix).unlink(missing_ok=True)

@@ -53,7 +53,7 @@ class Supervisor:
 
     def __init__(self, termination_log: str | None = None) -> None:
         self._termination_log = TerminationLog(termination_log) if termination_log else None
-        self.name = f"distobs-run-{secrets.token_hex(8)}"
+        self.name = f"distobs-run-{secrets.token_hex(8)}-{os.getpid()}"  # by its id, ranks know if they descend from it
         self._selector = selectors.DefaultSelector()
         self._agents: dict[str, _KnownAgent] = {}
         self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
@@ -72,11 +72,12 @@ class Supervisor:
             self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
 
     def start(self, command: Sequence[str], environ: dict[str, str]) -> None:
-        reading, writing = socket.socketpair()
+        self._signals, writing = socket.socketpair()
+        self._signals.setblocking(False)
         writing.setblocking(False)
         self._wakeup = writing  # kept, or it would be closed
         signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)
-        self._selector.register(reading, selectors.EVENT_READ, lambda: self._signalled(reading.recv(64)))
+        self._selector.register(self._signals, selectors.EVENT_READ, self._signalled)
         for number in (*PASSED, signal.SIGCHLD):
             # One that is ignored, as under nohup, stays so for the command.
             if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGCHLD:
@@ -149,21 +150,26 @@ class Supervisor:
                 with contextlib.suppress(Exception):
                     self._restarter.missed(folder)
 
-    def _signalled(self, numbers: bytes) -> None:
-        for number in numbers:
-            if number == signal.SIGCHLD:
-                continue
-            if self._status is not None:
-                if number in CANCELLING and ("cancelled" not in self._news or self._summaries):
-                    self._must_leave = True
-                    # A scheduler ends the other nodes when one has failed, and still wants to know why.
-                    self._impatient |= number in (signal.SIGINT, signal.SIGQUIT)
-                continue
-            if number in CANCELLING:
-                self._tell({"cancelled": True})
-            in_our_group = os.getpgid(self._child.pid) == os.getpgrp()
-            if not (self._witness.also_received(number) and in_our_group):
+    def _signalled(self) -> None:
+        numbers = self._take_signals()
+        if numbers and self._status is None:
+            shares_group = os.getpgid(self._child.pid) == os.getpgrp()
+            for number in self._witness.ours_alone(numbers, self._take_signals, shares_group):
                 os.kill(self._child.pid, number)
+
+    def _take_signals(self) -> list[int]:
+        try:
+            numbers = [number for number in self._signals.recv(64) if number != signal.SIGCHLD]
+        except BlockingIOError:
+            return []
+        for number in (number for number in numbers if number in CANCELLING):
+            if self._status is None:
+                self._tell({"cancelled": True})
+            elif "cancelled" not in self._news or self._summaries:
+                self._must_leave = True
+                # A scheduler ends the other nodes when one has failed, and still wants to know why.
+                self._impatient |= number in (signal.SIGINT, signal.SIGQUIT)
+        return numbers
 
     def _accept(self, listener: socket.socket) -> None:
         connection, _ = listener.accept()

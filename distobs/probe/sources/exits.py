@@ -15,6 +15,7 @@ from distobs.probe.hooks import passive
 from distobs.probe.hooks.stand_ins import listen
 from distobs.probe.shm import call_sites, unused_parameters
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.signal_pipe import SignalPipe
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
 
@@ -38,6 +39,7 @@ class Exits(Source):
         super().__init__()
         self._ending: slots.RawEnding | None = None
         self._crash_file: int | None = None
+        self._signal_pipe = SignalPipe()
 
     def install(self) -> None:
         listen(self._uncaught, (sys, "excepthook"), (sys, "__excepthook__"))
@@ -65,12 +67,15 @@ class Exits(Source):
             path = attachment.folder / f"{attachment.file_stem}.crash"
             self._crash_file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             faulthandler.enable(self._crash_file, all_threads=False)
+        if attachment.folder:
+            self._signal_pipe.open(attachment.folder / f"{attachment.file_stem}{layout.SIGNALS_SUFFIX}")
         if util := sys.modules.get("multiprocessing.util"):
             # A forked multiprocessing child runs these finalizers, but no atexit handlers.
             util.Finalize(None, self._at_exit, exitpriority=100)
 
     def after_fork(self) -> None:
         """A forked child's crash is not its parent's."""
+        self._signal_pipe.close()
         if self._crash_file and faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
 
