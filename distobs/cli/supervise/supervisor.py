@@ -45,19 +45,25 @@ class _KnownAgent:
     patience: float = POST_MORTEM_SECONDS
 
 
+def _as_text(summaries: list[list[str]]) -> str:
+    return "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in summaries))
+
+
 class Supervisor:
     """Owns the command's process, and the socket that its agents connect to. One thread serves all, by a selector."""
 
     def __init__(self, termination_log: str | None = None) -> None:
         self._termination_log = TerminationLog(termination_log) if termination_log else None
-        self.name = f"distobs-run-{secrets.token_hex(8)}"
+        self.name = f"distobs-run-{secrets.token_hex(8)}-{os.getpid()}"  # by its id, ranks know if they descend from it
         self._selector = selectors.DefaultSelector()
         self._agents: dict[str, _KnownAgent] = {}
         self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
         self._summaries: list[list[str]] = []
-        self._news: RunNews = {}  # what an agent is told when it connects
+        self._news: RunNews = {"shares_log": runtime.shares_log()}  # what an agent is told when it connects
+        self._unprinted: list[list[str]] = []  # those of them that another node prints
         self._status: int | None = None
-        self._impatient = False
+        self._impatient = False  # for the summary
+        self._must_leave = False  # without a last scrape
         self._kill_at: float | None = None
         self._aborted: list[psutil.Process] = []
         with contextlib.suppress(OSError):  # without it, agents write to the stream that they inherit
@@ -67,11 +73,12 @@ class Supervisor:
             self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
 
     def start(self, command: Sequence[str], environ: dict[str, str]) -> None:
-        reading, writing = socket.socketpair()
+        self._signals, writing = socket.socketpair()
+        self._signals.setblocking(False)
         writing.setblocking(False)
         self._wakeup = writing  # kept, or it would be closed
         signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)
-        self._selector.register(reading, selectors.EVENT_READ, lambda: self._signalled(reading.recv(64)))
+        self._selector.register(self._signals, selectors.EVENT_READ, self._signalled)
         for number in (*PASSED, signal.SIGCHLD):
             # One that is ignored, as under nohup, stays so for the command.
             if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGCHLD:
@@ -103,18 +110,19 @@ class Supervisor:
         self._serve_once(0)
         patience = max((agent.patience for agent in agents), default=0.0)
         self._serve_until(lambda: self._impatient or all(agent.done for agent in agents), patience)
-        summary = "".join(dict.fromkeys("distobs: " + "\n".join(lines) + "\n" for lines in self._summaries))
-        self._print(summary)
-        self._leave_message(summary)  # before the wait for a scrape, which a SIGKILL may cut short
+        printed = [lines for lines in self._summaries if lines not in self._unprinted]
+        self._print(_as_text(printed))
+        self._leave_message(_as_text(self._summaries))  # before the wait for a scrape, which a SIGKILL may cut short
         if not self._agents:
             self._print("distobs: no rank ran on this machine, so there is nothing to sum up.\n")
         elif not self._summaries and not all(agent.done for agent in agents):
             self._print("distobs: the agent gave no summary in time.\n")
-        if linger := max((agent.linger for agent in agents if runtime.is_alive(agent.process)), default=0):
+        linger = max((agent.linger for agent in agents if runtime.is_alive(agent.process)), default=0)
+        if linger and printed:
             self._print(f"distobs: waiting up to {duration(linger)} for a last scrape.\n")
         leaving = [agent for agent in agents if agent.done and not agent.stays]
         self._serve_until(
-            lambda: self._impatient or not any(runtime.is_alive(agent.process) for agent in leaving), linger + 2
+            lambda: self._must_leave or not any(runtime.is_alive(agent.process) for agent in leaving), linger + 2
         )
         for folder in self._agents:
             runtime.sweep(Path(folder))
@@ -144,19 +152,26 @@ class Supervisor:
                 with contextlib.suppress(Exception):
                     self._restarter.missed(folder)
 
-    def _signalled(self, numbers: bytes) -> None:
-        for number in numbers:
-            if number == signal.SIGCHLD:
-                continue
-            if self._status is not None:
-                if number in CANCELLING and ("cancelled" not in self._news or self._summaries):
-                    self._impatient = True
-                continue
-            if number in CANCELLING:
-                self._tell({"cancelled": True})
-            in_our_group = os.getpgid(self._child.pid) == os.getpgrp()
-            if not (self._witness.also_received(number) and in_our_group):
+    def _signalled(self) -> None:
+        numbers = self._take_signals()
+        if numbers and self._status is None:
+            shares_group = os.getpgid(self._child.pid) == os.getpgrp()
+            for number in self._witness.ours_alone(numbers, self._take_signals, shares_group):
                 os.kill(self._child.pid, number)
+
+    def _take_signals(self) -> list[int]:
+        try:
+            numbers = [number for number in self._signals.recv(64) if number != signal.SIGCHLD]
+        except BlockingIOError:
+            return []
+        for number in (number for number in numbers if number in CANCELLING):
+            if self._status is None:
+                self._tell({"cancelled": True})
+            elif "cancelled" not in self._news or self._summaries:
+                self._must_leave = True
+                # A scheduler ends the other nodes when one has failed, and still wants to know why.
+                self._impatient |= number in (signal.SIGINT, signal.SIGQUIT)
+        return numbers
 
     def _accept(self, listener: socket.socket) -> None:
         connection, _ = listener.accept()
@@ -200,6 +215,8 @@ class Supervisor:
             self._print(message["say"])
         if summary := message.get("summary"):
             self._summaries.append(summary)
+            if message.get("quiet"):
+                self._unprinted.append(summary)
         if "done" in message:
             agent.done = True
             self._news["launched_at"] = time.monotonic()
