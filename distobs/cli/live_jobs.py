@@ -18,6 +18,7 @@ import requests
 from requests.adapters import HTTPAdapter
 
 from distobs import config
+from distobs.cli import ray_jobs
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.host import runtime, tls
 from distobs.model.text import plural
@@ -169,6 +170,14 @@ def moved(job: LiveJob) -> LiveJob:
     return (job_elsewhere(Path(job.run_folder)) if job.run_folder else None) or job
 
 
+def run_meant(target: str, settings: config.Settings) -> str:
+    """The target, unless it names a Ray job."""
+    jobs = local_jobs()
+    if any(job.run_id == target for job in jobs):
+        return target
+    return ray_jobs.run_meant(target, settings, (job.run_folder for job in jobs))
+
+
 def find_job(target: str | None, settings: config.Settings) -> LiveJob:
     """The job with that run id or address, or else the only one on this machine."""
     trust = (settings.tls_cert, settings.tls_ca)
@@ -177,6 +186,7 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
         job.own_token = settings.token
     at_own_port = [job for job in jobs if job.url.endswith(f":{settings.port}")] or jobs
     if target is not None:
+        target = run_meant(target, settings)
         if named := [job for job in jobs if job.run_id == target]:
             return named[0]
         folder = store.run_folder(settings.state_dir, target)
@@ -203,6 +213,7 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
 
 def _only(jobs: list[LiveJob]) -> LiveJob:
     if len(jobs) > 1:
+        jobs = sorted(jobs, key=lambda job: job.run_id)  # which puts a Ray job's groups together
         listed = "".join(f"\n  {job.run_id}  {plural(job.world_size, 'rank')}  {job.url}" for job in jobs)
         raise CannotTell(f"several jobs are running here; name one by its id or address:{listed}")
     return jobs[0]

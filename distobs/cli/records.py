@@ -55,11 +55,12 @@ def is_pipe(target: str) -> bool:
 
 def unless_live(run_id: str | None, settings: Settings) -> Path | None:
     """That run's record, or without an id the newest one. None if a live job is meant."""
-    from distobs.cli.live_jobs import job_elsewhere, local_jobs
+    from distobs.cli.live_jobs import job_elsewhere, local_jobs, run_meant
 
     jobs = local_jobs()
     if run_id is None:
         return None if jobs or settings.aggregator else newest_under(Path(settings.state_dir), most_depth=1)
+    run_id = run_meant(run_id, settings)
     path = None if any(job.run_id == run_id for job in jobs) else of_run(run_id, settings)
     if path and not os.access(path, os.R_OK) and path.stat().st_uid != os.geteuid():
         raise CannotTell(f"run {run_id} under {settings.state_dir} is another user's, and only its owner can read it")

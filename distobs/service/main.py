@@ -33,25 +33,23 @@ def run_service(
     serve: Callable[[config.Settings, log_file.LogFile | None], Coroutine[None, None, None]],
     claim_warning: Callable[[], None] = lambda: None,
 ) -> NoReturn:
-    """`claim_warning` raises OSError if a failure has been told of before."""
+    """`serve` ends the process itself. `claim_warning` raises OSError if a failure has been told of before."""
     _shed_inheritance()
     file = None
-    status = 0
     try:
         settings = config.load(os.environ)
         file = log_file.start(settings, name)
         asyncio.run(serve(settings, file))
     except BaseException as error:
-        status = 1
         log.error("%s has failed", name, exc_info=error)
         with contextlib.suppress(OSError):
             claim_warning()
             warning = f"{name} failed: {mask_text(repr(error))}. Training goes on."
             os.write(2, f"distobs: warning: {warning} {hint(file.path if file else None)}\n".encode())
-    _exit(status, file)
+    end_process(1, file)
 
 
-def _exit(status: int, file: log_file.LogFile | None) -> NoReturn:
+def end_process(status: int, file: log_file.LogFile | None) -> NoReturn:
     log.info("the agent ends")
     if file is not None:
         file.drain(_LOG_SECONDS)
@@ -87,4 +85,4 @@ async def _serve(folder: Path, settings: config.Settings, file: log_file.LogFile
     await ending.remove_files(agent)
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(agent.server.stop(), 1.0)
-    _exit(0, file)
+    end_process(0, file)

@@ -33,7 +33,18 @@ from distobs.model.frames.origin import USER, origin
 from distobs.model.frames.worker_errors import worker_error
 from distobs.model.gpu_health import GpuHealth
 from distobs.model.masking import secrets
-from distobs.model.snapshot import GIL_HELD_SECONDS, DeviceState, Ending, Error, Frames, Mark, Model, Stacks, Thread, WorkerState
+from distobs.model.snapshot import (
+    GIL_HELD_SECONDS,
+    DeviceState,
+    Ending,
+    Error,
+    Frames,
+    Mark,
+    Model,
+    Stacks,
+    Thread,
+    WorkerState,
+)
 from distobs.protocol import dump_mark, layout, records, slots
 from distobs.protocol.shapes import RawError, RawFrame
 from distobs.protocol.slots import RankIdentity

@@ -19,6 +19,7 @@ from distobs.aggregator.books.stalls import Stalls
 from distobs.aggregator.cluster.fanout import FanOut
 from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.watch.episodes import Episodes
+from distobs.model.findings import Finding
 from distobs.model.runs.ledger import RankWays
 from distobs.model.runs.parts import Split
 from distobs.model.runs.record import LIVE_STATES, MAX_HOSTS, Attempt, Line, Mfu, RunRecord, restarts_after
@@ -41,6 +42,7 @@ class Books:
         self.run_id = run_id
         self.ray_job: str | None = None
         self.state = "starting"
+        self.inherited: list[Finding] = []  # of the attempts that another aggregator watched
         self.counters = CategoryCounters()
         self._roster = roster
         self._fan_out = fan_out
@@ -90,6 +92,8 @@ class Books:
             self._not_before = time.monotonic() - (time.time() - same.started)
         elif attempts:
             attempts = restarts.followed_by(attempts[:-1], attempts[-1])
+            if stored.state != "finished":
+                self.inherited = [past.finding for past in stored.findings]
         own = self._earlier
         self._earlier = attempts
         for attempt in own:

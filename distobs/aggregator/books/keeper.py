@@ -33,7 +33,7 @@ class RecordKeeper:
         self.path: Path | None = None  # once a record has been written
         # Under Ray, whose nodes may not share a folder: the record from the last aggregator, and the way to the next.
         self.handed_over: RunRecord | None = None
-        self.on_save: Callable[[RunRecord], None] = lambda _: None
+        self.on_save: Callable[[RunRecord, RunAddress | None], None] | None = None
         self._job = job
         self._warn = warn
         self._own_address = own_address
@@ -97,10 +97,8 @@ class RecordKeeper:
             try:
                 if not self._has_read:
                     await self._go_on_from(folder / store.FILE_NAME)
-                record = job.books.latest_record()
-                self.on_save(record)
                 if self._may_write:
-                    writing = partial(store.write, record, folder)
+                    writing = partial(store.write, job.books.latest_record(), folder)
                     self.path = await storage.call(folder, writing, STORAGE_SECONDS)
                 await self._keep_address(folder)
             except (OSError, asyncio.TimeoutError) as error:
@@ -108,6 +106,8 @@ class RecordKeeper:
                 reason = getattr(error, "strerror", None) or f"no answer within {STORAGE_SECONDS:g} s"
                 # It begins as a bundle's does, so that one bad folder is one warning.
                 self._warn(f"the evidence cannot be saved in {root}: {reason}. Nor can the run's record.")
+            if self.on_save:
+                self.on_save(job.books.latest_record(), self._left_address)
 
     async def _keep_address(self, folder: Path) -> None:
         """Without one, commands on other hosts make do with the record and the bundles."""

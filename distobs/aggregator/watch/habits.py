@@ -57,7 +57,13 @@ class Habits:
         for rank, detail in snapshot.details.items():
             state = snapshot.ranks[rank]
             has_room = rank in self._open or len(self._open) < MAX_FOLLOWED_RANKS
-            if detail.stacks and not state.between_calls and has_room and state.idle >= LEAST_SECONDS and _is_running(state):
+            if (
+                detail.stacks
+                and not state.between_calls
+                and has_room
+                and state.idle >= LEAST_SECONDS
+                and _is_running(state)
+            ):
                 stop = self._open.setdefault(rank, _Stop(state.pid, state.idle))
                 if len(stop.lines) < MAX_LINES:
                     stop.lines.update(lines_of(detail.stacks.training_frames))

@@ -59,8 +59,10 @@ def _report_command(job: Job, record: Path) -> str:
 def finding_lines(job: Job) -> list[str]:
     episodes = sorted(job.episodes.all, key=lambda e: (e.cleared, e.finding.severity != CRITICAL, -e.seen_at))
     lines = [headline(each.finding, is_past=each.cleared) for each in episodes[:MAX_FINDINGS]]
-    if len(episodes) > MAX_FINDINGS:
-        lines.append(f"And {plural(len(episodes) - MAX_FINDINGS, 'more finding')}.")
+    inherited = sorted(reversed(job.books.inherited), key=lambda finding: finding.severity != CRITICAL)
+    lines += [headline(finding, is_past=True) for finding in inherited[: MAX_FINDINGS - len(lines)]]
+    if more := len(episodes) + len(inherited) - len(lines):
+        lines.append(f"And {plural(more, 'more finding')}.")
     losses = sorted(job.episodes.lost_seconds.items(), key=lambda loss: -loss[1])
     if lost := [f"{duration(seconds)} to {cause}" for cause, seconds in losses[:3] if seconds >= 1]:
         lines.append(f"Lost: {', '.join(lost)}.")

@@ -58,6 +58,9 @@ def run_watched(command: Sequence[str], settings: config.Settings, variables: di
         _run_unwatched(command, variables)
     from distobs.cli.supervise.supervisor import Supervisor
 
+    if os.path.basename(command[0]) == "ray" and list(command[1:3]) == ["job", "submit"]:
+        right = "ray job submit ... -- distobs run -- python SCRIPT"
+        click.echo(f"distobs: warning: a submitted job runs in the cluster, and is watched this way: {right}", err=True)
     environ = os.environ | watching_variables(settings, variables)
     supervisor = Supervisor(settings.termination_log)
     environ[runtime.RUN_SOCKET_VARIABLE] = supervisor.name

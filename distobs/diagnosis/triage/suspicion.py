@@ -49,7 +49,11 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
         )
         for state in view.living
         if state.stopped_for
-        or (not is_at_rest and state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
+        or (
+            not is_at_rest
+            and state.idle >= least
+            and (state.channels or state.steps or state.batch or state.phase != "other")
+        )
     )
     ended = tuple((state.rank, state.alive) for state in view.failed)
     needs_stacks = bool(ended) or (bool(stalled) and not _is_resting(view))

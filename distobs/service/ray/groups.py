@@ -32,6 +32,7 @@ class JobGroup:
     restarts: int = 0
     record: RunRecord | None = None
     summary: list[str] | None = None  # of the latest attempt
+    survivors_summary: list[str] | None = None  # of another node, which counts if the aggregator's is lost
 
     @property
     def gravity(self) -> tuple[bool, bool, bool]:
@@ -40,8 +41,8 @@ class JobGroup:
         return has_failed, any(past.finding.severity == CRITICAL for past in findings), bool(findings)
 
     def last_word(self) -> list[str]:
-        if self.summary:
-            return self.summary
+        if lines := self.summary or self.survivors_summary:
+            return lines
         state = f"; it was last known as {self.record.state}" if self.record else ""
         return [f"run {self.run_id} gave no summary{state}"]
 
@@ -69,7 +70,13 @@ class JobGroups:
                 group.restarts += 1
             group.generation = claim.generation
         group.summary = None
+        group.survivors_summary = None
         return group
+
+    def note_survivor(self, summary: list[str]) -> None:
+        for group in self.by_key.values():
+            if summary[0].startswith(f"run {group.run_id} "):
+                group.survivors_summary = summary
 
     def _free_name(self, name: str) -> str:
         """The second group of a class is `Critic-2`."""

@@ -13,6 +13,7 @@ import json
 import time
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,9 +21,9 @@ import msgspec
 from distobs.config import Settings
 from distobs.host import storage, tasks
 from distobs.host.log import log, tolerating
-from distobs.model.runs.record import RunRecord
 from distobs.protocol.wire import RunNews
-from distobs.runs import store
+from distobs.runs import address, store
+from distobs.runs.address import RunAddress
 from distobs.runs.soundness import check_record
 from distobs.service.output.console import Console
 from distobs.service.ray import messages
@@ -32,7 +33,6 @@ from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNe
 GREETING_SECONDS = 5.0
 HANDOVER_SECONDS = 5.0  # that an attempt waits for the last record of the one before it
 STORAGE_SECONDS = 5.0
-ECHO_SECONDS = 10.0  # within it, the same text from another agent is the same news
 MAX_STRANGERS = 256  # connections that have not shown the token yet
 MAX_NODES = 65536
 MAX_SIBLINGS = 32
@@ -63,12 +63,12 @@ class Hub:
         self._settings = settings
         self._token = token
         self._console = console
-        self._news: RunNews = {}  # what an agent is told when it connects
+        self._news: RunNews = {"shares_log": True}  # what an agent is told when it connects
         self._expected: set[str] = set()  # nodes whose agents have not connected yet
         self._strangers = 0
-        self._said: dict[str, tuple[AgentLine, float]] = {}
         self._other_summary: list[str] | None = None  # of an agent that leads no group, as under `distobs serve`
-        self._unsaved: dict[str, RunRecord] = {}
+        self._unsaved: dict[str, RecordCopy] = {}
+        self._addresses: dict[str, RunAddress] = {}  # those that are on disk
         self._saving: asyncio.Task[None] | None = None
         self._met: dict[str, int] = {}  # how many agents of each node are connected
 
@@ -76,6 +76,10 @@ class Hub:
     def is_done(self) -> bool:
         is_saving = self._saving is not None and not self._saving.done()
         return not self._expected and not is_saving and all(line.is_done for line in self.lines)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return "cancelled" in self._news
 
     def expect(self, node: str) -> None:
         if node not in self._met and len(self._expected) < MAX_NODES:
@@ -137,12 +141,13 @@ class Hub:
             elif self._leads(line):
                 self._keep(line, said)
         if "say" in message:
-            self._say(line, message["say"])
+            self._console.write(message["say"])
         if summary := message.get("summary"):
             if line.group and self._leads(line):
                 line.group.summary = summary
-            else:
+            elif not line.group and not message.get("quiet"):
                 self._other_summary = summary
+                self.groups.note_survivor(summary)
         if "abort" in message:
             for run in self._console.runs.values():
                 run.send({"abort": True})
@@ -186,19 +191,12 @@ class Hub:
             if line.group:
                 line.send({"ray": news})
 
-    def _say(self, line: AgentLine, text: str) -> None:
-        """A culprit's node repeats a finding, for its own log. Here all have one log."""
-        now = time.monotonic()
-        self._said = {said: last for said, last in self._said.items() if now - last[1] < ECHO_SECONDS}
-        if self._said.setdefault(text, (line, now))[0] is line:
-            self._console.write(text)
-
     def _keep(self, line: AgentLine, copy: RecordCopy) -> None:
         """Also on the driver's node, which may not share DISTOBS_DIR with the group's."""
         assert line.group is not None
         check_record(copy.record)
         line.group.record = copy.record
-        self._unsaved[line.group.run_id] = copy.record
+        self._unsaved[line.group.run_id] = copy
         if self._saving is None or self._saving.done():
             self._saving = tasks.spawn(self._save())
 
@@ -207,4 +205,15 @@ class Hub:
             run_id = next(iter(self._unsaved))
             folder = store.run_folder(self._settings.state_dir, run_id)
             with tolerating("a group's record cannot be saved", OSError, asyncio.TimeoutError):
-                await storage.call(folder, partial(store.write, self._unsaved.pop(run_id), folder), STORAGE_SECONDS)
+                await storage.call(folder, partial(self._write, self._unsaved.pop(run_id), folder), STORAGE_SECONDS)
+
+    def _write(self, copy: RecordCopy, folder: Path) -> None:
+        """On a thread."""
+        store.write(copy.record, folder)
+        left = self._addresses.pop(folder.name, None)
+        if copy.address:
+            self._addresses[folder.name] = copy.address
+            if copy.address != left:
+                address.write(copy.address, folder)
+        elif left:
+            address.remove(left, folder)

@@ -16,7 +16,7 @@ from distobs import config
 from distobs.host import launchers, runtime, storage, tls
 from distobs.model.masking.secrets import remember
 from distobs.service.guard import Guard
-from distobs.service.main import run_service
+from distobs.service.main import end_process, run_service
 from distobs.service.output import log_file
 from distobs.service.output.console import Console
 from distobs.service.ray.messages import MAX_LINE_BYTES
@@ -74,13 +74,14 @@ async def _serve(
     status = await _end_of_driver(driver, to_driver, console)
     hub.tell({"status": status, "pid": 0})
     await _until(lambda: hub.is_done, LAST_WORD_SECONDS)
-    _sum_up(hub, console, is_asked_for)
+    _sum_up(hub, console, is_asked_for, has_failed=bool(status) and not hub.is_cancelled)
     linger = max((line.linger for line in hub.lines), default=0.0)
     for run in console.runs.values():
         run.send({"done": True, "linger": linger})
     await console.let_go()
     to_driver.close()
     await _until(lambda: not any(line.linger for line in hub.lines), linger)
+    end_process(0, file)
 
 
 def _installation() -> str:
@@ -105,12 +106,14 @@ async def _end_of_driver(driver: str, to_driver: socket.socket, console: Console
     return runs[0].status if runs else None
 
 
-def _sum_up(hub: Hub, console: Console, is_asked_for: bool) -> None:
+def _sum_up(hub: Hub, console: Console, is_asked_for: bool, has_failed: bool) -> None:
     if hub.has_unheard_agents:
         console.warn(
             "some workers' agents have not reached the driver's node. What they say is in those workers' logs."
         )
     lines = hub.summary()
+    if lines and has_failed:  # its groups may have ended well all the same
+        lines = [*lines, "  The Ray job's driver failed."]
     if lines is None and is_asked_for and not hub.has_unheard_agents:
         lines = [
             f"no worker of Ray job {hub.groups.job} was seen to train.",

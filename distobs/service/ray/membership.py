@@ -17,6 +17,7 @@ from distobs.host.addresses import host_and_port, own_url
 from distobs.host.log import log, tolerating
 from distobs.model.runs.record import RunRecord
 from distobs.protocol.slots import RayGroup
+from distobs.runs.address import RunAddress
 from distobs.service.output.console import Console, RunConnection
 from distobs.service.ray import messages
 from distobs.service.ray.groups import MAX_JOB_NAME, run_id_of
@@ -103,8 +104,8 @@ class RayMembership:
         mark = hashlib.sha256(group["key"].encode(errors="replace")).hexdigest()[:6]
         return Assignment(job, run_id_of(job, f"{group['name']}-{mark}"), 0, None)
 
-    def copy_record(self, record: RunRecord) -> None:
+    def copy_record(self, record: RunRecord, address: RunAddress | None) -> None:
         hub = self._hub
         if hub and hub.writer.transport.get_write_buffer_size() < messages.MAX_LINE_BYTES:
             with tolerating("the record cannot be sent to the hub", ValueError):
-                hub.send({"ray": msgspec.to_builtins(RecordCopy(record))})
+                hub.send({"ray": msgspec.to_builtins(RecordCopy(record, address))})

@@ -8,6 +8,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from distobs.model.runs.record import MAX_BYTES, RunRecord
+from distobs.runs.address import RunAddress
 
 GREETING_BYTES = 128
 MAX_LINE_BYTES = 8 * MAX_BYTES  # holds a run's record with every character escaped
@@ -33,6 +34,7 @@ class RecordCopy(Struct, tag=True):
     """From a group's aggregator, whenever it saves its record."""
 
     record: RunRecord
+    address: RunAddress | None  # while the run lasts
 
 
 class Assignment(Struct, tag=True):

@@ -191,7 +191,9 @@ def test_idle_actors_are_told_from_missing_failed_and_hung_ones(drive, options):
 
     def idle_for():
         ranks = job.get("/api/v1/ranks").json()["ranks"]
-        return min((rank["idle_seconds"] if rank.get("between_calls") and rank["steps"] else 0 for rank in ranks), default=0)
+        return min(
+            (rank["idle_seconds"] if rank.get("between_calls") and rank["steps"] else 0 for rank in ranks), default=0
+        )
 
     job.until(lambda: idle_for() > 8, "a long rest")
     assert job.verdict()["status"] == "healthy" and states(job) == "ii"
@@ -209,7 +211,9 @@ def test_idle_actors_are_told_from_missing_failed_and_hung_ones(drive, options):
 
 
 def test_a_call_that_hangs_in_an_await_is_not_idle(drive):
-    job = drive("actors = group(AsyncTrainer)\nreached('trained')\ngate('rest')\nray.get([actor.hang.remote() for actor in actors])")
+    job = drive(
+        "actors = group(AsyncTrainer)\nreached('trained')\ngate('rest')\nray.get([actor.hang.remote() for actor in actors])"
+    )
     job.reached("trained")
     job.until(lambda: states(job) == "ii", "the rest")
     job.open_gate("rest")

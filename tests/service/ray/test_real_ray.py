@@ -100,7 +100,7 @@ def fetch(ray, url, path):
 def cluster(tmp_path_factory):
     """Two nodes that were started with nothing of distobs."""
     with Ray(tmp_path_factory.mktemp("ray"), nodes=2) as ray:
-        ray.start_cluster(DISTOBS_DIR=None, DISTOBS_LINGER=None)
+        ray.start_cluster(DISTOBS_DIR=None)
         yield ray
 
 
@@ -122,6 +122,7 @@ def test_the_groups_of_a_local_ray_are_named_linked_listed_and_summed_up_togethe
         assert {policy, critic} == {"http://node0:26000", "http://node0:26001"}
         job.until(lambda: f'<a href="{critic}/">Critic</a>' in fetch(ray, policy, "/"))
         job.until(lambda: f'<a href="{policy}/">Policy</a>' in fetch(ray, critic, "/stacks"))
+        job.until(lambda: len(recorded(job)) == 2)
         choice = on_node(job, "distobs", "doctor", "ppo").stderr
         assert re.search(r"Ray job ppo has 2 groups.*\n  ppo.Critic  1 rank .*\n  ppo.Policy  2 ranks ", choice), choice
         assert "ppo.Critic" in on_node(job, *documented("distobs doctor")).stdout
@@ -151,20 +152,20 @@ def test_a_driver_on_a_cluster_that_is_up_hears_each_finding_once_and_keeps_its_
         first = group(Critic, 29500, [0, 1])
         assert each(first, own) == [(42, "kept")] * 2
         each(first, train, 5)
-        gate("second")
         second = group(Critic, 29501, [1, 0])
         each(second, train, 6)
         each(second, hang)
         alone = Policy.remote()
         each([alone], train, 3, False)
     """
-    job = launch(cluster, tmp_path / "job", source, DISTOBS_DIR=NODES_OWN, DISTOBS_STALL_AFTER="3", DISTOBS_HANG_AFTER="4")
-    announced(job, "Critic")
-    job.open_gate("second")
+    job = launch(
+        cluster, tmp_path / "job", source, DISTOBS_DIR=NODES_OWN, DISTOBS_STALL_AFTER="3", DISTOBS_HANG_AFTER="4"
+    )
     job.logged("distobs: [Critic-2] CRITICAL")
+    [name] = re.findall(r"distobs: watching the workers of Ray job (\S+)\. Their nodes need distobs in /", job.log)
+    job.until(lambda: "at http://node1:" in on_node(job, "distobs", "doctor", f"{name}.Critic-2").stdout)
     job.open_gate("go on")
     assert job.wait() == 0, job.log
-    [name] = re.findall(r"distobs: watching the workers of Ray job (\S+)\. Their nodes need distobs in /", job.log)
     assert len(re.findall(r"distobs: \[Critic-2\] CRITICAL +Rank 1 ", job.log)) == 1, job.log
     assert "pid=" not in "".join(line for line in job.log.splitlines() if "distobs:" in line)
     summary = job.log.partition(f"distobs: Ray job {name} had 3 groups\n")[2]
@@ -219,7 +220,9 @@ def test_a_retry_on_another_node_is_the_next_attempt_and_another_trainer_is_not(
         fit("tuning", True, 2)
         fit("tuning", False, 1)
     """
-    job = launch(cluster, tmp_path / "job", source, submission("retried", f"DISTOBS_DIR={NODES_OWN}"), DISTOBS_DIR=NODES_OWN)
+    job = launch(
+        cluster, tmp_path / "job", source, submission("retried", f"DISTOBS_DIR={NODES_OWN}"), DISTOBS_DIR=NODES_OWN
+    )
     assert {each["host"] for each in job.reached("first", 2)} == {"node0"}
     announced(job, "tuning")
     job.open_gate("move")
@@ -268,7 +271,12 @@ def test_a_cluster_that_was_started_with_the_variables_watches_each_job_apart(tm
         reached("trained")
         gate("end")
     """
-    printed = subprocess.run(documented("distobs env"), env={"PATH": os.environ["PATH"], "PYTHONPATH": PYTHON_PATH}, capture_output=True, check=True)
+    printed = subprocess.run(
+        documented("distobs env"),
+        env={"PATH": os.environ["PATH"], "PYTHONPATH": PYTHON_PATH},
+        capture_output=True,
+        check=True,
+    )
     with Ray(tmp_path) as ray:
         ray.start_cluster(**json.loads(printed.stdout), **PATIENT)
         jobs = {}

@@ -12,7 +12,18 @@ from distobs.diagnosis.analysis.view import Issued, View
 from distobs.diagnosis.gpu.trouble import fatal_gpu_error
 from distobs.diagnosis.rule import Category, Cause, Facts, Kind, Rule
 from distobs.diagnosis.rules.stopped.collective_mismatch import UNUSED_PARAMETERS
-from distobs.diagnosis.wording import at, during_step, in_step, library_frame, name_op, op_rows, own_frames, subject, table, where
+from distobs.diagnosis.wording import (
+    at,
+    during_step,
+    in_step,
+    library_frame,
+    name_op,
+    op_rows,
+    own_frames,
+    subject,
+    table,
+    where,
+)
 from distobs.model.findings import Finding
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Ending, Error, RankState
@@ -123,7 +134,9 @@ def _ended_by_launcher(state: RankState, first: RankState) -> bool:
 def _ended_by_framework(state: RankState, first: RankState) -> bool:
     """After a first failure on any node, it ends its other workers, whatever they are doing."""
     ending = ending_of(state)
-    return state is not first and ending.mid_call and (endings.was_asked_to_end(ending) or not ending_of(first).mid_call)
+    return (
+        state is not first and ending.mid_call and (endings.was_asked_to_end(ending) or not ending_of(first).mid_call)
+    )
 
 
 def _raised_alike(state: RankState, first: RankState) -> bool:
