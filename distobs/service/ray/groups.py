@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distobs.model.findings import CRITICAL
 from distobs.model.runs.record import RunRecord
 from distobs.model.text import plural
+from distobs.runs.address import RunAddress
 from distobs.service.ray.messages import GroupClaim
 
 MAX_JOB_NAME = 72  # with a group's name and number, a run id stays within 128 characters
@@ -23,14 +24,16 @@ def name_in(run_id: str) -> str:
     return run_id.rpartition(".")[2]
 
 
-@dataclass
+@dataclass(eq=False)
 class JobGroup:
     """One run, through all of its attempts."""
 
     run_id: str
     generation: str
     restarts: int = 0
+    other_host: str | None = None  # its aggregator's, if that writes to a DISTOBS_DIR that the driver does not see
     record: RunRecord | None = None
+    address: RunAddress | None = None
     summary: list[str] | None = None  # of the latest attempt
     survivors_summary: list[str] | None = None  # of another node, which counts if the aggregator's is lost
 
@@ -42,7 +45,8 @@ class JobGroup:
 
     def last_word(self) -> list[str]:
         if lines := self.summary or self.survivors_summary:
-            return lines
+            has_bundles = self.other_host and any(line.startswith("  Evidence: ") for line in lines)
+            return [*lines, f"  The evidence is on {self.other_host}."] if has_bundles else lines
         state = f"; it was last known as {self.record.state}" if self.record else ""
         return [f"run {self.run_id} gave no summary{state}"]
 

@@ -23,7 +23,6 @@ from distobs.host import storage, tasks
 from distobs.host.log import log, tolerating
 from distobs.protocol.wire import RunNews
 from distobs.runs import address, store
-from distobs.runs.address import RunAddress
 from distobs.runs.soundness import check_record
 from distobs.service.output.console import Console
 from distobs.service.ray import messages
@@ -67,8 +66,7 @@ class Hub:
         self._expected: set[str] = set()  # nodes whose agents have not connected yet
         self._strangers = 0
         self._other_summary: list[str] | None = None  # of an agent that leads no group, as under `distobs serve`
-        self._unsaved: dict[str, RecordCopy] = {}
-        self._addresses: dict[str, RunAddress] = {}  # those that are on disk
+        self._unsaved: dict[JobGroup, RecordCopy] = {}
         self._saving: asyncio.Task[None] | None = None
         self._met: dict[str, int] = {}  # how many agents of each node are connected
 
@@ -196,24 +194,27 @@ class Hub:
         assert line.group is not None
         check_record(copy.record)
         line.group.record = copy.record
-        self._unsaved[line.group.run_id] = copy
+        self._unsaved[line.group] = copy
         if self._saving is None or self._saving.done():
             self._saving = tasks.spawn(self._save())
 
     async def _save(self) -> None:
         while self._unsaved:
-            run_id = next(iter(self._unsaved))
-            folder = store.run_folder(self._settings.state_dir, run_id)
+            group = next(iter(self._unsaved))
+            folder = store.run_folder(self._settings.state_dir, group.run_id)
+            writing = partial(_write, group, self._unsaved.pop(group), folder)
             with tolerating("a group's record cannot be saved", OSError, asyncio.TimeoutError):
-                await storage.call(folder, partial(self._write, self._unsaved.pop(run_id), folder), STORAGE_SECONDS)
+                await storage.call(folder, writing, STORAGE_SECONDS)
 
-    def _write(self, copy: RecordCopy, folder: Path) -> None:
-        """On a thread."""
-        store.write(copy.record, folder)
-        left = self._addresses.pop(folder.name, None)
-        if copy.address:
-            self._addresses[folder.name] = copy.address
-            if copy.address != left:
-                address.write(copy.address, folder)
-        elif left:
-            address.remove(left, folder)
+
+def _write(group: JobGroup, copy: RecordCopy, folder: Path) -> None:
+    """On a thread."""
+    store.write(copy.record, folder)
+    if copy.address and copy.address != group.address:
+        is_shared = address.read(folder) == copy.address
+        group.other_host = None if is_shared else copy.address.host
+        if not is_shared:
+            address.write(copy.address, folder)
+    elif group.address and not copy.address:
+        address.remove(group.address, folder)
+    group.address = copy.address

@@ -19,8 +19,8 @@ from distobs.service.guard import Guard
 from distobs.service.main import end_process, run_service
 from distobs.service.output import log_file
 from distobs.service.output.console import Console
-from distobs.service.ray.messages import MAX_LINE_BYTES
 from distobs.service.ray.hub import STORAGE_SECONDS, Hub
+from distobs.service.ray.messages import MAX_LINE_BYTES
 from distobs.service.run_names import new_run_id
 
 STATUS_SECONDS = 1.0  # for `distobs run` to tell how the driver has ended, unless its command goes on
