@@ -19,6 +19,7 @@ from distobs.aggregator.books.stalls import Stalls
 from distobs.aggregator.cluster.fanout import FanOut
 from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.watch.episodes import Episodes
+from distobs.model.findings import Finding
 from distobs.model.runs.ledger import RankWays
 from distobs.model.runs.parts import Split
 from distobs.model.runs.record import LIVE_STATES, MAX_HOSTS, Attempt, Line, Mfu, RunRecord, restarts_after
@@ -39,7 +40,9 @@ class Books:
 
     def __init__(self, run_id: str, roster: Roster, fan_out: FanOut, episodes: Episodes) -> None:
         self.run_id = run_id
+        self.ray_job: str | None = None
         self.state = "starting"
+        self.inherited: list[Finding] = []  # of the attempts that another aggregator watched
         self.counters = CategoryCounters()
         self._roster = roster
         self._fan_out = fan_out
@@ -89,6 +92,8 @@ class Books:
             self._not_before = time.monotonic() - (time.time() - same.started)
         elif attempts:
             attempts = restarts.followed_by(attempts[:-1], attempts[-1])
+            if stored.state != "finished":
+                self.inherited = [past.finding for past in stored.findings]
         own = self._earlier
         self._earlier = attempts
         for attempt in own:
@@ -199,6 +204,7 @@ class Books:
         record = RunRecord(
             writer=f"distobs {__version__}",
             run_id=self.run_id,
+            ray_job=self.ray_job,
             state=self.state,
             started=attempts[0].started if attempts else round(time.time(), 3),
             updated=round(time.time(), 3),
