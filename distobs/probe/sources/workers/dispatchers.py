@@ -38,6 +38,10 @@ def _name(code: CodeType) -> tuple[str, str]:
 _library_path = lru_cache(maxsize=4096)(library_path)
 
 
+def _package(code: CodeType) -> str:
+    return _library_path(code.co_filename).partition("/")[0]
+
+
 def _is_plumbing(code: CodeType) -> bool:
     return origin(code.co_filename) == MACHINERY or is_actor_runtime(code.co_filename)
 
@@ -99,6 +103,7 @@ class Dispatchers:
         self._libraries: set[CodeType] = set()  # all of an installed package's frames under the user's first
         self._loops: set[CodeType] = set()  # the job's own functions that take commands
         self._pipe_loops: set[CodeType] = set()  # a child process's first function, which may do so over a pipe
+        self._packages: set[str] = set()  # that the job's own code is in, if it is installed
 
     @property
     def has_loops(self) -> bool:
@@ -110,6 +115,8 @@ class Dispatchers:
         codes = [code for code, _ in stack]
         base = list(takewhile(_is_plumbing, codes))
         own = [code for code in codes if not _is_plumbing(code)]
+        if len(self._packages) < MAX_LEARNED:
+            self._packages.update(map(_package, own))
         if not own or any(map(_is_known_dispatcher, base)):
             return
         if base and _name(base[-1])[0].startswith(("concurrent/futures/", "torch/distributed/rpc/")):
@@ -146,6 +153,14 @@ class Dispatchers:
             return Doing.NOTHING
         return Doing.CALL
 
+    def has_jobs_code(self, stack: Stack) -> bool:
+        """A framework also runs libraries for ends of its own, as on a thread that reports metrics."""
+        own = (code for code, _ in stack if not _is_plumbing(code))
+        return any(origin(code.co_filename) == USER or _package(code) in self._packages for code in own)
+
+    def is_call(self, stack: Stack) -> bool:
+        return self.doing(stack) is Doing.CALL and self.has_jobs_code(stack)
+
     def is_loop(self, code: CodeType) -> bool:
         return code in self._loops or code in self._libraries or code in self._pipe_loops
 
@@ -167,7 +182,3 @@ class Dispatchers:
         if any(self.is_loop(code) for code, _ in main):
             return self.doing(main) is Doing.NOTHING
         return bool(main) and _name(main[0][0]) == _PROCESS_START and awaits_commands(main)
-
-
-def has_own_code(stack: Stack) -> bool:
-    return not all(_is_plumbing(code) for code, _ in stack)

@@ -21,7 +21,7 @@ from distobs.probe.sources.exits import exits
 from distobs.probe.sources.steps.clock import clock
 from distobs.probe.sources.workers import hand_overs
 from distobs.probe.sources.workers.coroutines import Coroutines
-from distobs.probe.sources.workers.dispatchers import Dispatchers, Doing, Stack, awaits_commands, has_own_code, own_part
+from distobs.probe.sources.workers.dispatchers import Dispatchers, Doing, Stack, awaits_commands, own_part
 from distobs.protocol import layout, slots
 from distobs.protocol.layout import IDLE_SEEN_AT, IDLE_SINCE, PROGRESS_AT, RAISED_AT, WORKER
 from distobs.protocol.shapes import RawFrame
@@ -143,10 +143,10 @@ class Workers(Source):
     def _calls(self) -> Iterator[int]:
         """The threads that are in a call, and then the ids of the tasks that are."""
         for thread in hidden_threads.running_threads()[:MAX_THREADS]:
-            if self._dispatchers.doing(_stack_of(thread)) is Doing.CALL:
+            if self._dispatchers.is_call(_stack_of(thread)):
                 yield thread
         for task, stack in self._coroutines.stacks().items():
-            if self._dispatchers.doing(stack) is Doing.CALL:
+            if self._dispatchers.is_call(stack):
                 yield task
 
     def _beat(self) -> None:
@@ -272,7 +272,7 @@ class Workers(Source):
             if error is None:
                 break
             passed = _passed_through(error)
-            if has_own_code(passed[1:]) and self._dispatchers.may_catch_for_a_caller(passed[0][0]):
+            if self._dispatchers.has_jobs_code(passed[1:]) and self._dispatchers.may_catch_for_a_caller(passed[0][0]):
                 return error if _is_failure(error) else None
             error = call_sites.cause_of(error)
         return None

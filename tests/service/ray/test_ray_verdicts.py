@@ -10,6 +10,8 @@ import pytest
 from support.jobs import NO_STRAGGLERS, PATIENT
 from support.servers.ray import Ray
 
+# `make test-ray` runs the cases that have this mark too.
+RARE = pytest.mark.skipif("TEST_RAY" not in os.environ, reason="`make test-ray` runs it")
 PRELUDE = """\
 import asyncio, json, os, signal, subprocess, sys, threading, time
 import ray
@@ -52,6 +54,10 @@ class AsyncTrainer(Trainer):
             await asyncio.Event().wait()  # awaits
 
 
+def run(actor, function, *arguments):
+    return actor.__ray_call__.remote(lambda self: function(*arguments))
+
+
 def group(kind=Trainer, **options):
     actors = [ray.remote(kind).options(num_cpus=0, **options).remote() for _ in range(2)]
     port = free_port()
@@ -66,6 +72,8 @@ from ray.train.torch import TorchTrainer
 
 def loop():
     import ray.train.torch, torch, toy
+    if FAILS_AT == "start" and ray.train.get_context().get_world_rank() == 1:
+        threading.Event().wait()  # never starts
     model = ray.train.torch.prepare_model(toy.network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step, batch in enumerate(toy.batches(30)):
@@ -122,9 +130,10 @@ def states(job):
     "end",
     [
         "",
-        "for actor in actors: ray.kill(actor)",
-        "del actors",
-        "ray.shutdown()",
+        pytest.param("for actor in actors: ray.kill(actor)", marks=RARE),
+        pytest.param("del actors", marks=RARE),
+        pytest.param("ray.shutdown()", marks=RARE),
+        pytest.param("ray.wait([run(actor, ray.actor.exit_actor) for actor in actors], num_returns=2)", marks=RARE),
     ],
 )
 def test_actors_that_have_done_their_work_have_finished(drive, end):
@@ -133,6 +142,7 @@ def test_actors_that_have_done_their_work_have_finished(drive, end):
     assert (report["state"], report["steps"], report["findings"], bundles(job)) == ("finished", 20, [], [])
 
 
+@RARE
 @pytest.mark.parametrize("v2", ["1", "0"])
 def test_ray_train_finishes(drive, v2):
     job = drive(f"FAILS_AT = None{TRAIN}", RAY_TRAIN_V2_ENABLED=v2, **PATIENT)
@@ -140,7 +150,7 @@ def test_ray_train_finishes(drive, v2):
     assert (report["state"], report["steps"], report["findings"], bundles(job)) == ("finished", 30, [], [])
 
 
-@pytest.mark.parametrize("v2", ["1", "0"])
+@pytest.mark.parametrize("v2", ["1", pytest.param("0", marks=RARE)])
 def test_under_ray_train_the_verdict_has_the_exception_and_its_line(drive, v2):
     job = drive(f"FAILS_AT = 15{TRAIN}", RAY_TRAIN_V2_ENABLED=v2, **PATIENT)
     report = outcome(job)
@@ -154,14 +164,15 @@ def test_under_ray_train_the_verdict_has_the_exception_and_its_line(drive, v2):
     ("end", "says"),
     [
         ("ray.kill(actors[1])", "Rank 1 was ended in the middle of a call"),
-        ("os.kill(pid, signal.SIGKILL)", "Rank 1 was killed by SIGKILL"),
-        ("os.kill(pid, signal.SIGTERM)", "Rank 1 was killed by SIGTERM"),
+        pytest.param("os.kill(pid, signal.SIGKILL)", "Rank 1 was killed by SIGKILL", marks=RARE),
+        pytest.param("os.kill(pid, signal.SIGTERM)", "Rank 1 was killed by SIGTERM", marks=RARE),
+        pytest.param("os.kill(pid, signal.SIGSEGV)", "Rank 1 crashed with SIGSEGV", marks=RARE),
     ],
 )
 def test_an_actor_that_is_killed_in_a_call_has_died(drive, end, says):
     source = f"""
     actors = group()
-    pid = ray.get(actors[1].__ray_call__.remote(lambda self: os.getpid()))
+    pid = ray.get(run(actors[1], os.getpid))
     calls = [actor.train.remote(1000) for actor in actors]
     gate("kill")
     {end}
@@ -174,7 +185,7 @@ def test_an_actor_that_is_killed_in_a_call_has_died(drive, end, says):
     assert report["state"] == "failed" and says in report["findings"][0]["summary"]
 
 
-@pytest.mark.parametrize("options", ["", "max_concurrency=4"])
+@pytest.mark.parametrize("options", [pytest.param("", marks=RARE), "max_concurrency=4"])
 def test_idle_actors_are_told_from_missing_failed_and_hung_ones(drive, options):
     source = f"""
     actors = group({options})
@@ -210,6 +221,7 @@ def test_idle_actors_are_told_from_missing_failed_and_hung_ones(drive, options):
     assert outcome(job)["state"] == "cancelled"
 
 
+@RARE
 def test_a_call_that_hangs_in_an_await_is_not_idle(drive):
     job = drive(
         "actors = group(AsyncTrainer)\nreached('trained')\ngate('rest')\nray.get([actor.hang.remote() for actor in actors])"
@@ -220,3 +232,41 @@ def test_a_call_that_hangs_in_an_await_is_not_idle(drive):
     stalled = job.finding("job_stalled", ranks=[1])
     assert stalled["summary"].endswith("rank 1 is asleep or blocked on a lock, and rank 0 is idle.")
     assert lines_of(stalled) == ["awaits"]
+
+
+@RARE
+def test_a_hang_before_ray_trains_first_step_is_found_on_its_thread(drive):
+    job = drive(f"FAILS_AT = 'start'{TRAIN}")
+    assert lines_of(job.finding("rank_stuck", cause="blocked", ranks=[1], waiting_ranks=[0])) == ["never starts"]
+    os.killpg(job.process.pid, signal.SIGINT)
+    assert outcome(job)["state"] == "cancelled"
+
+
+@RARE
+def test_a_call_to_exit_keeps_its_status_and_line(drive):
+    source = """
+    def leave():
+        sys.exit(3)  # exits
+    ray.get(run(group()[1], leave))
+    """
+    report = outcome(drive(source, **PATIENT))
+    (finding,) = report["findings"]
+    assert (report["state"], finding["summary"]) == ("failed", "Rank 1 exited with status 3 in step 21.")
+    assert lines_of(finding)[0] == "exits"
+
+
+@RARE
+def test_groups_that_take_long_turns_are_idle_and_not_stalled(drive):
+    source = """
+    actors, critics = group(), group()
+    for each in (critics, actors, critics):
+        ray.get([worker.train.remote(200) for worker in each])
+    """
+    job = drive(source, DISTOBS_HANG_AFTER="6", **NO_STRAGGLERS)
+    assert job.wait() == 0, job.log
+    job.until(lambda: not job.agents(), "the agents' end")
+    reports = [json.loads(job.cli("report", "--json", run).stdout) for run in job.folder.glob("out/*/")]
+    assert sorted(report["steps"] for report in reports) == [220, 420] and not bundles(job)
+    for report in reports:
+        assert (report["state"], report["findings"], report["seconds"]["stalled"]) == ("finished", [], 0)
+        assert report["parts"]["other"]["idle"] > 6
