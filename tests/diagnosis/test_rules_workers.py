@@ -98,9 +98,18 @@ def test_one_worker_that_is_ended_in_a_call_has_died_and_those_ended_after_it_ha
     assert verdict(result) == ("failed", [("critical", "rank_died", "exited", [0])])
 
 
-@pytest.mark.parametrize(("idle", "forward", "kinds"), [(9.0, 1.0, []), (0.0, 1.0, ["job_slowed"]), (6.0, 4.0, ["job_slowed"])])
+@pytest.mark.parametrize(
+    ("idle", "forward", "kinds"), [(9.0, 1.0, []), (0.0, 1.0, ["job_slowed"]), (6.0, 4.0, ["job_slowed"])]
+)
 def test_longer_rests_between_calls_are_no_slowdown(idle, forward, kinds):
     usual = Window(10, 2.0, wait=0.0, forward=1.0, idle=1.0 if idle else 0.0)
     now = Window(10, 10.5, wait=0.0, forward=forward, idle=idle)
     result = changed(level(0.1), RANKS, past=Past(usual), windows=[now] * 6, step_age=0.1)
     assert [finding.kind for finding in diagnose(result).findings] == kinds
+
+
+def test_stacks_are_fetched_when_a_rank_never_issues_its_groups_first_operation():
+    """DDP's constructor waits in C++, which only a stack shows."""
+    level_servers = changed(level(30.0), RANKS, step_mode="forward", phase="other", waiting=None)
+    assert not suspicion(level_servers).needs_stacks
+    assert suspicion(changed(level_servers, [1], channels={})).needs_stacks

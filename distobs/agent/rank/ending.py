@@ -85,6 +85,7 @@ def _end_by(ending: Ending, error: Error) -> None:
     ):  # Ray's handler turns the signal into an exit
         ending.code = None
         ending.signal = "SIGTERM"
+        ending.mid_call = True
     else:
         ending.called_exit = True
         ending.code = int(error.message) if re.fullmatch(r"[1-9]\d{0,2}", error.message, re.A) else 1

@@ -65,5 +65,8 @@ def is_cancelled(snapshot: Snapshot) -> bool:
 
 
 def _were_dismissed_together(snapshot: Snapshot, first: Ending) -> bool:
+    """At about one time, and those in a call in one way. Else the others' end has followed from the first one's."""
     ends = [state.ending for state in snapshot.ranks.values()]
+    if any(each and each.mid_call and each.signal != first.signal for each in ends):
+        return False
     return all(each and each.gone and first.age - each.age <= TOGETHER_SECONDS for each in ends)

@@ -63,6 +63,7 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
 def _is_resting(view: View) -> bool:
     """A server between requests: every rank is outside the model, its GPU is done, and its counts are equal."""
     counts: dict[str, int] = {}
+    yet_to_issue: dict[str, int] = {}  # members that have issued nothing on a channel do not list it
     for state in view.ranks.values():
         if state.step_mode != "forward" or state.phase != "other" or state.waiting or state.stopped_for:
             return False
@@ -71,7 +72,9 @@ def _is_resting(view: View) -> bool:
         for name, channel in state.channels.items():
             if channel.peer is not None or counts.setdefault(name, channel.issued) != channel.issued:
                 return False
-    return True
+            if channel.kind == "collective":
+                yet_to_issue[name] = yet_to_issue.get(name, len(view.members(state.rank, channel.group))) - 1
+    return all(count <= 0 for count in yet_to_issue.values())
 
 
 def _uneven(view: View) -> Hashable:

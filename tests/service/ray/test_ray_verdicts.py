@@ -96,10 +96,17 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def drive(cluster, tmp_path):
-    def start(source, **settings):
-        return cluster.launch(textwrap.dedent(source), folder=tmp_path, watched=False, prelude=PRELUDE, **settings)
+    jobs = []
 
-    return start
+    def start(source, **settings):
+        jobs.append(
+            cluster.launch(textwrap.dedent(source), folder=tmp_path, watched=False, prelude=PRELUDE, **settings)
+        )
+        return jobs[-1]
+
+    yield start
+    for job in jobs:  # the next one needs the agent's port
+        job.kill()
 
 
 def outcome(job):

@@ -21,9 +21,8 @@ _OF_ERRORS = (("traceback", "TracebackException", "__init__"), ("concurrent.futu
 # These are called before the driver can know that the call has ended, and so before it can end the worker.
 _OF_RESULTS = (
     ("concurrent.futures._base", "Future", "set_result"),
-    ("multiprocessing.connection", "_ConnectionBase", "send"),
+    ("multiprocessing.connection", "Connection", "_send_bytes"),  # a pool has bound the public methods long before
     ("multiprocessing.queues", "Queue", "put"),
-    ("multiprocessing.queues", "SimpleQueue", "put"),
     ("ray._private.worker", "Worker", "record_task_log_end"),
 )
 _OF_STARTS = (("ray._private.worker", "Worker", "record_task_log_start"),)

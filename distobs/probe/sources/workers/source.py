@@ -29,6 +29,7 @@ from distobs.protocol.shapes import RawFrame
 MAX_THREADS = 256
 MAX_CAUSES = 4
 SHORT_MESSAGE = 300
+CLEAN_UP_SECONDS = 30.0
 SUSPENDED_FRAMES = 6
 # A framework asks a call to stop with these, or a call says that it has no more to give.
 _NO_FAILURES = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "CancelledError", "TaskCancelledError")
@@ -36,6 +37,11 @@ _NO_FAILURES = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "Cancell
 
 def _stack_of(thread: int | None) -> Stack:
     return own_part(hidden_threads.places_of(thread or 0)[::-1])
+
+
+def _native_id(thread: int | None) -> int | None:
+    native: int | None = passive.fields(vars(threading)["_active"].get(thread)).get("_native_id")
+    return native
 
 
 def _passed_through(error: BaseException) -> Stack:
@@ -128,7 +134,7 @@ class Workers(Source):
         try:
             if not self.on or clock.phase != layout.OTHER or self._is_busy(clock.thread):
                 return False
-            if self._dispatchers.doing(_stack_of(get_ident())) is not Doing.CALL:
+            if not self._dispatchers.is_call(_stack_of(get_ident())):
                 return False
             self._note_thread()
             clock.adopt_thread()
@@ -138,6 +144,10 @@ class Workers(Source):
             return False
 
     def _is_busy(self, thread: int | None) -> bool:
+        """Of the training thread. Once that has ended, any new thread may get its identifier."""
+        native = _native_id(thread)
+        if native and native != self._native_ids.get(thread or 0, native):
+            return False
         return self._dispatchers.doing(_stack_of(thread)) is not Doing.NOTHING
 
     def _calls(self) -> Iterator[int]:
@@ -161,18 +171,18 @@ class Workers(Source):
         self._looks = look = self._looks + 1
         now = monotonic()
         at_work = self._at_work(returned)
-        if look != self._looks and returned is None:  # another thread has looked meanwhile, and knows better
-            return
+        if look != self._looks and (returned is None or at_work is not None):
+            return  # another thread has looked meanwhile, and knows better
         cells = recorder.cells
         self._show_suspended(at_work)
         if at_work is not None:
             cells[IDLE_SINCE] = 0
             self._show(at_work)
             return
-        has_replied = returned == threading.main_thread().ident
-        if cells[WORKER] != layout.KEPT_ALIVE and (has_replied or self._was_idle()):
-            if self._dispatchers.takes_commands(_stack_of(threading.main_thread().ident), has_replied):
-                cells[WORKER] = layout.KEPT_ALIVE
+        main = threading.main_thread().ident
+        may_tell = cells[WORKER] != layout.KEPT_ALIVE and (returned == main or self._was_idle())
+        if may_tell and self._dispatchers.takes_commands(_stack_of(main), has_replied=returned == main):
+            cells[WORKER] = layout.KEPT_ALIVE
         self._note_idle(now)
 
     def _was_idle(self) -> bool:
@@ -198,6 +208,7 @@ class Workers(Source):
         self._beside &= calls
         if own := calls - self._beside:
             return min(own)
+        # A main thread that runs a script is at work too, unless it only waits for what to call next.
         if cells[WORKER] == layout.KEPT_ALIVE or main in (clock.thread, returned) or self._has_error():
             return None
         return None if awaits_commands(_stack_of(main)) else main
@@ -205,17 +216,15 @@ class Workers(Source):
     def _show_suspended(self, at_work: int | None) -> None:
         """A call that waits in an `await` is on no stack that the agent can read."""
         stack = self._coroutines.stacks().get(at_work, []) if at_work and at_work != clock.thread else []
-        frames = call_sites.relevant_frames(
-            [(code.co_filename[-400:], line or 0, code.co_name[:100]) for code, line in stack[::-1]]
-        )
+        places = [(code.co_filename[-400:], line or 0, code.co_name[:100]) for code, line in reversed(stack)]
+        frames = call_sites.relevant_frames(places)
         if frames != self._suspended:
             self._suspended = frames
             recorder.publish(slots.SUSPENDED, frames[:SUSPENDED_FRAMES])
 
     def _show(self, thread: int) -> None:
         """Has the agent read that thread's stack as the training one's, though no hook may have run on it yet."""
-        known = vars(threading)["_active"].get(thread)
-        if native := passive.stored(known, "_native_id") or self._native_ids.get(thread):
+        if native := _native_id(thread) or self._native_ids.get(thread):
             recorder.cells[layout.THREAD_IDENT] = thread
             recorder.cells[layout.THREAD] = native
 
@@ -246,7 +255,8 @@ class Workers(Source):
         cells = recorder.cells
         error = self._escaped(sys.exc_info()[1])
         # One that has cut the training short says more than those of the clean-up that follows.
-        if error is None or (self._has_error() and self._error_ended_work):
+        is_clean_up = self._has_error() and self._error_ended_work and monotonic() - cells[RAISED_AT] < CLEAN_UP_SECONDS
+        if error is None or is_clean_up:
             return False
         described = call_sites.describe_error(error, int(cells[layout.STEPS]))
         frames = described["frames"]
