@@ -48,7 +48,7 @@ def test_no_variable_of_a_sampled_thread_is_finalized_on_the_sampling_one(eager_
 def test_the_collector_is_left_as_it_was_and_an_unknown_thread_has_no_stack():
     try:
         gc.disable()
-        assert places_of(threading.get_ident())[0][0].co_name == "places_of"
+        assert places_of(threading.get_ident())[1][0].co_name == "places_of"
         assert not gc.isenabled()
     finally:
         gc.enable()
