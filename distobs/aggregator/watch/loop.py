@@ -91,6 +91,8 @@ class Watch:
                 await asyncio.sleep(max(0.0, settle - max(each.age for each in failures)))
                 digests = self._job.snapshot()
             snapshot = await self._evidence.snapshot(digests, force=over)
+            if snapshot and not over and not failures and endings.has_ended_a_call(snapshot):
+                snapshot = None  # that came with the details, and the next round waits for the other workers' end
             if snapshot is not None and snapshot.attempt == self._attempt:
                 await self._judge(snapshot, over)
             self._schedule.note_round(digests)

@@ -50,6 +50,11 @@ def is_own_failure(ending: Ending | None) -> bool:
     return ending is not None and failed(ending) and not was_asked_to_end(ending) and not from_peer(ending.error)
 
 
+def has_ended_a_call(snapshot: Snapshot) -> bool:
+    """Whether some worker has been ended in the middle of one."""
+    return any(state.ending and state.ending.mid_call for state in snapshot.ranks.values())
+
+
 def is_cancelled(snapshot: Snapshot) -> bool:
     """Whether the job was asked to end. Ctrl-C and preemption reach all of a node's ranks; a `kill` of one does not."""
     if snapshot.cancelled:

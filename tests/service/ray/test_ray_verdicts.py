@@ -246,7 +246,9 @@ def test_a_hang_before_ray_trains_first_step_is_found_on_its_thread(drive):
     job = drive(f"FAILS_AT = 'start'{TRAIN}")
     assert lines_of(job.finding("rank_stuck", cause="blocked", ranks=[1], waiting_ranks=[0])) == ["never starts"]
     os.killpg(job.process.pid, signal.SIGINT)
-    assert outcome(job)["state"] == "cancelled"
+    report = outcome(job)
+    assert report["state"] in ("cancelled", "failed")  # Ray Train may abort its workers with SIGKILL
+    assert "rank_stuck" in [finding["kind"] for finding in report["findings"]]
 
 
 @RARE
