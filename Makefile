@@ -23,6 +23,11 @@ test-oldest: .venv/installed-dev
 test-release: .venv/installed-dev
 	tests/release/run.sh $(RELEASES)
 
+.PHONY: test-ray
+test-release: test-ray
+test-ray: .venv/installed-dev
+	TEST_RAY=1 $(BIN)/pytest tests/service/ray $(ARGS)
+
 # It installs nothing into PYTHON, which must have torch, and needs no network.
 gpu-check:
 	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(ARGS)

@@ -18,7 +18,7 @@ _NEED_A_WRAPPER = ("abort_after", "termination_log")
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, as Ray's env_vars takes it.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @setting_flags(name for name in config.FIELDS if name not in _NEED_A_WRAPPER)
 def env(as_json: bool, **flags: object) -> None:
     """Print the variables that get any Python process watched, with no wrapper.

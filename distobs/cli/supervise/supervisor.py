@@ -196,6 +196,7 @@ class Supervisor:
                 self._selector.unregister(connection)
                 connection.close()
                 agent.connection = None
+                agent.patience = POST_MORTEM_SECONDS
                 agent.done = agent.done or self._status is not None
 
         self._selector.register(connection, selectors.EVENT_READ, read)

@@ -65,6 +65,7 @@ class Hub:
         self._news: RunNews = {"shares_log": True}  # what an agent is told when it connects
         self._expected: set[str] = set()  # nodes whose agents have not connected yet
         self._strangers = 0
+        self._has_aborted = False
         self._other_summary: list[str] | None = None  # of an agent that leads no group, as under `distobs serve`
         self._unsaved: dict[JobGroup, RecordCopy] = {}
         self._saving: asyncio.Task[None] | None = None
@@ -76,8 +77,8 @@ class Hub:
         return not self._expected and not is_saving and all(line.is_done for line in self.lines)
 
     @property
-    def is_cancelled(self) -> bool:
-        return "cancelled" in self._news
+    def was_told_to_end(self) -> bool:
+        return self._has_aborted or "cancelled" in self._news
 
     def expect(self, node: str) -> None:
         if node not in self._met and len(self._expected) < MAX_NODES:
@@ -147,6 +148,7 @@ class Hub:
                 self._other_summary = summary
                 self.groups.note_survivor(summary)
         if "abort" in message:
+            self._has_aborted = True
             for run in self._console.runs.values():
                 run.send({"abort": True})
         if "done" in message:

@@ -74,7 +74,7 @@ async def _serve(
     status = await _end_of_driver(driver, to_driver, console)
     hub.tell({"status": status, "pid": 0})
     await _until(lambda: hub.is_done, LAST_WORD_SECONDS)
-    _sum_up(hub, console, is_asked_for, has_failed=bool(status) and not hub.is_cancelled)
+    _sum_up(hub, console, is_asked_for, has_failed=bool(status) and not hub.was_told_to_end)
     linger = max((line.linger for line in hub.lines), default=0.0)
     for run in console.runs.values():
         run.send({"done": True, "linger": linger})

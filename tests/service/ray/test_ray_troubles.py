@@ -13,7 +13,6 @@ from support.jobs import need
 from support.servers.ray import Ray
 from support.servers.ray_jobs import announced, launch, on_node, recorded, submission
 
-pytestmark = pytest.mark.skipif("TEST_RAY" not in os.environ, reason="`make test-ray` runs them")
 HANG = """
         def hang():
             import torch.distributed as dist
@@ -163,3 +162,40 @@ def test_a_driver_that_fails_is_named_beside_groups_that_have_ended_well(cluster
     job = launch(cluster, tmp_path / "job", source)
     assert job.wait() == 1
     assert re.search(r"distobs: run \S+\.Policy finished.*\n  The Ray job's driver failed\.\n$", job.log, re.S), job.log
+
+
+def test_an_actor_that_ray_restarts_is_the_next_attempt_and_one_made_anew_is_not(cluster, tmp_path):
+    source = """
+        ray.init(address="auto")
+        actor = Policy.options(max_restarts=1, max_task_retries=-1).remote()
+        each([actor], train, 3, False)
+        gate("kill")
+        first = each([actor], os.getpid)
+        ray.kill(actor, no_restart=False)
+        while each([actor], os.getpid) == first:
+            time.sleep(0.1)
+        each([actor], train, 3, False)
+        ray.kill(actor)
+        fresh = Policy.remote()
+        each([fresh], train, 3, False)
+    """
+    job = launch(cluster, tmp_path / "job", source, DISTOBS_RUN_ID="again")
+    announced(job, "Policy")
+    job.open_gate("kill")
+    assert job.wait() == 0, job.log
+    assert {run["run_id"]: run["attempts"] for run in recorded(job)} == {"again.Policy": 2, "again.Policy-2": 1}
+
+
+@pytest.mark.parametrize("v2", ["0", "1"])
+def test_a_trainer_that_fails_in_its_first_line_is_one_run(cluster, tmp_path, v2):
+    source = """
+        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+        ray.init(address="auto", runtime_env={"env_vars": {"RAY_TRAIN_V2_ENABLED": os.environ["RAY_TRAIN_V2_ENABLED"]}})
+        run = RunConfig(name="typo", storage_path=FOLDER, failure_config=FailureConfig(max_failures=2))
+        TorchTrainer(lambda: modle, run_config=run, scaling_config=ScalingConfig(num_workers=1)).fit()
+    """
+    job = launch(cluster, tmp_path / "job", source, RAY_TRAIN_V2_ENABLED=v2, DISTOBS_RUN_ID="quick")
+    assert job.wait() == 1
+    assert re.search(r"distobs: run quick\.typo failed after .* \(1 rank, 2 restarts\)", job.log), job.log
+    assert [(run["run_id"], run["attempts"]) for run in recorded(job)] == [("quick.typo", 3)]
