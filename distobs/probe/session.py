@@ -36,12 +36,6 @@ def _mark_children(own: slots.RankIdentity) -> None:
     os.environ[runtime.PARENT_VARIABLE] = f"{own['process']}:{attachment.node}:{in_group:d}"
 
 
-def _learn_ray_group() -> None:
-    own = attachment.identity
-    if own and not own["ray"]["is_final"] and (group := ray_worker.group()) != own["ray"]:
-        attachment.publish_identity({"ray": group})
-
-
 class Session:
     """Decides whether this process is a rank, and owns its sources and its heartbeat thread.
 
@@ -249,7 +243,7 @@ class Session:
         loading.turn_on(self.sources[listed.name])
 
     def _start_heartbeat(self, agent: AgentProcess) -> None:
-        tasks = [agent.ensure, _learn_ray_group] if ray_worker.is_in_job() else [agent.ensure]
+        tasks = [agent.ensure, ray_worker.learn_group] if ray_worker.is_in_job() else [agent.ensure]
         if attachment.settings.registry:
             from distobs.probe.prometheus_bridge import RegistryBridge
 

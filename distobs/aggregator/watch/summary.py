@@ -59,7 +59,9 @@ def _report_command(job: Job, record: Path) -> str:
 def finding_lines(job: Job) -> list[str]:
     episodes = sorted(job.episodes.all, key=lambda e: (e.cleared, e.finding.severity != CRITICAL, -e.seen_at))
     lines = [headline(each.finding, is_past=each.cleared) for each in episodes[:MAX_FINDINGS]]
-    inherited = sorted(job.books.inherited, key=lambda finding: finding.severity != CRITICAL)
+    known = {each.finding.summary for each in episodes}
+    inherited = [finding for finding in job.books.inherited if finding.summary not in known]
+    inherited.sort(key=lambda finding: finding.severity != CRITICAL)
     lines += [headline(finding, is_past=True) for finding in inherited[: MAX_FINDINGS - len(lines)]]
     if more := len(episodes) + len(inherited) - len(lines):
         lines.append(f"And {plural(more, 'more finding')}.")

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from distobs.host import launchers, procfs, runtime
+from distobs.probe.attachment import attachment
 from distobs.probe.hooks import interrupts, passive
 from distobs.protocol.slots import RayGroup
 
@@ -43,6 +44,14 @@ def group() -> RayGroup:
             return _group(name, f"actor {_hex(actor_id)}", is_final=name != _TRAIN_WORKER)
     task = re.match(r"ray::(?!IDLE)([^\s(]+)", "".join(procfs.command(os.getpid())[:1]))
     return _group(task[1] if task else "", _process(), is_final=task is not None)
+
+
+def learn_group() -> None:
+    """Twice a second, and when a call ends: a worker of Train v1 that fails at once is gone before its next beat."""
+    own = attachment.identity
+    known = own.get("ray") if own else None
+    if known and not known["is_final"] and (found := group()) != known:
+        attachment.publish_identity({"ray": found})
 
 
 def _train_run() -> RayGroup | None:

@@ -14,6 +14,7 @@ from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads, interrupts, passive
 from distobs.probe.hooks.patching import opaque
 from distobs.probe.hooks.torch_requirements import HIDING
+from distobs.probe.ray.worker import learn_group
 from distobs.probe.shm import call_sites
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources.base import Source
@@ -158,6 +159,7 @@ class Workers(Source):
 
     def _look(self, returned: int | None = None) -> None:
         """`returned` is a thread that is known to be out of its call."""
+        learn_group()
         self._looks = look = self._looks + 1
         now = monotonic()
         at_work = self._at_work(returned)
