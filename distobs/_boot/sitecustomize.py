@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OLDEST_PYTHON = (3, 10)
+_RAYS_OWN = ("_private", "autoscaler", "dashboard", "util")  # the folders of its daemons and workers
 
 
 class _Finder:
@@ -83,7 +84,9 @@ def _program() -> str:
 def _after_ray() -> None:
     """Wraps the function with which `ray.init` connects. Ray's own programs, and so its workers, are left alone."""
     ray: Any = sys.modules["ray"]
-    if "ray._private.worker" not in sys.modules or _program().startswith(os.path.dirname(ray.__file__) + os.sep):
+    if "ray._private.worker" not in sys.modules:
+        return
+    if _program().startswith(tuple(os.path.join(os.path.dirname(ray.__file__), name, "") for name in _RAYS_OWN)):
         return
     import functools
 
