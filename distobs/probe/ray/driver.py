@@ -25,7 +25,7 @@ _NEVER_FORWARDED = (config.variable("termination_log"),)  # it is of this contai
 _BY_HAND = "Start Ray with the variables of `distobs env`, or call distobs.start() in the workers"
 
 
-class Driver:
+class RayDriver:
     """Owns this process's end of the line to its hub. Used by the thread that calls `ray.init`, and at exit."""
 
     def __init__(self) -> None:
@@ -103,4 +103,4 @@ def warn_of_client() -> None:
         warn("ray", f"the workers of a Ray Client (ray://) are not watched. {instead}")
 
 
-driver = Driver()
+driver = RayDriver()
