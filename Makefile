@@ -23,6 +23,11 @@ test-oldest: .venv/installed-dev
 test-release: .venv/installed-dev
 	tests/release/run.sh $(RELEASES)
 
+.PHONY: test-slurm
+test-release: test-slurm
+test-slurm: .venv/installed-dev
+	TEST_SLURM_ALL=1 $(BIN)/pytest tests/slurm $(ARGS)
+
 # It installs nothing into PYTHON, which must have torch, and needs no network.
 gpu-check:
 	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(ARGS)

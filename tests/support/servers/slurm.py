@@ -21,13 +21,17 @@ _ACTIVE = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED")
 
 
 class Slurm:
-    def __init__(self, folder):
+    def __init__(self, folder, proctrack="linuxproc"):
         if os.geteuid() != 0:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("only root can make namespaces")
         for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter", "pgrep"):
             need(program)
         self.folder = Path(folder)
-        subprocess.run([SCRIPT, "up", self.folder, str(os.getpid())], check=True, stdout=subprocess.DEVNULL)
+        self.proctrack = proctrack
+        if proctrack == "cgroup" and not os.path.isdir("/sys/fs/cgroup/freezer"):
+            pytest.skip("this needs cgroup v1")
+        env = os.environ | {"PROCTRACK": proctrack}
+        subprocess.run([SCRIPT, "up", self.folder, str(os.getpid())], check=True, env=env, stdout=subprocess.DEVNULL)
 
     def prefix(self, host="login"):
         return [str(SCRIPT), "on", str(self.folder), host]
