@@ -96,8 +96,7 @@ def task_among_several(environ: Environ) -> RankPosition | None:
     """The position of a task of Slurm or MPI. With one task per node there is none, as a task may be a launcher."""
     if _MPI.rank in environ:  # Slurm's variables are then those of mpirun's daemon
         return position(environ, _MPI) if (number(environ, _MPI_LOCAL_SIZE) or 0) > 1 else None
-    # What is typed into a shell runs alone, however many tasks the shell's step has.
-    if _SLURM_TERMINAL not in environ and _step_tasks(environ) > _step_nodes(environ) > 0:
+    if is_slurm_task(environ) and _step_tasks(environ) > _step_nodes(environ) > 0:
         return position(environ, _SLURM, _STEP_TASKS)
     return None
 
@@ -180,12 +179,16 @@ def job_on_node(environ: Environ, store: str) -> str:
     return f"{store} {environ.get(NODE_RANK) or environ.get(GROUP_RANK) or '0'}" if store else ""
 
 
+def is_slurm_task(environ: Environ) -> bool:
+    """What is typed into a shell runs alone, however many tasks the shell's step has."""
+    return _SLURM_STEP in environ and _SLURM_TERMINAL not in environ
+
+
 def gathers_output(environ: Environ) -> bool:
     """Whether srun or mpirun started this process, and may be bringing several nodes' output to one place."""
     if _MPI.rank in environ:
         return (number(environ, _MPI.world_size) or 0) > (number(environ, _MPI_LOCAL_SIZE) or 0)
-    is_task = _SLURM_STEP in environ and _SLURM_TERMINAL not in environ
-    return is_task and (number(environ, "SLURM_JOB_NUM_NODES", _SLURM_NODES) or 0) > 1
+    return is_slurm_task(environ) and (number(environ, "SLURM_JOB_NUM_NODES", _SLURM_NODES) or 0) > 1
 
 
 def store_address(environ: Environ) -> str:

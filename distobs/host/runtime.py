@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from distobs.host import launchers, procfs
+from distobs.host import procfs
 
 # The socket of `distobs run`, and the interpreter that has the agent's libraries, which `distobs env` names too.
 RUN_SOCKET_VARIABLE = "_DISTOBS_RUN"
@@ -157,10 +157,10 @@ def sweep(folder: Path, least_age: float = 0.0) -> None:
             os.close(descriptor)
 
 
-def shares_log() -> bool:
-    """Whether stderr ends up with the other nodes'. With `srun --output` for each node or task, it is a file."""
+def has_piped_stderr() -> bool:
+    """As srun and mpirun give their tasks. With `srun --output` for each node or task, it is a file."""
     try:
-        return launchers.gathers_output(os.environ) and not stat.S_ISREG(os.fstat(2).st_mode)
+        return not stat.S_ISREG(os.fstat(2).st_mode)
     except OSError:
         return False
 

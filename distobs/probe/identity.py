@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from distobs.host import launchers, procfs
 from distobs.host.launchers import ELASTIC_RUN, LIGHTNING, NODE_RANK, TORCH, Environ, RankPosition
-from distobs.host.runtime import PARENT_VARIABLE, process_key
+from distobs.host.runtime import PARENT_VARIABLE, RUN_SOCKET_VARIABLE, process_key
 
 
 class Parent(NamedTuple):
@@ -76,6 +76,15 @@ def launcher(environ: Environ) -> str:
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if multiprocessing else None
     return process_key(parent.pid) if parent else ""
+
+
+def is_supervised(environ: Environ) -> bool:
+    """Whether `distobs run` is an ancestor, as it is not in `distobs run -- srun`. Its socket's name ends in its id."""
+    supervisor = environ.get(RUN_SOCKET_VARIABLE, "").rpartition("-")[2]
+    stat = procfs.stat(os.getpid()) if supervisor else None
+    while stat is not None and str(stat.parent) != supervisor:
+        stat = procfs.stat(stat.parent)
+    return stat is not None
 
 
 def node_name(environ: Environ, store: str, lone: bool) -> str:

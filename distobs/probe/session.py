@@ -59,7 +59,7 @@ class Session:
         if self._booted or self._armed:
             return
         self._booted = True
-        if runtime.RUN_SOCKET_VARIABLE not in os.environ:
+        if not identity.is_supervised(os.environ):
             atexit.register(self._wait_as_launcher)
         if launchers.is_launcher(sys.orig_argv) or not self._arm({}):
             return

@@ -11,26 +11,16 @@ import signal
 import threading
 from pathlib import Path
 
-from distobs.host import launchers, procfs, runtime
+from distobs.host import launchers, procfs
+from distobs.probe import identity
 from distobs.probe.hooks import interrupts
-
-_MOST_ANCESTORS = 32
 
 
 def _is_needed() -> bool:
     """For a process that a launcher started as a rank. A framework's pool may signal its workers for other reasons."""
     if launchers.placement(procfs.environ(os.getpid())) is None or "RAY_RAYLET_PID" in os.environ:
         return False
-    supervisor = os.environ.get(runtime.RUN_SOCKET_VARIABLE, "").rpartition("-")[2]
-    pid = os.getpid()
-    for _ in range(_MOST_ANCESTORS):
-        stat = procfs.stat(pid)
-        if stat is None:
-            break
-        pid = stat.parent
-        if str(pid) == supervisor:
-            return False
-    return True
+    return not identity.is_supervised(os.environ)
 
 
 def _is_main_thread() -> bool:

@@ -170,7 +170,7 @@ class RunNews(TypedDict, total=False):
     """A line of JSON from `distobs run` to an agent."""
 
     launched_at: float  # when the command began, or its previous job ended; by the monotonic clock
-    shares_log: bool  # with the job's other nodes
+    is_piped: bool  # its stderr is no file
     cancelled: bool
     status: int
     pid: int

@@ -106,6 +106,13 @@ class Agent(Service):
         self._cancelled_at = time.monotonic()
         self._changed.set()
 
+    def say(self, lines: list[str], ranks: list[int]) -> None:
+        self.choose_stream()
+        super().say(lines, ranks)
+
+    def choose_stream(self) -> None:
+        self.console.is_cancelled = endings.is_cancelled(self.job.snapshot())
+
     def _listen_for_signals(self) -> None:
         if self._signals.has_heard_all(self.node.ranks.values()):
             self._cancel()

@@ -104,9 +104,11 @@ async def conclude(agent: Agent) -> None:
     linger = agent.settings.linger if scraped or (agent.follower and agent.follower.is_asked_to_linger) else 0.0
     await asyncio.wait([asyncio.ensure_future(agent.notify(Notice("over", lines, bool(linger))))], timeout=0.5)
     runs = [run for run in console.runs.values() if not run.released]
+    agent.choose_stream()
+    is_direct = not console.runs or console.bypass is not None
     if runs:
-        runs[-1].send({"summary": lines, "quiet": _is_quiet(agent)})
-    if not console.runs and not detached and not _is_quiet(agent):
+        runs[-1].send({"summary": lines, "quiet": is_direct or _is_quiet(agent)})
+    if is_direct and not detached and not _is_quiet(agent):
         console.say(lines)
     await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:

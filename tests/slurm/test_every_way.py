@@ -44,7 +44,7 @@ def script(way, command, launcher="srun", before=""):
 
 def has_time(slurm, way, command):
     """Whether a process of the step waits for the agent."""
-    return slurm.proctrack != "cgroup" or way == "inside" or (way, command) == ("variables", "torchrun")
+    return slurm.proctrack != "cgroup" or way == "inside" or command == "torchrun"
 
 
 @pytest.mark.parametrize("handler", [None, "note"])
@@ -70,7 +70,7 @@ def test_a_hang_is_kept_at_the_time_limit(project):
 
 @pytest.mark.parametrize("handler", [None, "checkpoint"])
 @pytest.mark.parametrize("way", WAYS)
-def test_a_healthy_job_that_is_cancelled_leaves_nothing(project, way, handler):
+def test_a_healthy_job_that_is_cancelled_leaves_nothing(slurm, project, way, handler):
     user = project(TRAINER, FAULT="none", ON_SIGTERM=handler, **QUICK_TO_WARN)
     job = user.submit(script(way, "python train.py"))
     job.reached("trained", 2)
@@ -79,7 +79,8 @@ def test_a_healthy_job_that_is_cancelled_leaves_nothing(project, way, handler):
     job.wait()
     assert len(list(user.folder.glob("saved.*.reached"))) == (2 if handler else 0)
     assert (findings(job.log), user.bundles()) == ([], []), job.log
-    assert all("was cancelled" in each for each in summaries(job.log)), job.log
+    if has_time(slurm, way, "tasks"):
+        assert ["was cancelled" in each for each in summaries(job.log)] == [True], job.log
 
 
 @pytest.mark.parametrize(

@@ -43,13 +43,15 @@ def caught_up(earlier: Sequence[Attempt], attempt: Attempt) -> list[Attempt]:
 def after(earlier: Sequence[Attempt], attempt: Attempt) -> Attempt:
     """The attempt as one that follows those: its start-up, and the time since their end, are the restart.
 
-    Nobody waits for one after an attempt that has finished, so that time is no part of the run.
+    What follows an attempt that has finished is a further stage. Nobody waits for it, so the gap is no part of the run.
     """
     if not earlier:
         return attempt
     seconds = dict(attempt.seconds)
-    gap = 0.0 if earlier[-1].state == "finished" else max(0.0, attempt.started - _end_of(earlier[-1]))
-    seconds["restart"] = gap + sum(seconds.pop(part, 0.0) for part in CATEGORIES["startup"])
+    gap = 0.0
+    if earlier[-1].state != "finished":
+        gap = max(0.0, attempt.started - _end_of(earlier[-1]))
+        seconds["restart"] = gap + sum(seconds.pop(part, 0.0) for part in CATEGORIES["startup"])
     lost = _lost_steps(earlier, attempt)
     repeated = min(lost, attempt.steps)
     if repeated:
@@ -79,7 +81,8 @@ def _lost_steps(earlier: Sequence[Attempt], attempt: Attempt) -> int:
 def followed_by(earlier: Sequence[Attempt], attempt: Attempt) -> list[Attempt]:
     """The attempts that lie behind once this one is over too. Its shutting down was the restart's beginning."""
     seconds = dict(attempt.seconds)
-    seconds["restart"] = seconds.get("restart", 0.0) + seconds.pop("exit", 0.0)
+    if attempt.state != "finished":
+        seconds["restart"] = seconds.get("restart", 0.0) + seconds.pop("exit", 0.0)
     attempts = [*earlier, replace(attempt, seconds=seconds)]
     while len(attempts) >= MAX_ATTEMPTS:
         attempts[:2] = [_merged(*attempts[:2])]

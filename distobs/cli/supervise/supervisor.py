@@ -58,7 +58,7 @@ class Supervisor:
         self._agents: dict[str, _KnownAgent] = {}
         self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
         self._summaries: list[list[str]] = []
-        self._news: RunNews = {"shares_log": runtime.shares_log()}  # what an agent is told when it connects
+        self._news: RunNews = {"is_piped": runtime.has_piped_stderr()}  # what an agent is told when it connects
         self._unprinted: list[list[str]] = []  # those of them that another node prints
         self._status: int | None = None
         self._impatient = False  # for the summary

@@ -12,12 +12,13 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distobs.host import tasks
+from distobs.host import launchers, tasks
 from distobs.host.log import log, tolerating
-from distobs.host.runtime import is_own_peer, process_key, shares_log
+from distobs.host.runtime import has_piped_stderr, is_own_peer, process_key
 from distobs.model.masking.secrets import mask_text
 from distobs.model.text import printable
 from distobs.protocol.wire import RunMessage, RunNews
+from distobs.service.output.batch_output import open_batch_output
 
 MAX_QUEUED = 1000
 
@@ -43,7 +44,9 @@ class Console:
 
     def __init__(self, folder: str, on_cancel: Callable[[], None], on_end: Callable[[], None]) -> None:
         self.runs: dict[str, RunConnection] = {}
-        self.is_shared = shares_log()  # with the job's other nodes
+        self.is_cancelled = False  # the job is, so srun may be gone
+        self._is_piped = has_piped_stderr()
+        self._batch_output: int | None = None
         self._folder = folder
         self._on_cancel = on_cancel
         self._on_end = on_end
@@ -51,9 +54,23 @@ class Console:
         self._warned: set[str] = set()
         # A full pipe would block a write, and with it the whole agent.
         self._stream = os.dup(2)
-        self._queue: queue.Queue[bytes | None] = queue.Queue(MAX_QUEUED)
+        self._queue: queue.Queue[tuple[int, bytes] | None] = queue.Queue(MAX_QUEUED)
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
+        threading.Thread(target=self._find_batch_output, daemon=True).start()
+
+    def _find_batch_output(self) -> None:
+        self._batch_output = open_batch_output(os.environ)
+
+    @property
+    def is_shared(self) -> bool:
+        """With the job's other nodes."""
+        return self._is_piped and launchers.gathers_output(os.environ)
+
+    @property
+    def bypass(self) -> int | None:
+        """Where lines go in place of `distobs run` and the stream, if neither can be relied on."""
+        return self._batch_output if self.is_cancelled and self._is_piped else None
 
     async def connect(self, name: str) -> None:
         if not name or name in self._tried:
@@ -80,7 +97,7 @@ class Console:
             async for line in reader:
                 message: RunNews = json.loads(line)
                 run.launched_at = message.get("launched_at", run.launched_at)
-                self.is_shared |= message.get("shares_log", False)
+                self._is_piped |= message.get("is_piped", False)
                 if message.get("cancelled"):
                     self._on_cancel()
                 if "status" in message:
@@ -95,11 +112,12 @@ class Console:
     def say(self, lines: list[str]) -> None:
         log.info("%s", "\n".join(lines))
         text = printable("distobs: " + "\n".join(lines) + "\n")
-        if run := min(self.runs.values(), key=lambda run: run.ended_at is not None, default=None):
+        run = min(self.runs.values(), key=lambda run: run.ended_at is not None, default=None)
+        if run and self.bypass is None:
             run.send({"say": text})
         else:
             with tolerating("nobody reads the job's stderr", queue.Full):
-                self._queue.put_nowait(text.encode(errors="replace"))
+                self._queue.put_nowait((self.bypass or self._stream, text.encode(errors="replace")))
 
     def warn(self, message: str) -> None:
         message = mask_text(message)
@@ -111,10 +129,11 @@ class Console:
             log.info("warning: %s", message)
 
     def _write_all(self) -> None:
-        while (text := self._queue.get()) is not None:
+        while (queued := self._queue.get()) is not None:
+            stream, text = queued
             with tolerating("the job's stderr cannot be written", OSError):
                 while text:
-                    text = text[os.write(self._stream, text) :]
+                    text = text[os.write(stream, text) :]
         os.close(self._stream)
 
     async def let_go(self) -> None:
