@@ -13,6 +13,7 @@ from distobs.aggregator.incidents import bundle
 from distobs.aggregator.roles import STANDALONE
 from distobs.aggregator.watch import webhook
 from distobs.aggregator.watch.episodes import MAX_REMEMBERED, REPEATS_FOR_ROUTINE
+from distobs.aggregator.watch.last_seen import LastSeen
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Finding
 from distobs.model.snapshot import Ending, Error, Frame, LostNode
@@ -344,3 +345,42 @@ def test_a_stall_that_the_user_allows_much_time_is_saved_after_twice_that(tmp_pa
         assert not saved_bundles(tmp_path)
         run.show(held_up(61, CHECKPOINT))
         assert saved_bundles(tmp_path)
+
+
+def told_to_end(shown):
+    """A moment after a SIGTERM that no rank handles."""
+    ending = Ending(gone=True, signal="SIGTERM")
+    return replace(
+        shown, ranks={rank: replace(state, ending=ending) for rank, state in shown.ranks.items()}, details={}
+    )
+
+
+def test_a_warning_is_saved_as_it_was_before_the_job_was_told_to_end(run, tmp_path):
+    stall(run, 5)
+    for _ in range(2):
+        run.show(told_to_end(held_up(6, CHECKPOINT)))
+    (path,) = tmp_path.rglob("*.zip")
+    (finding,) = diagnose(bundle.read(path).snapshot).findings
+    assert (finding.kind, finding.ranks, finding.where[0].line) == ("rank_stuck", [0], CHECKPOINT)
+    assert [line.split()[0] for line in run.headlines] == ["WARNING", "the", "evidence"]
+
+
+@pytest.mark.parametrize("past", [0, 8])
+def test_neither_a_warning_that_has_passed_nor_a_usual_checkpoint_is_saved_at_a_cancellation(run, tmp_path, past):
+    checkpoints(run, past + 1)
+    last = held_up(5, CHECKPOINT) if past else training()
+    run.show(last)
+    printed = len(run.printed)
+    run.show(told_to_end(last))
+    assert (run.printed[printed:], list(tmp_path.rglob("*.zip"))) == ([], [])
+
+
+@pytest.mark.parametrize("name", ["slow_forward", "slow_shard", "epoch_never_set"])
+def test_a_finding_that_needed_no_stacks_gets_those_that_can_still_be_had(name):
+    whole = bundle.read(BUNDLES[name]).snapshot
+    without = replace(whole, details={rank: replace(each, stacks=None) for rank, each in whole.details.items()})
+    verdict = diagnose(without)
+    assert verdict.findings
+    saved = LastSeen(without, verdict).completed(whole)
+    assert [each.stacks for each in saved.details.values()] == [each.stacks for each in whole.details.values()]
+    assert [each.kind for each in diagnose(saved).findings] == [each.kind for each in verdict.findings]

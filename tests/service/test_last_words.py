@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.jobs import NO_STRAGGLERS
+from support.jobs import NO_STRAGGLERS, PATIENT
 from support.ports import free_port
 
 SCRIPT = """
@@ -105,3 +105,23 @@ def test_both_nodes_give_a_warning_and_its_evidence_when_they_are_ended_at_once(
         assert "was cancelled" in said
         assert STUCK in said
         assert str(bundle) in said
+
+
+def test_of_nodes_that_share_a_log_one_tells_of_the_aggregators_loss(launch, tmp_path):
+    """Three of them, which is more than the tests' Slurm cluster has."""
+    env = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "SLURM_STEP_ID": "0"}
+    env |= {"SLURM_JOB_ID": str(os.getpid()), "SLURM_NTASKS": "3", "SLURM_NNODES": "3"}
+    piped = ["sh", "-c", "distobs run -- python train.py 2>&1 | cat"]
+    first, *others = (
+        launch(SCRIPT, piped, folder=tmp_path, watched=False, RANK=n, SLURM_NODEID=n, **env | PATIENT) for n in "012"
+    )
+    first.reached("trained", 3)
+    first.verdict()
+    first.kill()
+    (tmp_path / "meet").touch()
+    for node, job in enumerate(others, 1):
+        job.open_gate(f"go{node}")
+    assert [job.wait() for job in others] == [0, 0]
+    assert others[0].log.count("distobs: run ") == others[0].log.count("distobs: CRITICAL") == 1, others[0].log
+    assert "distobs:" not in others[1].log
+    assert len(list((tmp_path / "out").rglob("*.zip"))) == 2

@@ -60,6 +60,30 @@ def test_a_cancelled_hang_is_kept(slurm, project, way, command, handler):
     page.assert_hang_was_kept(job, has_summary=not handler)
 
 
+def test_a_trap_keeps_the_verdict_of_an_aggregator_on_another_node_than_the_script(project):
+    user = project(TRAINER, FAULT="hang", WORLD_SIZE="2", MASTER_ADDR="node2", MASTER_PORT="29500", **QUICK_TO_WARN)
+    job = user.submit("trap : TERM\nsrun distobs run -- sh -c 'RANK=$((1 - SLURM_PROCID)) exec python train.py'")
+    job.logged(STUCK)
+    user.run("scancel", job.id)
+    job.wait()
+    page.assert_hang_was_kept(job)
+
+
+def test_the_next_node_speaks_when_the_aggregators_is_lost(project):
+    user = project(TRAINER, FAULT="none", **PATIENT)
+    job = user.submit("srun distobs run -- python train.py")
+    page.wait_until_watched(job)
+    job.reached("trained", 2)
+    (rank,) = (json.loads(path.read_text()) for path in user.folder.glob("trained.0.*.reached"))
+    state = json.loads(user.run("cat", f"{rank['folder']}/agent.json", host="node1").stdout)
+    pids = f"{state['process'].partition('-')[0]} {rank['parent']} {rank['pid']}"
+    user.run("sh", "-c", f"kill -STOP {pids}; kill -KILL {pids}", host="node1")
+    job.wait()
+    (finding,) = findings(job.log)
+    assert "node1" in finding, job.log
+    assert len(summaries(job.log)) == 1, job.log
+
+
 def test_a_hang_is_kept_at_the_time_limit(project):
     user = project(TRAINER, FAULT="hang", **QUICK_TO_WARN)
     job = user.submit(page.BATCH_SCRIPT, "--time=1")
@@ -81,6 +105,17 @@ def test_a_healthy_job_that_is_cancelled_leaves_nothing(slurm, project, way, han
     assert (findings(job.log), user.bundles()) == ([], []), job.log
     if has_time(slurm, way, "tasks"):
         assert ["was cancelled" in each for each in summaries(job.log)] == [True], job.log
+
+
+def test_sigusr1_may_ask_for_a_checkpoint(project):
+    user = project(TRAINER.replace("SIGTERM,", "SIGUSR1,"), FAULT="none", ON_SIGTERM="checkpoint", **PATIENT)
+    job = user.submit("srun distobs run -- python train.py")
+    page.wait_until_watched(job)
+    job.reached("trained", 2)
+    user.run("scancel", "--signal=USR1", job.id)
+    assert job.wait() == "COMPLETED"
+    assert (findings(job.log), user.bundles()) == ([], []), job.log
+    assert [" finished " in each for each in summaries(job.log)] == [True], job.log
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ TRAINER = """
     for step, batch in enumerate(toy.batches(20000 if fault else 12)):
         toy.train_step(model, optimizer, batch)
         if step == 12:
-            reached("trained")
+            reached("trained", parent=os.getppid(), folder=str(sys.modules["distobs.probe.attachment"].attachment.folder))
         if step == 12 and rank == 1 and fault == "hang":
             time.sleep(3600)
         if step == 12 and rank == 1 and fault == "raise":
