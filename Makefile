@@ -23,6 +23,11 @@ test-oldest: .venv/installed-dev
 test-release: .venv/installed-dev
 	tests/release/run.sh $(RELEASES)
 
+.PHONY: test-slurm
+test-release: test-slurm
+test-slurm: .venv/installed-dev
+	TEST_SLURM_ALL=1 $(BIN)/pytest tests/slurm $(ARGS)
+
 .PHONY: test-ray
 test-release: test-ray
 test-ray: .venv/installed-dev

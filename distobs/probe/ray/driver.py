@@ -15,7 +15,7 @@ from typing import Any
 
 from distobs import config
 from distobs.host import agent_starter, launchers, runtime
-from distobs.probe import agent_process
+from distobs.probe import agent_process, identity
 from distobs.probe.hooks import interrupts
 from distobs.probe.log import warn
 
@@ -78,7 +78,7 @@ class RayDriver:
         if self._line is None or self._pid != os.getpid():
             return
         with interrupts.suppress(OSError), self._line as line:
-            if runtime.RUN_SOCKET_VARIABLE not in os.environ:  # or `distobs run` waits, and knows the status better
+            if not identity.is_supervised(os.environ):  # or `distobs run` waits, and knows the status better
                 line.settimeout(PATIENCE_SECONDS)
                 line.send(b"1" if hasattr(sys, "last_value") else b"?", socket.MSG_NOSIGNAL)
                 line.recv(1)

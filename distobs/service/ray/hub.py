@@ -62,7 +62,7 @@ class Hub:
         self._settings = settings
         self._token = token
         self._console = console
-        self._news: RunNews = {"shares_log": True}  # what an agent is told when it connects
+        self._news: RunNews = {}  # what an agent is told when it connects
         self._expected: set[str] = set()  # nodes whose agents have not connected yet
         self._strangers = 0
         self._has_aborted = False
