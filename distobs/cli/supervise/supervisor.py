@@ -59,7 +59,7 @@ class Supervisor:
         self._agents: dict[str, _KnownAgent] = {}
         self._restarter = AgentRestarter(lambda message: self._print(f"distobs: warning: {message}\n"))
         self._summaries: list[list[str]] = []
-        self._news: RunNews = {"shares_log": runtime.shares_log()}  # what an agent is told when it connects
+        self._news: RunNews = {"is_piped": runtime.has_piped_stderr()}  # what an agent is told when it connects
         self._unprinted: list[list[str]] = []  # those of them that another node prints
         self._status: int | None = None
         self._impatient = False  # for the summary
@@ -196,6 +196,7 @@ class Supervisor:
                 self._selector.unregister(connection)
                 connection.close()
                 agent.connection = None
+                agent.patience = POST_MORTEM_SECONDS
                 agent.done = agent.done or self._status is not None
 
         self._selector.register(connection, selectors.EVENT_READ, read)
