@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from distobs.host import procfs
 from distobs.model.ranks import MAX_WORLD_SIZE
 
 Environ = Mapping[str, str]
@@ -29,7 +30,7 @@ SLURM_JOB = "SLURM_JOB_ID"
 _SLURM_STEP = "SLURM_STEP_ID"  # a batch script has SLURM_PROCID too, but is no task of a step
 _STEP_TASKS = "SLURM_STEP_NUM_TASKS"
 _SLURM_NODES = "SLURM_NNODES"
-_SLURM_TERMINAL = "SLURM_PTY_PORT"  # in the shell of `salloc` or `srun --pty`
+_SLURM_TERMINAL = "SLURM_PTY_PORT"  # in the shell of `salloc` or `srun --pty`, and in all that it starts
 _MPI_JOB = "PMIX_NAMESPACE"
 _MPI_LOCAL_SIZE = "OMPI_COMM_WORLD_LOCAL_SIZE"
 # Of the hub beside a Ray driver, which gives them to the job's workers.
@@ -200,7 +201,16 @@ def job_on_node(environ: Environ, store: str) -> str:
 
 def is_slurm_task(environ: Environ) -> bool:
     """What is typed into a shell runs alone, however many tasks the shell's step has."""
-    return _SLURM_STEP in environ and _SLURM_TERMINAL not in environ
+    return _SLURM_STEP in environ and not _is_in_slurm_shell(environ)
+
+
+def _is_in_slurm_shell(environ: Environ) -> bool:
+    """The tasks of an `srun` that is typed there inherit its variable, but not its terminal."""
+    if _SLURM_TERMINAL not in environ:
+        return False
+    pid = environ.get("SLURM_TASK_PID", "")
+    task = procfs.stat(int(pid)) if re.fullmatch(r"[0-9]{1,9}", pid) else None
+    return task is None or task.terminal != 0
 
 
 def gathers_output(environ: Environ) -> bool:

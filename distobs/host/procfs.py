@@ -17,6 +17,7 @@ class ProcessStat(NamedTuple):
     state: str
     parent: int
     group: int
+    terminal: int  # 0 if it has none
     flags: int
     cpu_ticks: int
     threads: int
@@ -79,6 +80,7 @@ def stat(pid: int, thread: int | None = None) -> ProcessStat | None:
         state=fields[0],
         parent=int(fields[1]),
         group=int(fields[2]),
+        terminal=int(fields[4]),
         flags=int(fields[6]),
         cpu_ticks=int(fields[11]) + int(fields[12]),
         threads=int(fields[17]),
