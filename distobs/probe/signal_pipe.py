@@ -15,6 +15,8 @@ from distobs.host import launchers, procfs
 from distobs.probe import identity
 from distobs.probe.hooks import interrupts
 
+_HIGH_DESCRIPTOR = 1000  # below the usual limit of 1024
+
 
 def _is_needed() -> bool:
     """For a process that a launcher started as a rank. A framework's pool may signal its workers for other reasons."""
@@ -25,6 +27,17 @@ def _is_needed() -> bool:
 
 def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
+
+
+def _open_high(path: Path) -> int:
+    """If the script closes all descriptors, its next files take the low numbers, and a signal would write into one."""
+    import fcntl  # not at the top: where there is none, distobs must still load, to say so
+
+    low = os.open(path, os.O_RDWR | os.O_NONBLOCK)  # for reading too, so that a write always finds a reader
+    try:
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, min(_HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1))
+    finally:
+        os.close(low)
 
 
 class SignalPipe:
@@ -39,8 +52,7 @@ class SignalPipe:
         self.close()
         with interrupts.suppress(OSError, ValueError):
             os.mkfifo(path, 0o600)
-            # For reading too, so that a write never finds the pipe without a reader.
-            self._descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            self._descriptor = _open_high(path)
             self._replace(-1, self._descriptor)
 
     def close(self) -> None:

@@ -83,3 +83,24 @@ def test_ctrl_c_saves_a_warning_with_the_stacks_of_living_ranks(launch):
     stacks = job.cli("stacks", *job.folder.rglob("*.zip")).stdout
     assert "gate()" in stacks
     assert "dist.barrier()" in stacks
+
+
+CLOSES_DESCRIPTORS = """
+    import signal
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    toy.network()(torch.ones(1, 16))
+    wakeup = signal.set_wakeup_fd(-1)
+    signal.set_wakeup_fd(wakeup)
+    os.close(wakeup)  # as `os.closerange` would
+    files = [open(f"shard-{number}", "wb") for number in range(64)]
+    signal.raise_signal(signal.SIGUSR1)
+    reached("signalled")
+"""
+
+
+def test_a_signal_writes_into_no_file_of_a_script_that_has_closed_our_descriptor(launch):
+    command = ["sh", "-c", 'eval "$(distobs env)"; exec "$@"', "sh", *torchrun(1)]
+    job = launch(CLOSES_DESCRIPTORS, command, watched=False)
+    job.reached("signalled")
+    assert job.wait() == 0
+    assert [path.read_bytes() for path in job.folder.glob("shard-*")] == [b""] * 64
