@@ -81,11 +81,6 @@ class Job:
         self.judged_at = time.monotonic()
 
     @property
-    def restarts(self) -> int:
-        """The run's record also knows of those that no scheduler has told us of, such as a Pod's replacement."""
-        return max(self.roster.attempt, self.books.restart_count)
-
-    @property
     def all_ranks(self) -> list[int]:
         return self.role.ranks(self.roster)
 

@@ -20,7 +20,7 @@ from distobs.cli import records
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.config import Settings
 from distobs.model.findings import CRITICAL, Diagnosis
-from distobs.model.runs.record import LIVE_STATES, restarts_after
+from distobs.model.runs.record import LIVE_STATES, restarts_of
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
 
@@ -135,7 +135,7 @@ def _from_record(path: Path, settings: Settings) -> Subject:
         status=status,
         findings=findings,
         state=state,
-        attempt=restarts_after(record.attempts[:-1]),
+        attempt=restarts_of(record),
     )
     notes = [f"Where its time went: {records.report_command(found, settings)}"]
     if findings:

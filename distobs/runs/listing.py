@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from distobs.model.findings import CRITICAL
 from distobs.model.runs.parts import CATEGORIES, STEP_PARTS
-from distobs.model.runs.record import PastFinding, RunRecord
+from distobs.model.runs.record import PastFinding, RunRecord, restarts_of
 from distobs.model.text import printable
 from distobs.runs import store
 from distobs.runs.bottlenecks import LEAST_SECONDS, LEAST_SHARE
@@ -34,6 +34,7 @@ class RunSummary(Struct, kw_only=True, gc=False):
     updated: float
     world_size: int
     attempts: int
+    restarts: int = 0
     wall_seconds: float
     steps: int
     goodput: float | None
@@ -99,6 +100,7 @@ def _listed(path: str, record: RunRecord, now: float) -> RunSummary:
         updated=record.updated,
         world_size=record.world_size,
         attempts=attempts,
+        restarts=restarts_of(record),
         wall_seconds=wall_seconds,
         steps=steps,
         goodput=round(sum(_TRAINING(split)) / wall_seconds, 4) if is_known else None,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from distobs.model.runs.parts import CATEGORIES, PARTS, STEP_PARTS, Split, by_category
-from distobs.model.runs.record import LIVE_STATES, WRITE_SECONDS, Attempt, RunRecord
+from distobs.model.runs.record import LIVE_STATES, WRITE_SECONDS, Attempt, RunRecord, restarts_of
 from distobs.model.runs.report import Report
 from distobs.runs.bottlenecks import bottlenecks
 
@@ -61,6 +61,7 @@ def report_of(record: RunRecord, now: float) -> Report:
         world_size=record.world_size,
         started=record.started,
         attempts=sum(attempt.count for attempt in record.attempts),
+        restarts=restarts_of(record),
         wall_seconds=wall_seconds,
         steps=furthest_step(record.attempts),
         repeated_steps=sum(attempt.repeated_steps for attempt in record.attempts),

@@ -47,7 +47,8 @@ def check_record(record: RunRecord) -> None:
     dates = [record.started, record.updated]
     ranks = [record.world_size]
     times: list[float] = []
-    counts = [record.host_count, record.mfu.peak_flops if record.mfu else None, *_TRAIT_COUNTS(record.traits)]
+    counts = [record.host_count, record.restarts, record.mfu.peak_flops if record.mfu else None]
+    counts += _TRAIT_COUNTS(record.traits)
     for attempt in record.attempts:
         if attempt.repeated_steps > attempt.steps:
             raise ValueError("an attempt has repeated more steps than it has made")

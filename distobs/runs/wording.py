@@ -67,7 +67,7 @@ def facts(report: Report) -> list[str]:
     """What kind of run it was, and last when it began."""
     hosts = f" on {counted(report.host_count, 'host')}" if report.host_count else ""
     state = f"{report.state} {'for' if is_live(report) else 'after'} {span(report.wall_seconds)}"
-    restarts = [plural(report.attempts - 1, "restart")] if report.attempts > 1 else []
+    restarts = [plural(report.restarts, "restart")] if report.restarts else []
     return [counted(report.world_size, "rank") + hosts, state, *restarts, f"began {date(report.started, zone=True)}"]
 
 

@@ -120,3 +120,5 @@ def test_links_lead_to_an_address_that_others_can_reach_and_restarts_count_on(tm
         job.finish()
         assert f"watching 1 rank at {url}\n" in job.log
         assert "(1 rank, 2 restarts)" in job.log
+        assert ", 2 restarts" in job.cli("report", str(tmp_path / "out")).stdout
+        assert [run["restarts"] for run in json.loads(job.cli("runs", "--json").stdout)["runs"]] == [2]

@@ -23,7 +23,7 @@ RECORDS += [record(points=1, input=0.04)]
 def test_the_list_agrees_with_the_report(made):
     now = made.updated + 1000
     (listed,), report = list_runs([("", made)], now), report_of(made, now)
-    for name in ("run_id", "state", "started", "world_size", "attempts", "steps"):
+    for name in ("run_id", "state", "started", "world_size", "attempts", "restarts", "steps"):
         assert getattr(listed, name) == getattr(report, name)
     assert (listed.wall_seconds, listed.goodput) == pytest.approx((report.wall_seconds, report.goodput), abs=0.005)
     largest = [(each.cause, pytest.approx(each.share, abs=0.001)) for each in report.bottlenecks]

@@ -70,6 +70,7 @@ def test_a_requeue_is_the_next_attempt_and_a_further_step_is_not(project):
     assert not findings(job.log)
     assert not user.bundles()
     assert json.loads(user.run("distobs", "doctor", "--json", job.id).stdout)["attempt"] == 1
+    assert ", 1 restart" in user.run("distobs", "report", job.id).stdout
 
 
 def test_a_script_in_the_shell_of_salloc_is_one_rank(project):
@@ -77,6 +78,14 @@ def test_a_script_in_the_shell_of_salloc_is_one_rank(project):
     shell = user.run(need("script"), "-qec", "salloc --ntasks 4", "/dev/null", stdin=None, input=LONE_SCRIPT)
     assert "step=4294967290 tasks=4" in shell.stdout
     assert "(1 rank)" in shell.stdout, shell.stdout
+
+
+def test_srun_in_the_shell_of_salloc_starts_tasks_that_share_a_log(project):
+    user = project(TRAINER, SHELL="/bin/sh", **PATIENT)
+    user.open_gate()
+    line = "srun distobs run -- python train.py </dev/null; exit\n"
+    shell = user.run(need("script"), "-qec", "salloc --nodes 2", "/dev/null", stdin=None, input=line)
+    assert shell.stdout.count("distobs: run ") == shell.stdout.count("(2 ranks)") == 1, shell.stdout
 
 
 LONE_SCRIPT = "echo step=$SLURM_STEP_ID tasks=$SLURM_NTASKS; distobs run -- python train.py </dev/null; exit\n"

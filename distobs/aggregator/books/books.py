@@ -81,7 +81,8 @@ class Books:
 
     @property
     def restart_count(self) -> int:
-        return restarts_after(self._earlier)
+        """The record also knows of restarts that no scheduler has told us of, such as a Pod's replacement."""
+        return max(self._roster.attempt, restarts_after(self._earlier))
 
     def take_over(self, stored: RunRecord) -> None:
         """Goes on from the record of the run's earlier attempts, or of an aggregator that this one replaces."""
@@ -210,6 +211,7 @@ class Books:
             updated=round(time.time(), 3),
             world_size=self._roster.world_size,
             attempts=attempts,
+            restarts=self.restart_count,
             traits=restarts.joint_traits([attempt.traits for attempt in attempts]),
             mfu=self._mfu,
             culprits=troubles.culprits,

@@ -32,7 +32,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     samples.add("world_size", snapshot.world_size)
     samples.add("ranks_up", sum(1 for each in states if each.alive))
     samples.add("failed_ranks", len(failed) + sum(len(node.ranks) for node in snapshot.lost))
-    samples.add("restarts_total", job.restarts)
+    samples.add("restarts_total", job.books.restart_count)
     if exporter.sends("traces"):
         samples.add("trace_steps_lost_total", job.trace_steps_lost)
     for name in JOB_STATES:

@@ -88,7 +88,7 @@ def summary(job: Job, watch: Watch, record: Path | None = None) -> list[str]:
     report = report_of(job.books.latest_record(), time.time())
     state = "was aborted" if watch.aborted else ENDINGS.get(job_state(snapshot), "still has running ranks")
     seconds = report.wall_seconds or max((each.uptime for each in snapshot.ranks.values()), default=0.0)
-    restarts = f", {plural(job.restarts, 'restart')}" if job.restarts else ""
+    restarts = f", {plural(report.restarts, 'restart')}" if report.restarts else ""
     lines = [f"run {job.run_id} {state} after {duration(seconds)} ({job.role.describe_ranks(snapshot)}{restarts})"]
     lines += [*_goodput_lines(report), _pace_line(report, snapshot), *_verdict_lines(job)]
     if record:

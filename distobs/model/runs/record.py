@@ -137,8 +137,14 @@ class RunRecord(Struct, kw_only=True):
     lines: dict[str, list[Line]] = {}  # by part, the most frequent first
     history: list[Point] = []
     ray_job: str | None = None  # of which the run is one group
+    restarts: int = 0  # also those of which only a launcher or a scheduler knows; see `restarts_of`
 
 
 def restarts_after(ended: Sequence[Attempt]) -> int:
     """Of attempts that another has followed. What follows one that has finished is a further stage, and no restart."""
     return sum(attempt.count - 1 if attempt.state == "finished" else attempt.count for attempt in ended)
+
+
+def restarts_of(record: RunRecord) -> int:
+    """An earlier release's record has only its attempts to tell by."""
+    return max(record.restarts, restarts_after(record.attempts[:-1]))

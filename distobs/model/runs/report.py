@@ -29,6 +29,7 @@ class Report(Struct, kw_only=True):
     world_size: int
     started: float  # since 1970
     attempts: int
+    restarts: int = 0  # an attempt that follows a finished one is a further stage, and none
     wall_seconds: float
     steps: int  # without those that were done again, as with samples and tokens
     repeated_steps: int = 0

@@ -19,6 +19,7 @@ from distobs.model.runs.ledger import OWN_PARTS, Ledger
 from distobs.model.runs.parts import PARTS, STEP_PARTS
 from distobs.model.runs.record import Attempt, Culprit, Line, PastFinding, Point, RunRecord
 from distobs.model.snapshot import Ending, RankState
+from distobs.runs import wording
 from distobs.runs.reporting import report_of
 from distobs.runs.work import JobWork
 
@@ -199,6 +200,12 @@ def test_steps_that_were_saved_after_a_killed_attempts_last_record_count_if_they
 
 def test_the_days_between_two_attempts_that_finished_are_no_restart():
     assert run_of(attempt(0, 100, "finished"), attempt(500_000, 100, "finished")).wall_seconds == 212
+
+
+@pytest.mark.parametrize(("first", "said"), [("finished", []), ("failed", ["1 restart"]), ("cancelled", ["1 restart"])])
+def test_a_report_counts_no_restart_after_an_attempt_that_finished(first, said):
+    found = run_of(attempt(0, 100, first), attempt(200, 100, "finished"))
+    assert [fact for fact in wording.facts(found) if "restart" in fact] == said
 
 
 def test_work_is_repeated_only_once_it_has_been_done_again():
