@@ -4,7 +4,7 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 PYTHON_VERSION ?= $(shell $(BIN)/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 RELEASES ?= 2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16
 
-.PHONY: demo test test-all test-oldest test-release gpu-check gpu-wheels lint benchmarks score docs dashboards screenshot
+.PHONY: demo test test-all test-oldest test-torch test-pods test-release gpu-check gpu-wheels lint benchmarks score docs dashboards screenshot
 
 demo: .venv/installed
 	$(BIN)/distobs demo $(ARGS)
@@ -20,8 +20,13 @@ test-all: .venv/installed-dev
 test-oldest: .venv/installed-dev
 	tests/release/run.sh --lowest 2.6
 
-test-release: .venv/installed-dev
+test-torch: .venv/installed-dev
 	tests/release/run.sh $(RELEASES)
+
+test-pods: .venv/installed-dev
+	tests/pods/run.sh $(ARGS)
+
+test-release: test-torch test-pods
 
 # It installs nothing into PYTHON, which must have torch, and needs no network.
 gpu-check:

@@ -205,7 +205,7 @@ class Settings:
     )
     termination_log: str | None = _setting(
         None, _folder, "a file",
-        "`distobs run` also writes its summary here, in 4,096 bytes at most. In a Pod: `/dev/termination-log`.",
+        "The summary is also written here, in 4,096 bytes at most. In a Pod: `/dev/termination-log`.",
     )  # fmt: skip
     log: str | None = _setting(
         None, _folder, "a file", "Where the agent writes its own log, with tracebacks. Agents may share one file."

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Puts the servers that the tests need into .tools/, without root. A test whose server cannot be had
-# is skipped by name, or fails if CI is set.
+# is skipped by name, or fails if CI is set. With --node, also those that real Pods need.
 set -u
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 mkdir -p "$tools/bin"
@@ -27,10 +27,13 @@ from_conda() { # NAME "PACKAGE..." PROGRAM...
 kubernetes=(helm kubectl kube-apiserver kube-controller-manager etcd)
 has prometheus promtool || from_debian prometheus prometheus promtool || from_conda prometheus prometheus prometheus promtool
 has prometheus-alertmanager || from_debian prometheus-alertmanager prometheus-alertmanager amtool
-has bwrap || from_debian bubblewrap bwrap || from_conda bubblewrap bubblewrap bwrap
 has "${kubernetes[@]}" ||
   from_conda kubernetes "kubernetes-helm=4.2.0 kubernetes-server=1.34.3 kubernetes-client=1.34 etcd" "${kubernetes[@]}"
+node=(kubelet kube-proxy kube-scheduler coredns)
+if [[ ${1-} == --node ]]; then
+  has "${node[@]}" || from_conda node "kubernetes-server=1.34.3 kubernetes-node=1.34.3 coredns" "${node[@]}"
+fi
 
-for program in prometheus promtool prometheus-alertmanager chromium bwrap "${kubernetes[@]}"; do
+for program in prometheus promtool prometheus-alertmanager chromium "${kubernetes[@]}"; do
   has "$program" || echo "$program could not be had; the tests that need it cannot run."
 done

@@ -9,13 +9,17 @@ from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as model
 
 from generator.panels import SOURCE, Panel, colour_of, link
-from generator.promql import Selection, of_run, of_runs
+from generator.promql import RUN, Selection, of_run, of_runs
 
 TAG = "distobs"
 GRID_WIDTH = 24
 # With agents and a lone aggregator scraped as two jobs, each has one of these.
 _REPORTING = '{__name__=~"distobs_world_size|distobs_aggregator_connected"}'
 RANK_PAGE = link("This rank's page", "${pages:raw}/ranks/${__value.raw}")
+ROWS_RUN = (  # the query of a link from a table's row to its run
+    "${__url_time_range}&${datasource:queryparam}&var-run=${__value.raw:percentencode}"
+    "&var-namespace=${__data.fields.Namespace}"
+)
 Sections = Mapping[str, Sequence[Sequence[Panel]]]  # heading: lines of panels, which share a line's width equally
 
 
@@ -30,7 +34,10 @@ def _variable(name: str, title: str, text: str, series: str, label: str, many: b
         .sort(model.VariableSort.NUMERICAL_ASC if label == "rank" else model.VariableSort.ALPHABETICAL_ASC)
     )
     if many:
-        variable.multi(True).include_all(True).all_value(".+").current(model.VariableOption(True, "All", "$__all"))
+        everything = ".*" if label == "namespace" else ".+"  # outside Kubernetes, series have no namespace
+        variable.multi(True).include_all(True).all_value(everything).current(
+            model.VariableOption(True, "All", "$__all")
+        )
     return variable
 
 
@@ -38,11 +45,19 @@ def _variables(of: Selection) -> list[dashboard.QueryVariable]:
     runs = 'distobs_world_size{job=~"$job"}'
     job = _variable("job", "Scrape job", "Prometheus's job label.", _REPORTING, "job", many=True)
     if of is of_runs:
-        return [job, _variable("runs", "Runs", "The runs to list.", runs, "run_id", many=True)]
+        chosen = 'distobs_world_size{job=~"$job", namespace=~"$namespaces"}'
+        return [
+            job,
+            _variable("namespaces", "Namespaces", "Those of Kubernetes.", runs, "namespace", many=True),
+            _variable("runs", "Runs", "The runs to list.", chosen, "run_id", many=True),
+        ]
+    # After the run, so that a link which names only a run still finds it. Without a value it matches no namespace.
+    namesakes = 'distobs_world_size{job=~"$job", run_id="$run"}'
     pages = "Where the links to the job's pages lead. Type another address if you reach them through a proxy."
     return [
         job,
         _variable("run", "Run", "The run to show.", runs, "run_id", many=False),
+        _variable("namespace", "Namespace", "Tells runs of one name apart.", namesakes, "namespace", many=False),
         _variable("rank", "Ranks", "For panels that show ranks.", of("rank_up").selector, "rank", many=True),
         _variable("pages", "Pages", pages, of("job_info").selector, "url", many=False),
     ]
@@ -51,7 +66,7 @@ def _variables(of: Selection) -> list[dashboard.QueryVariable]:
 def _annotation(of: Selection, severity: str) -> dashboard.AnnotationQuery:
     """One region for a finding, however many ranks it names. The rank is given where there is only one."""
     finding = of("finding", f'severity="{severity}"').now
-    labels = "run_id, kind, cause, severity"
+    labels = f"{RUN}, kind, cause, severity"
     several = f"count by ({labels}) ({finding}) > 1"
     annotation = (
         dashboard.AnnotationQuery()

@@ -4,11 +4,11 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from distobs.model.catalogue import STATUSES
 from generator import promql
-from generator.board import board
+from generator.board import ROWS_RUN, board
 from generator.panels import NOTHING, Column, figure, graph, link, listing, time_line
-from generator.promql import STATES, TOP, of_runs, top, total, worst
+from generator.promql import RUN, RUN_LEGEND, STATES, TOP, of_runs, top, total, worst
 
-_JOB = "/d/distobs-job?${__url_time_range}&${datasource:queryparam}&var-run=${__value.raw:percentencode}"
+_JOB = "/d/distobs-job?" + ROWS_RUN
 _OPEN_RUN = link("Open this run", _JOB)
 MOST_TIME_LINES = 30
 
@@ -56,30 +56,28 @@ def build() -> Dashboard:
         "Runs",
         "Every run seen in the time range, with its last figures. One that stopped reporting before it ended has the "
         "state 'no report' and the status 'unknown'.",
-        {"run_id": "Run", "url": "Pages"},
+        {"run_id": "Run", "namespace": "Namespace", "url": "Pages"},
         [
             Column("Status", promql.status(of_runs), words=STATUSES),
             Column("State", promql.state(of_runs), words=STATES),
             Column("Ranks", of_runs("world_size").last),
             Column("Failed ranks", of_runs("failed_ranks").last),
             Column("Restarts", of_runs("restarts_total").last),
-            Column("Step", worst(of_runs("job_steps", 'stat="min"').last, "run_id"), "locale"),
-            Column("Step time", worst(pace.last, "run_id"), "s"),
+            Column("Step", worst(of_runs("job_steps", 'stat="min"').last, RUN), "locale"),
+            Column("Step time", worst(pace.last, RUN), "s"),
             Column("Samples/s", samples.rate, "short"),
             Column("Lost time", promql.lost_seconds(of_runs), "s"),
-            Column("", f"topk by (run_id) (1, {of_runs('job_info').now} or 0 * {of_runs('job_info').last})"),
+            Column("", f"topk by ({RUN}) (1, {of_runs('job_info').now} or 0 * {of_runs('job_info').last})"),
         ],
         {"Run": _OPEN_RUN, "Pages": link("Open the job's pages", "${__value.raw:raw}")},
     ).height(10)
     findings = listing(
         "Findings",
         "Findings in the time range, with the number of ranks that each named (32 at most).",
-        {"run_id": "Run", "severity": "Severity", "kind": "Kind", "cause": "Cause"},
+        {"run_id": "Run", "namespace": "Namespace", "severity": "Severity", "kind": "Kind", "cause": "Cause"},
         [
-            Column(
-                "When", worst(promql.findings(of_runs), "run_id", "severity", "kind", "cause"), words=("earlier", "now")
-            ),
-            Column("Ranks", f"count by (run_id, severity, kind, cause) ({promql.findings(of_runs)})"),
+            Column("When", worst(promql.findings(of_runs), RUN, "severity", "kind", "cause"), words=("earlier", "now")),
+            Column("Ranks", f"count by ({RUN}, severity, kind, cause) ({promql.findings(of_runs)})"),
         ],
         {"Run": _OPEN_RUN},
     )
@@ -90,8 +88,8 @@ def build() -> Dashboard:
     history = time_line(
         "Status over time",
         f"The verdict of each run; of the {MOST_TIME_LINES} gravest, if there are more.",
-        "{{run_id}}",
-        top(promql.live_status(of_runs), gravity, "run_id", MOST_TIME_LINES),
+        RUN_LEGEND,
+        top(promql.live_status(of_runs), gravity, RUN, MOST_TIME_LINES),
         STATUSES,
     ).height(8)
     trends = [
@@ -99,13 +97,13 @@ def build() -> Dashboard:
             "Step time",
             f"Of the median rank, for the {TOP} slowest runs.",
             "s",
-            {"{{run_id}}": top(pace.now, pace.over_range("avg_over_time"), "run_id")},
+            {RUN_LEGEND: top(pace.now, pace.over_range("avg_over_time"), RUN)},
         ),
         graph(
             "Samples per second",
             f"Trained on, for the {TOP} runs with the most.",
             "short",
-            {"{{run_id}}": top(samples.rate, samples.over_range("increase"), "run_id")},
+            {RUN_LEGEND: top(samples.rate, samples.over_range("increase"), RUN)},
         ),
         graph(
             "Lost time by cause",

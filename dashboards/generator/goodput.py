@@ -4,11 +4,11 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from distobs.model.runs.parts import CATEGORIES
 from generator import promql
-from generator.board import board
+from generator.board import ROWS_RUN, board
 from generator.panels import Column, Panel, figure, graph, link, listing
-from generator.promql import STATES, TOP, Selection, Series, of_run, of_runs, top, total
+from generator.promql import RUN, RUN_LEGEND, STATES, TOP, Selection, Series, of_run, of_runs, top, total
 
-_RUN = "/d/distobs-goodput?${__url_time_range}&${datasource:queryparam}&var-run=${__value.raw:percentencode}"
+_RUN = "/d/distobs-goodput?" + ROWS_RUN
 _HOUR = 3600
 _NOT_KNOWN = "Not known"
 _MFU = "The model's FLOPs as a share of the devices' peak; an estimate. Empty where either is not known."
@@ -26,11 +26,11 @@ def _share(part: str, whole: str, *labels: str) -> str:
 
 
 def _share_of_run(part: str, whole: str) -> str:
-    return _share(total(part, "run_id"), whole, "run_id")
+    return _share(total(part, RUN), whole, RUN)
 
 
 def _by_ranks(expression: str, world_size: str) -> str:
-    return f"{expression} * on (run_id) group_left () {world_size}"
+    return f"{expression} * on ({RUN}) group_left () {world_size}"
 
 
 def _by_category(title: str, text: str, unit: str, expression: str) -> Panel:
@@ -62,7 +62,7 @@ def of_one_run() -> Dashboard:
         {"category": "Category"},
         [
             Column("Duration", f"{spent.last} > 0", "s"),
-            Column("Share", _share(f"{spent.last} > 0", spent.last, "run_id"), "percentunit"),
+            Column("Share", _share(f"{spent.last} > 0", spent.last, RUN), "percentunit"),
         ],
     )
     so_far = _by_category("Time by category, in all", "Since the launch. The top is the wall time.", "s", spent.now)
@@ -70,7 +70,7 @@ def of_one_run() -> Dashboard:
         "Time by category",
         "What the run was doing at each moment. Its time before the first scrape is only in the totals.",
         "percentunit",
-        _share(spent.rate, spent.rate, "run_id"),
+        _share(spent.rate, spent.rate, RUN),
     ).max(1)
     goodput = graph(
         "Goodput over time",
@@ -114,24 +114,24 @@ def of_fleet() -> Dashboard:
             "MFU now",
             f"The mean over the ranks of the runs that have one. {_MFU}",
             "percentunit",
-            _share(total(_by_ranks(mfu.now, ranks.now)), f"{ranks.now} and on (run_id) {mfu.now}"),
+            _share(total(_by_ranks(mfu.now, ranks.now)), f"{ranks.now} and on ({RUN}) {mfu.now}"),
         ),
     ]
-    largest = f"topk by (run_id) (1, {rest.last} > 0)"
+    largest = f"topk by ({RUN}) (1, {rest.last} > 0)"
     runs = listing(
         "Runs",
         "Every run seen in the time range, since its launch. The one with the most to gain comes first.",
-        {"run_id": "Run", "category": "Largest cost"},
+        {"run_id": "Run", "namespace": "Namespace", "category": "Largest cost"},
         [
-            Column("Rank-hours not training", total(rank_hours(rest), "run_id"), "short"),
+            Column("Rank-hours not training", total(rank_hours(rest), RUN), "short"),
             Column("Goodput", _share_of_run(training.last, spent.last), "percentunit"),
             Column("State", promql.state(of_runs), words=STATES),
             Column("Ranks", ranks.last),
-            Column("Wall time", total(spent.last, "run_id"), "s"),
+            Column("Wall time", total(spent.last, RUN), "s"),
             Column("Samples/s", of_runs("job_trained_samples_total").rate, "short"),
             Column("Tokens/s", tokens.rate, "short"),
             Column("Mean MFU", mfu.over_range("avg_over_time"), "percentunit"),
-            Column("Largest cost's share", _share(largest, spent.last, "run_id"), "percentunit"),
+            Column("Largest cost's share", _share(largest, spent.last, RUN), "percentunit"),
         ],
         {"Run": link("Open this run's goodput", _RUN)},
     ).height(10)
@@ -149,7 +149,7 @@ def of_fleet() -> Dashboard:
         "Ranks by category",
         "How many ranks' worth of time went to each, at each moment.",
         "short",
-        total(_by_ranks(_share(spent.rate, spent.rate, "run_id"), ranks.now), "category"),
+        total(_by_ranks(_share(spent.rate, spent.rate, RUN), ranks.now), "category"),
     )
     whole_runs = _share_of_run(training.over_range("last_over_time"), spent.over_range("last_over_time"))
     trends = [
@@ -157,20 +157,20 @@ def of_fleet() -> Dashboard:
             "Goodput by run",
             f"At each moment, for the {TOP} runs with the lowest since their launch.",
             "percentunit",
-            {"{{run_id}}": top(_share_of_run(training.rate, spent.rate), whole_runs, "run_id", pick="bottomk")},
+            {RUN_LEGEND: top(_share_of_run(training.rate, spent.rate), whole_runs, RUN, pick="bottomk")},
         ).max(1),
         graph(
             "Tokens per second",
             f"For the {TOP} runs with the most.",
             "short",
-            {"{{run_id}}": top(tokens.rate, tokens.over_range("increase"), "run_id")},
+            {RUN_LEGEND: top(tokens.rate, tokens.over_range("increase"), RUN)},
             empty=_NOT_KNOWN,
         ),
         graph(
             "MFU",
             f"For the {TOP} runs with the lowest. {_MFU}",
             "percentunit",
-            {"{{run_id}}": top(mfu.now, mfu.over_range("avg_over_time"), "run_id", pick="bottomk")},
+            {RUN_LEGEND: top(mfu.now, mfu.over_range("avg_over_time"), RUN, pick="bottomk")},
             empty=_NOT_KNOWN,
         ),
     ]

@@ -14,6 +14,8 @@ from distobs.model.catalogue import CATALOGUE, PREFIX, STATUSES
 from distobs.probe.sources.loading import source_metrics
 
 TOP = 10
+RUN = "namespace, run_id"  # what tells runs apart. Outside Kubernetes there is no namespace, and it does no harm
+RUN_LEGEND = "{{run_id}} {{namespace}}"
 LIVE_STATES = ("starting", "running")
 ENDED_STATES = ("finished", "cancelled", "failed")
 STATES = (*LIVE_STATES, *ENDED_STATES, "no report")
@@ -62,19 +64,20 @@ class Selection:
 
     runs: str
     ranks: str = ""
+    run_labels: str = "run_id"
 
     def __call__(self, name: str, *matchers: str, part: str = "") -> Series:
         """`part` is a histogram's `bucket`, `count` or `sum`."""
         metric = _METRICS[PREFIX + name]
-        labels = ["run_id", *_SCOPE_LABELS[metric.scope], *metric.labels, *(["le"] if part == "bucket" else [])]
+        labels = [self.run_labels, *_SCOPE_LABELS[metric.scope], *metric.labels, *(["le"] if part == "bucket" else [])]
         chosen = ['job=~"$job"', self.runs, self.ranks if "rank" in labels else "", *matchers]
         full_name = f"{metric.name}_{part}" if part else metric.name
         return Series(f"{full_name}{{{', '.join(filter(None, chosen))}}}", ", ".join(labels))
 
 
-of_runs = Selection('run_id=~"$runs"')
-of_run = Selection('run_id="$run"')
-of_ranks = Selection('run_id="$run"', 'rank=~"$rank"')
+of_runs = Selection('namespace=~"$namespaces", run_id=~"$runs"', run_labels=RUN)
+of_run = Selection('namespace="$namespace", run_id="$run"')
+of_ranks = Selection(of_run.runs, 'rank=~"$rank"')
 
 
 def top(shown: str, weight: str, label: str = "rank", count: int = TOP, pick: str = "topk") -> str:
@@ -100,7 +103,7 @@ def _code(of: Selection, name: str, label: str, values: Sequence[str], among: Se
     for value in values:
         series = of(name, f'{label}="{value}"')
         terms.append(f"({series.over_range('last_over_time') if last else series.now} == 1) * {among.index(value)}")
-    return worst(" or ".join(terms), "run_id")
+    return worst(" or ".join(terms), RUN)
 
 
 def _seen(of: Selection, code: int) -> str:
@@ -121,13 +124,13 @@ def live_status(of: Selection) -> str:
 def status(of: Selection) -> str:
     """A place in STATUSES. The last verdict stands only if the run was seen to end."""
     ended = of("job_state", f'state=~"{"|".join(ENDED_STATES)}"').over_range("last_over_time")
-    final = f"({_code(of, 'job_status', 'status', STATUSES, STATUSES, last=True)} and on (run_id) {ended} == 1)"
+    final = f"({_code(of, 'job_status', 'status', STATUSES, STATUSES, last=True)} and on ({RUN}) {ended} == 1)"
     return f"{live_status(of)} or {final} or {_seen(of, STATUSES.index('unknown'))}"
 
 
 def lost_seconds(of: Selection) -> str:
     """A run that reports, and has no such series, has lost nothing."""
-    return f"{total(of('lost_seconds_total').last, 'run_id')} or {_seen(of, 0)}"
+    return f"{total(of('lost_seconds_total').last, RUN)} or {_seen(of, 0)}"
 
 
 def findings(of: Selection) -> str:

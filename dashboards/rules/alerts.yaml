@@ -195,8 +195,10 @@ groups:
           runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsjobvanished"
 
       - alert: DistobsJobKeepsRestarting
+        # Across targets, as each attempt may have new Pods. From the count now, as a run's name may be used again.
         expr: |
-          max by (namespace, run_id) (max_over_time(distobs_restarts_total[1h]) - min_over_time(distobs_restarts_total[1h])) >= 3
+          max by (namespace, run_id) (last_over_time(distobs_restarts_total[2m]))
+            - min by (namespace, run_id) (min_over_time(distobs_restarts_total[1h])) >= 3
           and on (namespace, run_id) run:distobs_job_state:scraped_at{state!~"finished|cancelled"}
           unless on (namespace, run_id) (
             ALERTS{alertname=~"Distobs(JobHung|RankDied|GpuFault|NodeUnreachable|JobVanished)", alertstate="firing"}
@@ -207,7 +209,7 @@ groups:
           severity: warning
         annotations:
           summary: Run {{ $labels.run_id }} keeps restarting.
-          description: The launcher has restarted it {{ $value }} times in an hour.
+          description: It has been restarted {{ $value }} times in an hour.
           runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobsjobkeepsrestarting"
 
       - alert: DistobsFetchesFailing

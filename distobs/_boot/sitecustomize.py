@@ -101,10 +101,20 @@ def _boot_worker() -> None:
             del sys.modules[name]
 
 
+def _hold_container() -> None:
+    loaded = sys.modules.get("distobs.probe.session")
+    if loaded is not None:
+        _guarded(loaded.session.hold_container)
+
+
 def _start() -> None:
     if "all" in os.environ.get("DISTOBS_DISABLE", "").lower().replace(",", " ").split():
         return
     sys.meta_path.insert(0, _Finder())
+    if os.environ.get("DISTOBS_TERMINATION_LOG") and "_DISTOBS_RUN" not in os.environ:
+        import atexit
+
+        atexit.register(_hold_container)  # first, so that it runs last and holds up none of the script's handlers
     if "torch" in sys.modules:
         _guarded(_after_torch)
     elif sys.version_info >= _OLDEST_PYTHON and _may_be_a_worker():

@@ -59,7 +59,7 @@ class Session:
         if self._booted or self._armed:
             return
         self._booted = True
-        if runtime.RUN_SOCKET_VARIABLE not in os.environ:
+        if runtime.RUN_SOCKET_VARIABLE not in os.environ and not os.environ.get(config.variable("termination_log")):
             atexit.register(self._wait_as_launcher)
         if launchers.is_launcher(sys.orig_argv) or not self._arm({}):
             return
@@ -73,6 +73,17 @@ class Session:
     def _wait_as_launcher(self) -> None:
         if not attachment.file_stem:  # it has never been a rank
             launcher_exit.wait_for_agent()
+
+    def hold_container(self) -> None:
+        """The last handler at exit, where there is a termination log and no `distobs run`."""
+        own = attachment.identity
+        is_outermost = own is not None and not own["launcher"] and not own["parent"]
+        exits: Any = self.sources.get("exits")
+        if not attachment.file_stem:  # it has never been a rank
+            for folder in launcher_exit.launched_folders():
+                launcher_exit.hold_container(folder, config.load(os.environ).linger)
+        elif attachment.folder and is_outermost and exits and exits.announce_wait():
+            launcher_exit.hold_container(attachment.folder, attachment.settings.linger)
 
     def torch_imported(self) -> None:
         if not self._torch_ready:

@@ -71,6 +71,7 @@ class _EndingDetails(TypedDict, total=False):
     called_exit: bool
     orderly: bool
     detached: bool
+    waits: bool  # it has ended but for its wait for the agent, whose container would end with it
 
 
 class RawEnding(_EndingDetails):

@@ -25,6 +25,7 @@ from distobs.service.base import TICK_SECONDS, Service
 from distobs.service.follower import Follower
 from distobs.service.frontend import FrontendKeeper
 from distobs.service.output.console import Console
+from distobs.service.output.pod_message import PodMessage
 from distobs.service.output.state_file import GivenRun, StateFile
 from distobs.service.run_names import new_run_id
 
@@ -44,6 +45,7 @@ class Agent(Service):
         super().__init__(settings, console, self.node.name)
         self.follower: Follower | None = None  # while the aggregator is elsewhere
         self.frontend_keeper = FrontendKeeper(self, self.node, self.server, console.warn)
+        self.pod_message = PodMessage(self)
         self._link = LocalLink(self.node)
         self._port = settings.port
         self._announced = 0
@@ -74,6 +76,8 @@ class Agent(Service):
         self._reporting = self.guard.repeat(self.report, SCAN_SECONDS, self._changed)
         self.guard.repeat(self.look, TICK_SECONDS + 0.5, self.has_news)
         self.guard.repeat(self._publish, TICK_SECONDS / 2)
+        if self.settings.termination_log and not self.console.runs:
+            self.guard.repeat(self.pod_message.refresh, SCAN_SECONDS)
 
     def stop_reporting(self) -> None:
         """From now on the node's ranks and the agent's role stay as they are."""

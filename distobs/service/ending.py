@@ -101,6 +101,7 @@ async def conclude(agent: Agent) -> None:
         runs[-1].send({"summary": lines})
     if not console.runs and not detached:
         console.say(lines)
+    await agent.pod_message.conclude(lines)
     await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:
         await agent.watch.webhook.flush(1.0)

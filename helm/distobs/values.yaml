@@ -4,15 +4,23 @@
 fullnameOverride: ""
 
 image:
-  # Required for a job or an aggregator. It must have `distobs` on its PATH, and for a job `torchrun` and your code.
+  # Required for a job: your training image, with `torchrun` and your code. Without `distobsImage` it must have distobs too.
   repository: ""
   # Required with the repository, unless there is a digest.
   tag: ""
   # Pins the image, as in `sha256:...`.
   digest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets.
+  # Names of Secrets, for both images.
   pullSecrets: []
+
+# What `docker build .` makes of the project. The job's Pods copy distobs from it, and an aggregator runs it.
+distobsImage:
+  repository: ""
+  # Required with the repository, unless there is a digest.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
 
 # The port of the agents and the aggregator.
 port: 26000
@@ -41,7 +49,7 @@ settings: {}
 env: []
 
 job:
-  # Run a job: an Indexed Job under `distobs run -- torchrun`.
+  # Run a job: an Indexed Job of `torchrun`.
   enabled: false
   # Required. More options of torchrun, then the script and its arguments. Strings, passed on unchanged.
   args: []
@@ -58,6 +66,8 @@ job:
   shmSize: 8Gi
   # The port of torchrun's rendezvous.
   masterPort: 29500
+  # Use the machine's network, as some InfiniBand set-ups need. The restricted level forbids it.
+  hostNetwork: false
   # Failed Pods to replace. One fault fails every Pod, so a restart takes `job.nodes` of them.
   backoffLimit: 0
   # Time for torchrun's shutdown, the post-mortem and a last scrape.
@@ -139,6 +149,10 @@ monitoring:
   intervalSeconds: 15
   # Cut to the interval.
   timeoutSeconds: 10
+  # `job` leaves out the series of each rank, which the per-rank dashboards need.
+  level: rank
+  # Prometheus drops a whole scrape that has more samples. 0: no limit.
+  sampleLimit: 0
   honorLabels: false
   relabelings: []
   metricRelabelings: []
@@ -159,7 +173,7 @@ dashboards:
   annotations: {}
 
 ingress:
-  # An Ingress to the aggregator.
+  # An Ingress to the aggregator. Links to the pages then lead there.
   enabled: false
   # Required for it.
   host: ""

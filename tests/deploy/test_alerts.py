@@ -200,7 +200,7 @@ EACH_ALERT = [
     ),
     (VANISHED, [], 5 * MINUTE),
     (
-        Alert("DistobsJobKeepsRestarting", "warning", None, "The launcher has restarted it 3 times in an hour."),
+        Alert("DistobsJobKeepsRestarting", "warning", None, "It has been restarted 3 times in an hour."),
         scrape(series("restarts_total", 3)), 2 * MINUTE,
     ),
     (
@@ -334,6 +334,26 @@ def test_one_elastic_restart_alerts_no_one(check):
     before, after = series("restarts_total", 0), series("restarts_total", 1)
     history = {0: scrape(before), 60: scrape(before, DEATH, state="failed"), 110: scrape(after, state="starting")}
     check(history | {150: scrape(after)}, {10 * MINUTE: []})
+
+
+def attempt(number, restarts, **labels):
+    """A Pod that trains for 90 s and fails. The next one is scraped 20 s after its end."""
+    count, start = series("restarts_total", restarts), 120 * number
+    history = {start: scrape(count), start + 90: scrape(count, DEATH, state="failed"), start + 100: []}
+    return target(history, pod=f"train-0-{number}", **labels)
+
+
+def test_a_job_whose_pods_are_replaced_keeps_restarting(check):
+    last = target({360: scrape(series("restarts_total", 3))}, pod="train-0-3")
+    alert = Alert("DistobsJobKeepsRestarting", "warning", None, "It has been restarted 3 times in an hour.")
+    check([*(attempt(number, number) for number in range(3)), last], {480: [alert], 600: [alert]})
+
+
+def test_the_restarts_of_a_namesake_are_not_a_runs_own(check):
+    often = series("restarts_total", 7)
+    elsewhere = target({0: scrape(often)}, namespace="other")
+    earlier = target({0: scrape(often), 60: scrape(often, state="finished"), 70: []}, pod="earlier")
+    check([elsewhere, earlier, target({90: scrape(series("restarts_total", 0))})], {10 * MINUTE: []})
 
 
 def test_the_latest_aggregator_speaks_for_a_run(check):

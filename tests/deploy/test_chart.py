@@ -10,7 +10,7 @@ import yaml
 
 import distobs
 from distobs import config
-from distobs.cli.supervise.termination_log import TerminationLog
+from distobs.service.output.termination_log import TerminationLog
 from support.servers.cluster import CHART, IMAGE, ROOT, run
 
 JOB = IMAGE | {"job": {"enabled": True, "args": ["train.py"]}}

@@ -22,7 +22,7 @@ from support.fleet import Fleet
 from support.jobs import Metrics, http, need, until
 
 PANEL_SCHEMAS = {kind: kind.replace("-", "") for kind in ("stat", "table", "timeseries", "state-timeline", "heatmap")}
-GRAFANA_VARIABLES = {"__range", "__rate_interval", "__all", "__value", "__field", "__url_time_range"}
+GRAFANA_VARIABLES = {"__range", "__rate_interval", "__all", "__value", "__field", "__data", "__url_time_range"}
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
 
 
@@ -99,7 +99,7 @@ def test_panels_are_of_known_types_explain_themselves_and_do_not_overlap(board):
 @each_board
 def test_variables_are_declared_and_there_is_one_data_source(board):
     declared = {variable["name"] for variable in board["templating"]["list"]}
-    assert declared in ({"datasource", "job", "runs"}, {"datasource", "job", "run", "rank", "pages"})
+    assert declared - {"datasource", "job"} in ({"namespaces", "runs"}, {"namespace", "run", "rank", "pages"})
     assert set(re.findall(r"\$\{?(\w+)", json.dumps(board))) <= declared | GRAFANA_VARIABLES
     assert {source["uid"] for source in values_of("datasource", board)} == {"${datasource}"}
 
@@ -107,7 +107,13 @@ def test_variables_are_declared_and_there_is_one_data_source(board):
 @each_board
 def test_queries_use_the_catalogues_metrics_and_labels_and_no_recording_rule(board):
     labels = {
-        metric.name + part: {"job", "run_id", *metric.labels, *(["rank"] if metric.scope == "rank" else [])}
+        metric.name + part: {
+            "job",
+            "namespace",
+            "run_id",
+            *metric.labels,
+            *(["rank"] if metric.scope == "rank" else []),
+        }
         for metric in ALL_METRICS
         for part in (("_bucket", "_count", "_sum") if metric.buckets else ("",))
     }

@@ -1,5 +1,6 @@
 """The goodput dashboards' figures, asked of a real Prometheus that holds an hour of made-up runs."""
 
+import contextlib
 import math
 import subprocess
 import time
@@ -66,13 +67,13 @@ RANK_HOURS = {"large": 64 * 2, "restarted": 16 * 3900 / HOUR, "starved": 8, "end
 TRAINING_HOURS = {"large": 64 * 2 * 0.9, "restarted": 16, "starved": 2, "ended": 0.5}
 
 
-@pytest.fixture(scope="module")
-def viewer(tmp_path_factory):
-    folder, start = tmp_path_factory.mktemp("goodput"), int(time.time()) - 2 * HOUR
+@contextlib.contextmanager
+def past_hour(folder, targets, label="instance"):
+    start = int(time.time()) - 2 * HOUR
     lines = [
-        f'distobs_{name}{{job="training",instance="{instance}",run_id="{run}"{labels}}} {value} {start + now}\n'
+        f'distobs_{name}{{job="training",{label}="{place}",run_id="{run}"{labels}}} {value} {start + now}\n'
         for now in range(0, HOUR + 1, SCRAPE)
-        for run, instance, scrape in TARGETS
+        for run, place, scrape in targets
         for (name, labels), value in scrape(now).items()
     ]
     (folder / "past.txt").write_text("".join(lines) + "# EOF\n")
@@ -81,6 +82,22 @@ def viewer(tmp_path_factory):
     with prometheus(folder, []) as query:
         query("distobs_world_size", time=start + HOUR)
         yield partial(Viewer, query, start, start + HOUR, __rate_interval="60s")
+
+
+@pytest.fixture(scope="module")
+def viewer(tmp_path_factory):
+    with past_hour(tmp_path_factory.mktemp("goodput"), TARGETS) as viewer:
+        yield viewer
+
+
+def test_two_namespaces_runs_of_one_name_stay_apart(tmp_path):
+    with past_hour(tmp_path, [("train", "vision", large), ("train", "speech", starved)], "namespace") as viewer:
+        for table in ("fleet/Runs", "fleet-goodput/Runs"):
+            rows = [(row["Run"], row["Namespace"], row["Ranks"]) for row in viewer().rows(table)]
+            assert rows == [("train", "speech", 8), ("train", "vision", 64)]
+            assert [row["Ranks"] for row in viewer(namespaces="speech").rows(table)] == [8]
+        assert viewer().latest("fleet-goodput/Goodput by run") == approx({"train vision": 0.9, "train speech": 0.25})
+        assert viewer(run="train", namespace="speech").figure("goodput/Goodput") == approx(0.25)
 
 
 def test_a_runs_figures_cover_its_time_before_the_first_scrape_and_count_once(viewer):

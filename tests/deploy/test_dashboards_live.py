@@ -379,6 +379,8 @@ def test_variables_and_annotations_find_the_run(run, way):
         "job": [*sorted(WAYS), "fixture"],
         "run": [RUN],
         "runs": [RUN],
+        "namespace": [],
+        "namespaces": [],
         "rank": ["0", "1", "2"],
         "pages": [run.job.url],
     }

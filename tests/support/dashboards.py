@@ -33,7 +33,8 @@ class Viewer:
 
     def __init__(self, query, start, end, **variables):
         self._query, self._start, self._end = query, start, end
-        self.variables = {"job": ".+", "runs": ".+", "rank": ".+", "__rate_interval": "8s"} | variables
+        self.variables = {"job": ".+", "runs": ".+", "rank": ".+", "__rate_interval": "8s"}
+        self.variables |= {"namespaces": ".*", "namespace": ""} | variables
         self.variables["__range"] = f"{end - start:.0f}s"
 
     def ask(self, expression, api="query_range"):
@@ -52,7 +53,8 @@ class Viewer:
         found, settings = {}, PANELS[name]["fieldConfig"]["defaults"]
         for target in PANELS[name]["targets"]:
             for series in self.answer(target):
-                legend = re.sub(r"\{\{(\w+)\}\}", r"{\1}", target["legendFormat"]).format(**series["metric"])
+                labels = {"namespace": ""} | series["metric"]
+                legend = re.sub(r"\{\{(\w+)\}\}", r"{\1}", target["legendFormat"]).format(**labels).strip()
                 assert legend not in found, f"two lines of {name} are called {legend}"
                 values = [float(value) for _, value in series["values"]]
                 found[legend] = [word(settings, value) for value in values] if "mappings" in settings else values

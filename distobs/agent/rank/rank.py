@@ -213,7 +213,7 @@ class Rank:
 
     def has_left(self) -> bool:
         said = self.file.slot(slots.ENDING)
-        return bool(said and said.get("detached")) or not self.process.is_alive()
+        return bool(said and (said.get("detached") or said.get("waits"))) or not self.process.is_alive()
 
     def announced_ending(self, for_good: bool) -> Ending | None:
         """What the rank wrote about its end, if that still holds. `for_good` says that it has left."""

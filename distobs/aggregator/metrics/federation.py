@@ -76,10 +76,10 @@ async def federate(job: Job, ranks: list[int], timeout: float, openmetrics: bool
     return arrange([piece for piece in own if whole or piece.name == "distobs_rank_up"] + gathered.result, openmetrics)
 
 
-async def node_metrics(job: Job, node: str, timeout: float, openmetrics: bool) -> list[bytes]:
-    """One node's ranks. The aggregator adds the job's series, and the ranks that no agent speaks for."""
+def ranks_of_node(job: Job, node: str) -> list[int]:
+    """Those whose series its agent serves. The aggregator adds the ranks that no agent speaks for."""
     own = [rank for member in job.roster.members if member.digest.node == node for rank in member.ranks]
-    return await federate(job, own + _orphans(job), timeout, openmetrics)
+    return own + _orphans(job)
 
 
 def _orphans(job: Job) -> list[int]:

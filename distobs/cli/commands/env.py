@@ -14,7 +14,7 @@ from distobs.cli.errors import exit_on
 from distobs.cli.options import resolve, setting_flags
 from distobs.host import runtime
 
-_NEED_A_WRAPPER = ("abort_after", "termination_log")
+_NEED_A_WRAPPER = ("abort_after",)
 
 
 @click.command()

@@ -22,9 +22,9 @@ import psutil
 
 from distobs.cli.supervise.agent_restart import AgentRestarter
 from distobs.cli.supervise.signals import CANCELLING, PASSED, SignalWitness
-from distobs.cli.supervise.termination_log import TerminationLog
 from distobs.host import runtime
 from distobs.model.text import duration
+from distobs.service.output.termination_log import TerminationLog
 
 if TYPE_CHECKING:
     from distobs.protocol.wire import RunMessage, RunNews

@@ -116,5 +116,13 @@ class Exits(Source):
         except Exception as failure:
             self.fail(failure)
 
+    def announce_wait(self) -> bool:
+        """After `_at_exit`: has the agent take this rank for ended. False if its ending is not known."""
+        if not self.on or self._ending is None:
+            return False
+        self._ending["waits"] = True
+        recorder.publish(slots.ENDING, self._ending)
+        return True
+
 
 exits = Exits()

@@ -98,12 +98,11 @@ async def metrics(request: web.Request) -> web.StreamResponse:
 
 
 async def node_metrics(request: web.Request) -> web.StreamResponse:
-    Query(request.query, ())
+    level = Query(request.query, ("level",)).choice("level", ("rank", "job"))
     context = request.app[CONTEXT]
     context.on_scrape()
-    parts = await federation.node_metrics(
-        context.job, context.node_name, _timeout(request), _wants_openmetrics(request)
-    )
+    ranks = [] if level == "job" else federation.ranks_of_node(context.job, context.node_name)
+    parts = await federation.federate(context.job, ranks, _timeout(request), _wants_openmetrics(request))
     return await _exposition(request, parts)
 
 

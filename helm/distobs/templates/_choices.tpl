@@ -1,6 +1,16 @@
 {{/* Not empty if the release has Pods of its own. */}}
 {{- define "distobs.hasPods" -}}{{ if or .Values.job.enabled .Values.aggregator.enabled }}true{{ end }}{{- end -}}
 
+{{/* Not empty if distobs comes from an image of its own. Otherwise the training image holds it. */}}
+{{- define "distobs.injects" -}}{{ if (.Values.distobsImage | default dict).repository }}true{{ end }}{{- end -}}
+
+{{/* For incidents and dumps. Two namespaces may mount one volume. Releases without `distobsImage` keep their folders. */}}
+{{- define "distobs.folder" -}}/var/lib/distobs{{ if include "distobs.injects" . }}/{{ .Release.Namespace }}{{ end }}{{- end -}}
+
+{{- define "distobs.publicUrl" -}}
+{{- with .Values.ingress }}{{ if .enabled }}http{{ if .tlsSecret }}s{{ end }}://{{ .host }}{{ end }}{{ end -}}
+{{- end -}}
+
 {{/* Takes the root and a part's values. Rules and dashboards serve all jobs, so `auto` leaves them to one release. */}}
 {{- define "distobs.wantsShared" -}}
 {{- $enabled := toString (last .).enabled -}}
@@ -46,6 +56,9 @@
 {{- $monitoring := .root.Values.monitoring -}}
 port: distobs
 path: {{ .path }}
+{{- if eq (toString $monitoring.level) "job" }}
+params: {level: [job]}
+{{- end }}
 interval: {{ $monitoring.intervalSeconds | int }}s
 scrapeTimeout: {{ min $monitoring.timeoutSeconds $monitoring.intervalSeconds }}s
 honorLabels: {{ $monitoring.honorLabels }}

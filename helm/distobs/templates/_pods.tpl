@@ -22,13 +22,19 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{- define "distobs.containerBasics" -}}
-{{- with .Values.image -}}
+{{/* Takes the root and an image's values. */}}
+{{- define "distobs.containerOf" -}}
+{{- with last . -}}
 image: {{ print .repository (ternary (print ":" .tag) "" (ne .tag "")) (ternary (print "@" .digest) "" (ne .digest "")) | quote }}
 imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
-securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+securityContext: {{- toYaml (first .).Values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
+{{- end -}}
+
+{{/* Of the image that holds distobs. */}}
+{{- define "distobs.containerBasics" -}}
+{{- include "distobs.containerOf" (list . (ternary .Values.distobsImage .Values.image (not (empty (include "distobs.injects" .))))) -}}
 {{- end -}}
 
 {{- define "distobs.tokenVariable" -}}
@@ -39,18 +45,21 @@ valueFrom:
     key: {{ .Values.token.key | quote }}
 {{- end -}}
 
-{{/* Takes root, texts (a map of the container's own variables) and env (the user's, which win). */}}
+{{/* Takes root, texts (a map of the container's own variables), env (the user's, which win), and perhaps references. */}}
 {{- define "distobs.env" -}}
 {{- $values := .root.Values -}}
 {{- /* The user has no home and no name, and torch's caches ask for both. */ -}}
-{{- $texts := merge (dict "HOME" "/tmp" "USER" "distobs" "DISTOBS_DIR" "/var/lib/distobs/incidents" "DISTOBS_PORT" (int $values.port | toString) "DISTOBS_AUTH" $values.auth) (include "distobs.tlsVariables" .root | fromYaml) .texts -}}
+{{- $texts := merge (dict "HOME" "/tmp" "USER" "distobs" "DISTOBS_DIR" (print (include "distobs.folder" .root) "/incidents") "DISTOBS_PORT" (int $values.port | toString) "DISTOBS_AUTH" $values.auth) (include "distobs.tlsVariables" .root | fromYaml) .texts -}}
 {{- range $name, $value := $values.settings -}}
   {{- $_ := set $texts (print "DISTOBS_" (upper $name)) (ternary (toString $value) (toJson $value) (kindIs "string" $value)) -}}
 {{- end -}}
-{{- $variables := list (include "distobs.tokenVariable" .root | fromYaml) -}}
+{{- $variables := prepend (.references | default list) (include "distobs.tokenVariable" .root | fromYaml) -}}
 {{- with $values.otlp -}}
   {{- if .endpoint -}}
     {{- $_ := merge $texts (dict "OTEL_EXPORTER_OTLP_ENDPOINT" .endpoint "OTEL_EXPORTER_OTLP_PROTOCOL" .protocol "OTEL_METRICS_EXPORTER" (ternary "otlp" "none" .metrics)) -}}
+    {{- if include "distobs.injects" $.root -}}
+      {{- $_ := set $texts "OTEL_RESOURCE_ATTRIBUTES" (print "k8s.namespace.name=" $.root.Release.Namespace) -}}
+    {{- end -}}
     {{- if .headersSecret -}}
       {{- $variables = append $variables (dict "name" "OTEL_EXPORTER_OTLP_HEADERS" "valueFrom" (dict "secretKeyRef" (dict "name" .headersSecret "key" "headers"))) -}}
     {{- end -}}

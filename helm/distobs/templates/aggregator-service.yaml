@@ -2,6 +2,7 @@
 {{- $annotations := dict }}
 {{- if eq (include "distobs.scraper" .) "scrapeAnnotations" }}
 {{- $annotations = dict "prometheus.io/scrape" "true" "prometheus.io/port" (int .Values.port | toString) "prometheus.io/path" "/metrics" "prometheus.io/scheme" (include "distobs.scheme" .) }}
+{{- if eq (toString .Values.monitoring.level) "job" }}{{ $_ := set $annotations "prometheus.io/param_level" "job" }}{{ end }}
 {{- end }}
 apiVersion: v1
 kind: Service

@@ -1,5 +1,7 @@
 {{- if .Values.aggregator.enabled }}
 {{- $labels := merge (include "distobs.selectorLabels" . | fromYaml) (dict "app.kubernetes.io/component" "aggregator") }}
+{{- $texts := dict }}
+{{- with include "distobs.publicUrl" . }}{{ $_ := set $texts "DISTOBS_PUBLIC_URL" . }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "distobs.metadata" (dict "root" . "name" (include "distobs.aggregatorName" .) "labels" $labels) }}
@@ -19,7 +21,7 @@ spec:
         - name: aggregator
           {{- include "distobs.containerBasics" . | nindent 10 }}
           command: [distobs, serve]
-          env: {{- include "distobs.env" (dict "root" . "texts" dict "env" list) | nindent 12 }}
+          env: {{- include "distobs.env" (dict "root" . "texts" $texts "env" list) | nindent 12 }}
           ports:
             - {name: distobs, containerPort: {{ int .Values.port }}}
           readinessProbe:

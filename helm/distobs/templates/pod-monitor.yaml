@@ -3,6 +3,9 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 {{ include "distobs.metadata" (dict "root" . "name" (include "distobs.fullname" .) "labels" .Values.monitoring.labels) }}
 spec:
+  {{- with .Values.monitoring.sampleLimit }}
+  sampleLimit: {{ int . }}
+  {{- end }}
   {{- if .Values.job.enabled }}
   selector:
     matchLabels: {{- include "distobs.selectorLabels" . | nindent 6 }}

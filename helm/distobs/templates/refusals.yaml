@@ -1,8 +1,16 @@
 {{- /* Values that the schema allows one by one, but that cannot work together. */ -}}
 {{- $scraper := include "distobs.scraper" . -}}
 {{- if include "distobs.hasPods" . -}}
+  {{- $injects := include "distobs.injects" . -}}
+  {{- if and $injects (not (or .Values.distobsImage.tag .Values.distobsImage.digest)) -}}
+    {{- fail "distobsImage.repository needs distobsImage.tag or distobsImage.digest." -}}
+  {{- end -}}
   {{- if not (and .Values.image.repository (or .Values.image.tag .Values.image.digest)) -}}
-    {{- fail "Set image.repository and image.tag (or image.digest) to an image that holds distobs. None is published; the project's Dockerfile builds one." -}}
+    {{- if .Values.job.enabled -}}
+      {{- fail "Set image.repository and image.tag (or image.digest) to your training image, and distobsImage to what the project's Dockerfile builds. None is published." -}}
+    {{- else if not $injects -}}
+      {{- fail "Set distobsImage.repository and distobsImage.tag to what the project's Dockerfile builds, or image.repository and image.tag to another image that holds distobs. None is published." -}}
+    {{- end -}}
   {{- end -}}
 {{- else -}}
   {{- range $part := list "serviceMonitor" "ingress" "networkPolicy" -}}
@@ -30,6 +38,9 @@
 {{- end -}}
 {{- if and .Values.tls.caKey (not .Values.tls.existingSecret) -}}
   {{- fail "tls.caKey needs tls.existingSecret; without that, traffic is plain HTTP." -}}
+{{- end -}}
+{{- if and .Values.monitoring.sampleLimit (eq $scraper "scrapeAnnotations") -}}
+  {{- fail "Annotations cannot carry monitoring.sampleLimit. Use a monitor, or set sample_limit in Prometheus's own configuration." -}}
 {{- end -}}
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) -}}
   {{- fail "ingress.enabled needs ingress.host." -}}

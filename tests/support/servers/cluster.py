@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane on loopback. It has no scheduler and no kubelet, so Pods stay Pending."""
+"""A real Kubernetes control plane on loopback. It has no scheduler and no kubelet, so Pods stay Pending: see pods.py."""
 
 import base64
 import contextlib
@@ -17,7 +17,8 @@ from support.ports import free_port
 
 ROOT = Path(__file__).resolve().parents[3]
 CHART = ROOT / "helm" / "distobs"
-IMAGE = {"image": {"repository": "trainer", "tag": "1.0"}}
+IMAGE = {"image": {"repository": "trainer", "tag": "1.0"}}  # alone, it must hold distobs
+IMAGES = IMAGE | {"distobsImage": {"repository": "distobs", "tag": "0.1"}}
 _CONTROLLERS = "job,deployment,replicaset,serviceaccount,garbagecollector"
 _GROUPS = {
     "batch/v1": "jobs",
@@ -49,6 +50,13 @@ def container_port(pod, name):
     return next(port["containerPort"] for port in container["ports"] if port.get("name") == name)
 
 
+def pod_templates(document):
+    if isinstance(document, dict) and "containers" in document.get("spec", {}):
+        return [document]
+    parts = document.values() if isinstance(document, dict) else document if isinstance(document, list) else []
+    return [template for part in parts for template in pod_templates(part)]
+
+
 def crd_folder():
     folder = Path(os.environ.get("TEST_SHARED_DATA") or os.devnull, "kubernetes", "crds")
     return folder if folder.is_dir() else pytest.skip("the CRDs are not at hand (TEST_SHARED_DATA)")
@@ -57,7 +65,7 @@ def crd_folder():
 class Cluster:
     def __init__(self, folder):
         self.folder, self.url, self._processes = folder, f"https://127.0.0.1:{free_port()}", []
-        self._env = {"KUBECONFIG": f"{folder}/kubeconfig", "KUBECACHEDIR": f"{folder}/cache"}
+        self.environ = os.environ | {"KUBECONFIG": f"{folder}/kubeconfig", "KUBECACHEDIR": f"{folder}/cache"}
         self._token = secrets.token_hex(16)
 
     def start(self):
@@ -116,10 +124,10 @@ class Cluster:
         until(answers, path)
 
     def kubectl(self, *arguments, **options):
-        return run("kubectl", *arguments, env=self._env, **options)
+        return run("kubectl", *arguments, env=self.environ, **options)
 
     def helm(self, *arguments, **options):
-        return run("helm", *arguments, env=self._env, **options)
+        return run("helm", *arguments, env=self.environ, **options)
 
     def add_crds(self, *patterns):
         for path in (path for pattern in patterns for path in sorted(crd_folder().glob(pattern))):
@@ -134,9 +142,9 @@ class Cluster:
             spec = reply.json()["spec"]
             self._await(f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}")
 
-    def namespace(self):
-        """A new one that enforces the restricted level."""
-        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    def namespace(self, level="restricted"):
+        """A new one that enforces that level of Pod Security."""
+        labels = {f"pod-security.kubernetes.io/{mode}": level for mode in ("enforce", "warn")}
         reply = self.api("/api/v1/namespaces", "POST", json={"metadata": {"generateName": "test-", "labels": labels}})
         name = reply.json()["metadata"]["name"]
         self._await(f"/api/v1/namespaces/{name}/serviceaccounts/default")
@@ -151,8 +159,8 @@ class Cluster:
 class Release:
     """Of the chart, alone in its namespace."""
 
-    def __init__(self, cluster, values, name="train", chart=CHART):
-        self.cluster, self.name, self.namespace, self.values = cluster, name, cluster.namespace(), values
+    def __init__(self, cluster, values, name="train", chart=CHART, namespace=None):
+        self.cluster, self.name, self.namespace, self.values = cluster, name, namespace or cluster.namespace(), values
         self.notes = self.apply(verb="install", chart=chart)
 
     def apply(self, verb="upgrade", chart=CHART, **changes):
@@ -184,20 +192,21 @@ class Release:
         """What the monitors, or else the annotations, tell Prometheus to scrape: Pod, port and scrape config."""
         found = []
 
-        def add(pods, port, endpoint):
-            found.extend((pod, container_port(pod, port), self._scrape_config(endpoint)) for pod in pods)
+        def add(pods, port, endpoint, monitor):
+            config = self._scrape_config(endpoint) | {"sample_limit": monitor["spec"].get("sampleLimit", 0)}
+            found.extend((pod, container_port(pod, port), config) for pod in pods)
 
         for monitor in self.objects("podmonitors"):
             pods = [p for p in self.objects("pods") if selects(monitor["spec"]["selector"], p["metadata"]["labels"])]
             for endpoint in monitor["spec"]["podMetricsEndpoints"]:
-                add(pods, endpoint["port"], endpoint)
+                add(pods, endpoint["port"], endpoint, monitor)
         for service in self.objects("services"):
             ports, said = service["spec"]["ports"], service["metadata"].get("annotations", {})
             for monitor in self.objects("servicemonitors"):
                 if selects(monitor["spec"]["selector"], service["metadata"]["labels"]):
                     for endpoint in monitor["spec"]["endpoints"]:
                         (port,) = (port for port in ports if port["name"] == endpoint["port"])
-                        add(self.behind(service), port["targetPort"], endpoint)
+                        add(self.behind(service), port["targetPort"], endpoint, monitor)
             if said.get("prometheus.io/scrape") == "true":
                 config = {"metrics_path": said["prometheus.io/path"], "scheme": said["prometheus.io/scheme"]}
                 found.extend((pod, int(said["prometheus.io/port"]), config) for pod in self.behind(service))
@@ -215,6 +224,7 @@ class Release:
         relabelings = [{"target_label": name, "replacement": value} for name, value in labels.items()]
         config = {"metrics_path": endpoint["path"], "scheme": endpoint.get("scheme", "http")}
         config |= {
+            "params": endpoint.get("params", {}),
             "honor_labels": endpoint["honorLabels"],
             "relabel_configs": relabelings + endpoint.get("relabelings", []),
         }

@@ -60,7 +60,7 @@ def assert_well_formed(spans, foreign_parents=()):
 class Sink:
     """An OTLP/HTTP server that answers with `status`."""
 
-    def __init__(self, status=200, tls=None):
+    def __init__(self, status=200, tls=None, host="127.0.0.1"):
         self.status, self.headers, self.requests = status, [], defaultdict(list)
         sink = self
 
@@ -79,10 +79,10 @@ class Sink:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer((host, 0), Handler)
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()

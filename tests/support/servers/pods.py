@@ -1,155 +1,154 @@
-"""Stands in for the kubelet: runs what a created Pod says on this machine's files, in namespaces of its own.
-
-Each Pod gets a network, a host name, process 1, its user id, its volumes and a read-only root. A hosts file made from
-the Services stands in for the cluster's DNS. The network has no route out.
-"""
+"""Real Pods, on the one node that tests/pods/kube_node.sh starts. No route leads out of it."""
 
 import contextlib
 import ctypes
-import os
-import re
+import json
 import subprocess
-import sys
-import sysconfig
-import uuid
-
-import pytest
+from pathlib import Path
 
 from support.jobs import need, until
-from support.servers.cluster import ROOT, run
+from support.servers.cluster import ROOT, Cluster, run
 
+NODE_ADDRESS = "10.88.0.1"
+DISTOBS_IMAGE = {"repository": "localhost/distobs", "tag": "test"}
+TRAINING_IMAGE = {"repository": "localhost/trainer", "tag": "test"}
+_SCRIPT = ROOT / "tests" / "pods" / "kube_node.sh"
 _CLONE_NEWNET = 0x40000000
+_KEPT = "distobs.test/kept"
 
 
-def expand(text, variables):
-    """The kubelet's rule for commands and variables."""
-    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
+class KubeNode(Cluster):
+    """The thread that makes it must be in the node's network."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.url = f"https://{NODE_ADDRESS}:6443"
+        self._token = (folder / "tokens.csv").read_text().partition(",")[0]
+        (folder / "certificate").symlink_to("tls.crt")
+        pretended = {"status": {"capacity": {"nvidia.com/gpu": "64", "rdma/hca": "1"}}}
+        self.patch("/api/v1/nodes/localhost/status", pretended)
+
+    def patch(self, path, change):
+        reply = self.api(
+            path, "PATCH", data=json.dumps(change), headers={"Content-Type": "application/merge-patch+json"}
+        )
+        assert reply.ok, reply.text
+
+    def create(self, namespace, *objects):
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        self.kubectl("create", "--warnings-as-errors", "-n", namespace, "-f", "-", given=listed)
+
+    def provide(self, namespace, claim, folder):
+        """Stands in for a storage class: the claim gets this folder."""
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o777)
+        spec = {"capacity": {"storage": "1Ti"}, "accessModes": ["ReadWriteMany"], "hostPath": {"path": str(folder)}}
+        spec["claimRef"] = {"namespace": namespace, "name": claim}
+        self.create(
+            namespace, {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": namespace}, "spec": spec}
+        )
+
+    def running(self, namespace, count):
+        """Waits until that many Pods run. An aggregator's comes first."""
+
+        def found():
+            pods = [pod for pod in self.objects(namespace, "pods") if "running" in _state(pod)]
+            return len(pods) == count and sorted(pods, key=lambda pod: pod["spec"].get("hostname", ""))
+
+        return [Pod(self, pod) for pod in until(found, f"{count} running Pods")]
+
+    def clear(self):
+        """Prints what each Pod has logged, which pytest shows if the test failed, and ends them all."""
+        pods = [Pod(self, each) for each in self.api("/api/v1/pods").json()["items"]]
+        for pod in pods:
+            logs = self.kubectl("logs", "--all-containers", "-n", pod.namespace, pod.name, check=False)
+            print(f"--- {pod.name}: {pod.created['status'].get('containerStatuses')}\n{logs.stdout}{logs.stderr}")
+        self.kubectl("delete", "jobs,deployments", "--all", "--all-namespaces", "--cascade=orphan")
+        self.kubectl("delete", "replicasets", "--all", "--all-namespaces", "--cascade=orphan")
+        self.kubectl("delete", "pods", "--all", "--all-namespaces", "--grace-period=1", "--wait=false")
+        for pod in pods:
+            pod.release()
+        until(lambda: not self.api("/api/v1/pods").json()["items"], "the Pods to go")
 
 
-def variables_of(pod, release):
-    variables = {}
-    for entry in pod["spec"]["containers"][0]["env"]:
-        source = entry.get("valueFrom", {})
-        if "secretKeyRef" in source:
-            variables[entry["name"]] = release.secret(source["secretKeyRef"])
-        elif "fieldRef" in source:
-            part, key = re.fullmatch(r"metadata\.(\w+)\['(.*)'\]", source["fieldRef"]["fieldPath"]).groups()
-            variables[entry["name"]] = pod["metadata"][part][key]
-        else:
-            variables[entry["name"]] = expand(entry["value"], variables)
-    return variables
+def _state(pod):
+    return next((each["state"] for each in pod["status"].get("containerStatuses", [])), {})
 
 
-class Container:
-    def __init__(self, pod, variables, network, folder, hosts, volumes):
-        spec, self.folder = pod["spec"], folder
-        (container,) = spec["containers"]
-        folder.mkdir()
-        (folder / "message").touch()
-        (folder / "hosts").write_text(hosts)
-        user = spec["securityContext"]
-        options = ["--unshare-user", "--uid", user["runAsUser"], "--gid", user["runAsGroup"], "--cap-drop", "ALL"]
-        options += ["--unshare-pid", "--as-pid-1", "--die-with-parent", "--dev", "/dev", "--proc", "/proc"]
-        options += ["--unshare-uts", "--hostname", spec.get("hostname", pod["metadata"]["name"])]
-        for path in ("/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache"):
-            options += ["--ro-bind-try", path, path]
-        for mount in container.get("volumeMounts", []):
-            source = volumes.get(mount["name"], folder / mount["name"])
-            source.mkdir(exist_ok=True)
-            options += ["--ro-bind" if mount.get("readOnly") else "--bind", source, mount["mountPath"]]
-        for path in (ROOT, sys.prefix, sys.base_prefix):
-            options += ["--ro-bind", path, path]
-        options += ["--ro-bind", folder / "hosts", "/etc/hosts", "--chdir", container.get("workingDir", "/")]
-        options += ["--bind", folder / "message", container["terminationMessagePath"]]
-        options += ["--remount-ro", "/"] if container["securityContext"]["readOnlyRootFilesystem"] else []
-        command = [expand(word, variables) for word in container["command"] + container.get("args", [])]
-        image = {"PATH": f"{sysconfig.get_path('scripts')}:/usr/bin:/bin", "PYTHONPATH": str(ROOT / "tests")}
-        with (folder / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                [need("ip"), "netns", "exec", network, need("bwrap"), *map(str, options), *command],
-                env=image | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+class Pod:
+    """It gets a finalizer, so that its end can be read also after Kubernetes has deleted it."""
+
+    def __init__(self, node, created):
+        self._node, self.created = node, created
+        self.name, self.namespace = created["metadata"]["name"], created["metadata"]["namespace"]
+        self.address = created["status"].get("podIP")
+        self._path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+        self._change({"finalizers": [_KEPT]})
+
+    def _change(self, metadata):
+        kind = {"Content-Type": "application/strategic-merge-patch+json"}
+        self._node.api(self._path, "PATCH", data=json.dumps({"metadata": metadata}), headers=kind)
+
+    def release(self):
+        self._change({"$deleteFromPrimitiveList/finalizers": [_KEPT]})
 
     @property
     def log(self):
-        return (self.folder / "log").read_text()
+        return self._node.api(f"{self._path}/log").text
 
-    @property
-    def message(self):
-        return (self.folder / "message").read_text()
+    def exec(self, *command):
+        return self._node.kubectl("exec", "-n", self.namespace, self.name, "--", *command, check=False)
+
+    def delete(self, grace_seconds):
+        assert self._node.api(self._path, "DELETE", params={"gracePeriodSeconds": grace_seconds}).ok
 
     def wait(self):
-        until(lambda: self.process.poll() is not None, "the container's end")
-        return self.process.returncode
+        """The container's exit status and termination message."""
+        ended = until(lambda: _state(self._node.api(self._path).json()).get("terminated"), f"the end of {self.name}")
+        return ended["exitCode"], ended.get("message", "")
 
 
-class PodNetwork:
-    """A bridge in a namespace of its own, which is also where Prometheus stands."""
+class Steering:
+    """The test's side of tests/pods/app/train.py, in a folder of the claim."""
 
-    def __init__(self, folder):
-        if os.geteuid() != 0:
-            pytest.skip("only root can make network namespaces")
-        self.folder, self._networks, self._containers, self._addresses = folder, [], [], {}
+    def __init__(self, volume, name="steering"):
+        self.folder = volume / name
+        self.folder.mkdir(parents=True)
+        self.folder.chmod(0o777)
+        self.variable = {"name": "STEERING", "value": f"/var/lib/distobs/{name}"}
 
-    def __enter__(self):
-        self._hub = self._network(["link add eth0 type bridge"], "10.99.0.1")
-        return self
+    def trained(self, ranks, attempt=0):
+        """Waits for what each rank says then."""
+        pattern = f"trained{attempt}.*.reached"
+        paths = until(lambda: len(found := sorted(self.folder.glob(pattern))) == ranks and found, "the ranks to train")
+        return [json.loads(path.read_text()) for path in paths]
 
-    def __exit__(self, *_):
-        for container in self._containers:
-            container.process.kill()
-            container.process.wait()
-            print(container.log)
-        for name in self._networks:
-            run("ip", "netns", "delete", name)
+    def go_on(self, fault=None, attempt=0):
+        """The fault is such as `raise1` or `hang0`."""
+        (self.folder / f"end{attempt}.partial").write_text(fault or "")
+        (self.folder / f"end{attempt}.partial").rename(self.folder / f"end{attempt}.gate")
 
-    def _network(self, steps, address):
-        name = f"distobs{uuid.uuid4().hex[:8]}"
-        run("ip", "netns", "add", name)
-        self._networks.append(name)
-        steps = [*steps, f"addr add {address}/24 dev eth0", "link set eth0 up", "link set lo up"]
-        run("ip", "-n", name, "-batch", "-", given="\n".join(steps) + "\n")
-        return name
 
-    def address(self, pod):
-        return self._addresses.setdefault(pod["metadata"]["name"], f"10.99.0.{len(self._addresses) + 2}")
+@contextlib.contextmanager
+def _network_of(pid):
+    setns = ctypes.CDLL(None).setns
+    with open("/proc/thread-self/ns/net") as home, open(f"/proc/{pid}/ns/net") as other:
+        assert setns(other.fileno(), _CLONE_NEWNET) == 0
+        try:
+            yield
+        finally:
+            assert setns(home.fileno(), _CLONE_NEWNET) == 0
 
-    def _hosts(self, pod, release):
-        lines = ["127.0.0.1 localhost", f"{self.address(pod)} {pod['spec'].get('hostname', pod['metadata']['name'])}"]
-        for service in release.objects("services"):
-            name, spec = service["metadata"]["name"], service["spec"]
-            for member in release.behind(service):
-                if spec["clusterIP"] != "None":
-                    lines.append(f"{self.address(member)} {name}.{release.namespace}.svc")
-                elif spec.get("publishNotReadyAddresses") and member["spec"].get("subdomain") == name:
-                    lines.append(f"{self.address(member)} {member['spec']['hostname']}.{name}")
-        return "\n".join(lines) + "\n"
 
-    def start(self, pod, release, **volumes):
-        """A volume that is not named is an empty folder, or holds its Secret's items."""
-        cable = f"pod{len(self._containers)}"
-        for volume in (each for each in pod["spec"].get("volumes", []) if "secret" in each):
-            volumes[volume["name"]] = folder = self.folder / f"{cable}-{volume['name']}"
-            folder.mkdir()
-            for item in volume["secret"]["items"]:
-                text = release.secret({"name": volume["secret"]["secretName"], "key": item["key"]})
-                (folder / item["path"]).write_text(text)
-        network = self._network([f"link add eth0 type veth peer {cable} netns {self._hub}"], self.address(pod))
-        run("ip", "-n", self._hub, "link", "set", cable, "master", "eth0", "up")
-        hosts, variables = self._hosts(pod, release), variables_of(pod, release)
-        self._containers.append(Container(pod, variables, network, self.folder / cable, hosts, volumes))
-        return self._containers[-1]
-
-    @contextlib.contextmanager
-    def inside(self):
-        """Puts this thread, and what it starts, on the bridge."""
-        setns = ctypes.CDLL(None).setns
-        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self._hub}") as hub:
-            assert setns(hub.fileno(), _CLONE_NEWNET) == 0
-            try:
-                yield
-            finally:
-                assert setns(home.fileno(), _CLONE_NEWNET) == 0
+@contextlib.contextmanager
+def kube_node(folder, images):
+    """Puts this thread, and what it starts, into the node's network."""
+    for program in ("containerd", "kubelet", "kube-proxy", "kube-scheduler", "coredns"):
+        need(program)
+    try:
+        run("bash", _SCRIPT, "up", folder, *images)
+        holder = (folder / "holder.pid").read_text().strip()
+        with _network_of(int(Path(f"/proc/{holder}/task/{holder}/children").read_text())):
+            yield KubeNode(folder)
+    finally:
+        subprocess.run(["bash", _SCRIPT, "down", folder], check=True)

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 MAX_BYTES = 4096  # of a longer message, the kubelet keeps the end, and the verdict is at the start
 _CUT = b"...\n"
+_OUR_START = b"distobs: "
 
 
 class TerminationLog:
-    """Remembers what the file was like, so make it before the command starts."""
+    """Remembers what the file was like. Once the command runs, only a summary of ours may be replaced there."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, command_runs: bool = False) -> None:
         self._path = path
-        self._before = self._stamp()
+        self._before = None if command_runs and not self._holds_a_summary() else self._stamp()
+
+    def _holds_a_summary(self) -> bool:
+        if self._stamp() is not None:
+            with contextlib.suppress(OSError), open(self._path, "rb") as file:
+                return file.read(len(_OUR_START)) == _OUR_START
+        return False
 
     def _stamp(self) -> str | None:
         """Changes with the file's content. None if it has none."""
@@ -33,3 +41,4 @@ class TerminationLog:
         # In place, because the file is a mount point; without blocking, in case it is a pipe.
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o600), "wb") as file:
             file.write(content)
+        self._before = self._stamp()
