@@ -11,9 +11,9 @@ import yaml
 import distobs
 from distobs import config
 from distobs.service.output.termination_log import TerminationLog
-from support.servers.cluster import CHART, IMAGE, ROOT, run
+from support.servers.cluster import CHART, IMAGE, IMAGES, ROOT, run
 
-JOB = IMAGE | {"job": {"enabled": True, "args": ["train.py"]}}
+JOB = IMAGES | {"job": {"enabled": True, "args": ["train.py"]}}
 AGGREGATOR = IMAGE | {"aggregator": {"enabled": True}}
 ON, OFF = {"enabled": True}, {"enabled": False}
 CRDS = [
@@ -79,6 +79,9 @@ def test_without_the_crd_the_rules_are_a_file_for_prometheus_with_the_runbooks_a
         ({"job": {"args": ["train.py", 0.0001]}}, "want string"),
         ({"job": JOB["job"]}, "image.repository"),
         ({"aggregator": ON, "image": {"repository": "trainer"}}, "image.tag"),
+        (JOB | {"distobsImage": {"repository": "distobs"}}, "distobsImage.tag"),
+        (JOB | {"image": {}}, "your training image"),
+        (JOB | {"scrapeAnnotations": ON, "monitoring": {"sampleLimit": 5}}, "sample_limit"),
         (IMAGE | {"job": ON}, "job.args"),
         (JOB | {"podMonitor": ON, "serviceMonitor": ON}, "twice"),
         (JOB | {"podMonitor": ON, "scrapeAnnotations": ON}, "twice"),
@@ -138,6 +141,52 @@ def test_settings_and_otlp_reach_the_job_as_distobs_reads_them():
     assert (variables["OTEL_EXPORTER_OTLP_PROTOCOL"], variables["OTEL_METRICS_EXPORTER"]) == ("grpc", "none")
 
 
+def pod_of(values, kind="Job"):
+    (found,) = of_kind(kind, render(values))
+    return found["spec"]["template"]["spec"]
+
+
+def texts_of(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def test_released_values_give_the_released_job_so_that_an_upgrade_does_not_end_it():
+    values = IMAGE | {"job": JOB["job"] | {"backoffLimit": 2}, "otlp": {"endpoint": "http://c:4318"}}
+    (job,) = of_kind("Job", render(values | {"ingress": ON | {"host": "a.example"}}))
+    assert job["metadata"]["name"] == "train-distobs-473a84"  # its end is a hash of the Pods' template
+
+
+def test_the_users_pythonpath_goes_to_the_container_that_keeps_it():
+    job = JOB["job"] | {"envFrom": [{"configMapRef": {"name": "paths"}}]}
+    pod = pod_of(JOB | {"job": job, "env": [{"name": "PYTHONPATH", "value": "/mine"}]})
+    (copier, keeper), (trainer,) = pod["initContainers"], pod["containers"]
+    assert [each["image"] for each in (copier, keeper, trainer)] == ["distobs:0.1", "trainer:1.0", "trainer:1.0"]
+    assert (texts_of(keeper)["PYTHONPATH"], keeper["envFrom"]) == ("/mine", job["envFrom"])
+    assert (texts_of(trainer)["PYTHONPATH"], trainer["command"][0]) == ("/distobs", "torchrun")
+
+
+@pytest.mark.parametrize(
+    "values", [{"settings": {"abort_after": 0}}, {"env": [{"name": "DISTOBS_ABORT_AFTER", "value": "5m"}]}]
+)
+def test_a_job_that_may_be_aborted_runs_under_the_wrapper(values):
+    (trainer,) = pod_of(JOB | values)["containers"]
+    assert trainer["command"][:4] == ["/distobs/bin/distobs", "run", "--", "torchrun"]
+    assert "PYTHONPATH" not in texts_of(trainer)
+
+
+def test_init_containers_ask_for_no_device_and_keep_the_pods_class_of_service():
+    limits = {"cpu": 4, "memory": "8Gi"}
+    pod = pod_of(JOB | {"job": JOB["job"] | {"gpus": 8, "resources": {"limits": limits | {"rdma/hca": 1}}}})
+    assert [each["resources"] for each in pod["initContainers"]] == [{"limits": limits}] * 2
+
+
+def test_links_lead_to_the_ingress_unless_a_setting_says_otherwise():
+    values = JOB | AGGREGATOR | {"ingress": ON | {"host": "a.example"}}
+    for kind in ("Job", "Deployment"):
+        for more, url in (({}, "http://a.example"), ({"settings": {"public_url": "https://b/c"}}, "https://b/c")):
+            assert texts_of(pod_of(values | more, kind)["containers"][0])["DISTOBS_PUBLIC_URL"] == url
+
+
 def test_without_an_authority_the_certificate_itself_is_trusted():
     tls = {"tls": {"existingSecret": "mine"}}
     (monitor,) = of_kind("PodMonitor", render(tls, *CRDS))
@@ -151,7 +200,8 @@ def test_without_an_authority_the_certificate_itself_is_trusted():
     pod = of_kind("Job", objects)[0]["spec"]["template"]["spec"]
     settings = config.load({each["name"]: each.get("value", "") for each in pod["containers"][0]["env"]})
     assert (settings.scheme, settings.tls_ca) == ("https", None)
-    assert [item["key"] for item in pod["volumes"][-1]["secret"]["items"]] == ["tls.crt", "tls.key"]
+    (secret,) = (volume["secret"] for volume in pod["volumes"] if "secret" in volume)
+    assert [item["key"] for item in secret["items"]] == ["tls.crt", "tls.key"]
 
 
 def test_the_schema_knows_every_setting():
@@ -168,7 +218,8 @@ def test_the_table_the_schema_and_the_defaults_agree():
             defaults |= {f"{name}.{key}": value[key] for key in keys}
         else:
             defaults[name] = value
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (CHART / "README.md").read_text(), re.MULTILINE))
+    table = (CHART / "README.md").read_text().partition("## Values")[2]
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", table, re.MULTILINE))
     assert set(rows) == set(defaults)
     assert all(shown in (f"`{json.dumps(defaults[key])}`", "see `values.yaml`") for key, shown in rows.items())
 

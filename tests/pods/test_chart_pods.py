@@ -164,6 +164,17 @@ def test_abort_after_ends_a_hang_whose_line_py_spy_has_read(node, install, steer
     assert status and " was aborted after " in message and "CRITICAL  Rank 1" in message
 
 
+def test_the_copied_python_needs_nothing_of_the_training_image_but_an_old_glibc(node, install):
+    (pod,) = node.running(install({"nodes": 1}).namespace, 1)
+    loads = "import grpc, ssl, distobs.service.agent; print(open('/proc/self/maps').read())"
+    maps = pod.exec("/distobs/python/bin/python3", "-I", "-c", loads).stdout
+    borrowed = set(re.findall(r" /(?:usr/)?lib\S*/([\w+]+)[^/\s]*\.so", maps))
+    assert "/distobs/python/lib/libstdc++" in maps
+    assert {"libc"} <= borrowed <= {"ld", "libc", "libdl", "libm", "libpthread", "librt", "libutil"}
+    needed = pod.exec("grep", "-rhoaE", r"GLIBC_2\.[0-9]+", "/distobs").stdout.split()
+    assert max(int(each.partition(".")[2]) for each in needed) <= 28
+
+
 def add_certificate(release, name, host, folder):
     """A Secret as cert-manager makes it."""
     new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes".split()
