@@ -32,6 +32,10 @@ _SLURM_NODES = "SLURM_NNODES"
 _SLURM_TERMINAL = "SLURM_PTY_PORT"  # in the shell of `salloc` or `srun --pty`
 _MPI_JOB = "PMIX_NAMESPACE"
 _MPI_LOCAL_SIZE = "OMPI_COMM_WORLD_LOCAL_SIZE"
+# Of the hub beside a Ray driver, which gives them to the job's workers.
+HUB = "_DISTOBS_HUB"
+HUB_TOKEN = "_DISTOBS_HUB_TOKEN"
+HUB_VARIABLES = (HUB, HUB_TOKEN)
 
 TORCH = LauncherVariables("RANK", "WORLD_SIZE", "LOCAL_RANK", ("MASTER_PORT", "MASTER_ADDR", ELASTIC_RUN, SLURM_JOB))
 LIGHTNING = TORCH._replace(rank=TORCH.local_rank)  # which counts from the node's first rank
@@ -55,6 +59,21 @@ class Placement(NamedTuple):
     world_size: int
     job: tuple[str, ...]  # the same for all ranks of a job; empty if the environment does not name one
     is_local: bool = False  # the rank counts from its node's first, as Lightning's does
+
+
+class HubAddress(NamedTuple):
+    host: str  # an IP address
+    port: int  # TCP, for agents
+    bell_port: int  # UDP, for ranks
+
+
+def hub_address(environ: Environ) -> HubAddress | None:
+    found = re.fullmatch(r"([0-9a-fA-F.:]+) ([0-9]{1,5}) ([0-9]{1,5})", environ.get(HUB, ""))
+    return HubAddress(found[1], int(found[2]), int(found[3])) if found else None
+
+
+def is_ray_worker(command: Sequence[str]) -> bool:
+    return program(command).endswith("/ray/_private/workers/default_worker.py")
 
 
 def program(command: Sequence[str]) -> str:

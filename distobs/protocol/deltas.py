@@ -16,7 +16,7 @@ from distobs.protocol.wire import Delta, Digest, Position
 _position_of = attrgetter(*Position.__struct_fields__[:-1])
 _with_work = attrgetter(*Position.__struct_fields__)
 _identity_of = attrgetter(
-    "rank", "pid", "membership", "blind", "from_recorder", "step_mode", "model", "setup", "workload"
+    "rank", "pid", "membership", "blind", "from_recorder", "step_mode", "model", "setup", "workload", "worker"
 )
 _POSITIONS = msgspec.msgpack.Decoder(list[Position])
 
@@ -50,7 +50,8 @@ class DeltaEncoder:
 
 def longest_idle(states: list[RankState]) -> float:
     """The longest time for which one of these ranks has made no progress. Infinite if one is stopped or has ended."""
-    return max((math.inf if s.stopped_for or s.ending else s.idle for s in states), default=0.0)
+    at_work = (state for state in states if state.stopped_for or not state.between_calls)
+    return max((math.inf if s.stopped_for or s.ending else s.idle for s in at_work), default=0.0)
 
 
 def advance(states: list[RankState], delta: Delta) -> list[RankState]:

@@ -34,6 +34,15 @@ class RawModel(TypedDict):
     frames: list[RawFrame]
 
 
+class RayGroup(TypedDict):
+    """What a Ray worker is part of. Rank 0's word counts for its group."""
+
+    job: str  # Ray's own ids, for a job that has no hub to name it
+    name: str  # the actor's class, the task's function, or the name of the Train run or Tune trial
+    key: str  # the same in every attempt of the group, and in no other group
+    is_final: bool  # else Ray may yet tell the process more
+
+
 class IdentityFacts(TypedDict, total=False):
     """What a rank adds to its identity as it runs."""
 
@@ -44,6 +53,7 @@ class IdentityFacts(TypedDict, total=False):
     capturing: bool  # a CUDA graph
     model: RawModel
     timeouts: dict[str, Seconds]  # by group
+    ray: RayGroup
 
 
 class RankIdentity(IdentityFacts):
@@ -265,7 +275,7 @@ class RawWorkload(TypedDict):
 
 IDENTITY = Slot("identity", RankIdentity, kib=48)
 ENDING = Slot("ending", RawEnding, kib=32)
-FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a forward or backward pass
+FAILURE = Slot("failure", RawError, kib=8)  # the last exception that left a pass, or a worker's call
 MARKS = Slot("marks", list[RawMark], kib=32)
 NON_FINITE = Slot("non_finite", RawNonFinite, kib=8)
 RECOMPILES = Slot("compile", list[RawRecompiles], kib=32)
@@ -284,9 +294,11 @@ LOSSES = Slot("losses", RawLosses, kib=16)
 SAMPLES = Slot("samples", list[RawSample], kib=5)
 ASIDE_SITES = Slot("aside_sites", RawAsideSites, kib=3)
 WORKLOAD = Slot("workload", RawWorkload, kib=1)
+SUSPENDED = Slot("suspended", list[RawFrame], kib=4)  # where a worker's only call waits in an `await`
 
 # In the order in which they lie in the file.
 ALL: tuple[Slot[Any], ...] = (
     IDENTITY, ENDING, FAILURE, MARKS, NON_FINITE, RECOMPILES, DEVICE, REGISTRY, FRONTEND, COMPILE_REPORT, KNOBS,
     CONTROL, DUMPER, DEVICE_STATE, DEVICE_WINDOWS, UPDATES, DATA, LOSSES, SAMPLES, ASIDE_SITES, WORKLOAD,
+    SUSPENDED,
 )  # fmt: skip

@@ -31,6 +31,9 @@ class RecordKeeper:
 
     def __init__(self, job: Job, warn: Callable[[str], None], own_address: Callable[[], RunAddress | None]) -> None:
         self.path: Path | None = None  # once a record has been written
+        # Under Ray, whose nodes may not share a folder: the record from the last aggregator, and the way to the next.
+        self.handed_over: RunRecord | None = None
+        self.on_save: Callable[[RunRecord, RunAddress | None], None] | None = None
         self._job = job
         self._warn = warn
         self._own_address = own_address
@@ -103,6 +106,8 @@ class RecordKeeper:
                 reason = getattr(error, "strerror", None) or f"no answer within {STORAGE_SECONDS:g} s"
                 # It begins as a bundle's does, so that one bad folder is one warning.
                 self._warn(f"the evidence cannot be saved in {root}: {reason}. Nor can the run's record.")
+            if self.on_save:
+                self.on_save(job.books.latest_record(), self._left_address)
 
     async def _keep_address(self, folder: Path) -> None:
         """Without one, commands on other hosts make do with the record and the bundles."""
@@ -124,7 +129,8 @@ class RecordKeeper:
 
     async def _go_on_from(self, path: Path) -> None:
         try:
-            if stored := await storage.call(path.parent, partial(_read_earlier, path), STORAGE_SECONDS):
+            reading = partial(_read_earlier, path)
+            if stored := self.handed_over or await storage.call(path.parent, reading, STORAGE_SECONDS):
                 self._job.books.take_over(stored)
         except store.NewerRecordError as error:
             self._may_write = False

@@ -37,7 +37,7 @@ class PodMessage:
         if self._is_final or job.run_id == "unknown":
             return
         findings = [(each.finding.kind, each.finding.severity, each.cleared) for each in job.episodes.all]
-        news = (findings, watch.last_incident)
+        news = (findings, watch.last_incident, job.relayed)
         if news != self._news or time.monotonic() >= self._due_at:
             self._news = news
             self._due_at = time.monotonic() + REFRESH_SECONDS
