@@ -15,10 +15,15 @@ def shared_node(tmp_path_factory):
     folder = tmp_path_factory.mktemp("node")
     try:
         with kube_node(folder, sorted(Path(os.environ["TEST_IMAGES"]).glob("*.tar"))) as node:
-            node.add_crds("monitoring.*")
             yield node
     finally:
         shutil.rmtree(folder / "lib", ignore_errors=True)  # the images, unpacked
+
+
+@pytest.fixture(scope="session")
+def monitors(shared_node):
+    """The CRDs of the Prometheus operator."""
+    shared_node.add_crds("monitoring.*")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from support.jobs import until
 from support.servers.cluster import ROOT, pod_templates
 from support.servers.pods import Steering
 
+pytestmark = pytest.mark.slow
 VERDICT = "CRITICAL  Rank 1 raised KeyError: 'labels'"
 JOBSET = "jobset.sigs.k8s.io/"
 # As the Kubeflow SDK's: a shell writes the user's function to a file, and starts that. It replaces the runtime's.

@@ -56,6 +56,8 @@ def test_the_aggregator_federates_both_nodes(nodes):
         return series(together) == series(first.metrics())
 
     first.until(nodes_add_up)
+    of_job = Metrics("".join(job.get("/node/metrics?level=job").text for job in (first, second)))
+    assert of_job.value("world_size") == 4 and not of_job.find("steps_total")
     assert [entry["targets"] for entry in first.get("/sd").json()] == [
         [f"127.0.0.1:{job.port}"] for job in (first, second)
     ]
