@@ -46,7 +46,9 @@ def bare(tmp_path_factory):
 def equipped(tmp_path_factory):
     crd_folder()
     with control_plane(tmp_path_factory.mktemp("equipped")) as cluster:
-        cluster.add_crds("monitoring.*", "jobset.*", "kubeflow.*", "*_trainjobs.*", "*_trainingruntimes.*")
+        cluster.add_crds(
+            "monitoring.*", "jobset.*", "kubeflow.*", "*_trainjobs.*", "*_trainingruntimes.*", "*_rayjobs.*"
+        )
         yield cluster
 
 
@@ -196,7 +198,6 @@ def documents(name):
 def test_the_rayjob_suits_its_crd(equipped):
     if not list(crd_folder().glob("ray.io_rayjobs.*")):
         pytest.skip("KubeRay's CRD is not at hand (TEST_SHARED_DATA)")
-    equipped.add_crds("ray.io_rayjobs.*")
     equipped.kubectl(
         "apply", "--server-side", "--dry-run=server", "--validate=strict", "-f", ROOT / "examples" / "rayjob.yaml"
     )

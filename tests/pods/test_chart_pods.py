@@ -155,12 +155,12 @@ def test_replaced_pods_are_the_next_attempt_with_traces_of_their_own(node, insta
 
 def test_abort_after_ends_a_hang_whose_line_py_spy_has_read(node, install, steering):
     user = {"runAsUser": 4321, "runAsGroup": 4321, "fsGroup": None}
-    settings = {"stall_after": 5, "hang_after": 20, "abort_after": 5}
+    settings = {"stall_after": 5, "hang_after": 30, "abort_after": 5}
     release = install({"nodes": 1, "processesPerNode": 2}, settings=settings, podSecurityContext=user)
     (pod,) = node.running(release.namespace, 1)
     assert [said["user"] for said in steering.trained(2)] == [4321, 4321]
     steering.go_on("hang1")
-    until(lambda: "time.sleep(3600)" in pod.log, "the finding")
+    until(lambda: "Rank 1 is asleep" in pod.log, "the finding")
     pid = steering.trained(2)[1]["pid"]
     assert pod.exec("bash", "-c", f"kill -STOP {pid}").returncode == 0  # so that only py-spy can read its stack
     assert "train.py" in pod.exec("distobs", "stacks", "--ranks", "1").stdout

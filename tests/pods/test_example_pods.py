@@ -148,7 +148,7 @@ def test_a_hung_job_that_is_deleted_keeps_its_finding(node, volume, container, g
     pods = start_as_pytorchjob(node, team(node, volume), steering, **container)
     steering.trained(2)
     steering.go_on("hang1")
-    until(lambda: "time.sleep(3600)" in pods[0].log, "the finding")
+    until(lambda: "Rank 1 is asleep" in pods[0].log, "the finding")
     for pod in pods:
         pod.delete(grace)
     status, message = pods[0].wait()
