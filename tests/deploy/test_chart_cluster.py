@@ -198,6 +198,8 @@ def documents(name):
 def test_the_rayjob_suits_its_crd(equipped):
     if not list(crd_folder().glob("ray.io_rayjobs.*")):
         pytest.skip("KubeRay's CRD is not at hand (TEST_SHARED_DATA)")
-    equipped.kubectl(
-        "apply", "--server-side", "--dry-run=server", "--validate=strict", "-f", ROOT / "examples" / "rayjob.yaml"
-    )
+    path = "/apis/ray.io/v1/namespaces/default/rayjobs?dryRun=All&fieldValidation=Strict"
+    (rayjob,) = documents("rayjob")
+    assert (reply := equipped.api(path, "POST", json=rayjob)).ok, reply.text
+    misspelt = json.loads(json.dumps(rayjob).replace("containerPort", "containerProt"))
+    assert "containerProt" in equipped.api(path, "POST", json=misspelt).text

@@ -5,12 +5,12 @@ controller would add. Only the images and the number of GPUs are changed.
 """
 
 import copy
-import json
 
 import pytest
 import yaml
 
 from support.jobs import until
+from support.servers import ray
 from support.servers.cluster import ROOT, pod_templates
 from support.servers.pods import Steering
 
@@ -159,21 +159,16 @@ def test_a_rayjob_has_the_verdict_in_its_log_and_on_the_claim(node, volume):
     (rayjob,) = example("rayjob", "ray")
     submitter, head, worker = pod_templates(rayjob)
     namespace, shell = team(node, volume), ["/bin/bash", "-c", "--"]
-    start = "ray start --block --num-cpus=2 --object-store-memory=100000000"
-    head_args = [f"{start} --head --dashboard-host=0.0.0.0 --disable-usage-stats"]
-    wait = "until ray health-check --address head:6379 2>/dev/null; do sleep 2; done"
-    variables = {"RAY_AUTH_TOKEN": "of this test", "RAY_health_check_failure_threshold": 60}
-    node.create(
-        namespace,
-        headless("head", {"pod": "head"}),
-        pod_of(head, "head", None, {}, variables, command=shell, args=head_args),
-        pod_of(worker, "worker", None, {}, variables, command=shell, args=[f"{wait}; {start} --address=head:6379"]),
-    )
-    pods = node.running(namespace, 2)
-    until(lambda: all("Ray runtime started" in pod.log for pod in pods), "Ray")
-    environment = json.dumps(yaml.safe_load(rayjob["spec"].get("runtimeEnvYAML", "{}")))
+    start = "ray start --block --num-cpus=2"
+    as_head = "--head --dashboard-host=0.0.0.0"
+    variables = ray.SETTINGS | {"RAY_AUTH_TOKEN": "of-this-test", "RAY_OVERRIDE_RESOURCES": "{}"}
+    node.create(namespace, headless("head", {"pod": "head"}))
+    for at, (template, name, role) in enumerate([(head, "head", as_head), (worker, "worker", "--address=head:6379")]):
+        node.create(namespace, pod_of(template, name, None, {}, variables, command=shell, args=[f"{start} {role}"]))
+        started = node.running(namespace, at + 1)[at]
+        until(lambda pod=started: "Ray runtime started" in pod.log, f"Ray's {name}")
     submit = ["ray", "job", "submit", "--address=http://head:8265", "--submission-id=train-abcde"]
-    submit += [f"--runtime-env-json={environment}", "--", *rayjob["spec"]["entrypoint"].split()]
+    submit += ["--", *rayjob["spec"]["entrypoint"].split()]
     node.create(namespace, pod_of(submitter, "submitter", None, {}, variables, command=submit))
     pod = node.running(namespace, 3)[1]
     assert pod.wait()[0] == 1
