@@ -5,7 +5,7 @@ kind: RayJob
 metadata:
   name: train
 spec:
-  entrypoint: python ray_train.py
+  entrypoint: python3 ray_train.py
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60  # distobs
   submitterPodTemplate:
