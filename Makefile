@@ -33,6 +33,11 @@ test-release: test-slurm
 test-slurm: .venv/installed-dev
 	TEST_SLURM_ALL=1 $(BIN)/pytest tests/slurm $(ARGS)
 
+.PHONY: test-ray
+test-release: test-ray
+test-ray: .venv/installed-dev
+	TEST_RAY=1 $(BIN)/pytest tests/service/ray $(ARGS)
+
 # It installs nothing into PYTHON, which must have torch, and needs no network.
 gpu-check:
 	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(ARGS)

@@ -36,12 +36,6 @@ def _mark_children(own: slots.RankIdentity) -> None:
     os.environ[runtime.PARENT_VARIABLE] = f"{own['process']}:{attachment.node}:{in_group:d}"
 
 
-def _learn_ray_group() -> None:
-    own = attachment.identity
-    if own and not own["ray"]["is_final"] and (group := ray_worker.group()) != own["ray"]:
-        attachment.publish_identity({"ray": group})
-
-
 class Session:
     """Decides whether this process is a rank, and owns its sources and its heartbeat thread.
 
@@ -66,7 +60,9 @@ class Session:
         if self._booted or self._armed:
             return
         self._booted = True
-        if runtime.RUN_SOCKET_VARIABLE not in os.environ and not os.environ.get(config.variable("termination_log")):
+        has_message = bool(os.environ.get(config.variable("termination_log")))
+        holds_container = has_message and runtime.RUN_SOCKET_VARIABLE not in os.environ  # as sitecustomize arranges
+        if not identity.is_supervised(os.environ) and not holds_container:
             atexit.register(self._wait_as_launcher)
         if launchers.is_launcher(sys.orig_argv) or not self._arm({}):
             return
@@ -260,7 +256,7 @@ class Session:
         loading.turn_on(self.sources[listed.name])
 
     def _start_heartbeat(self, agent: AgentProcess) -> None:
-        tasks = [agent.ensure, _learn_ray_group] if ray_worker.is_in_job() else [agent.ensure]
+        tasks = [agent.ensure, ray_worker.learn_group] if ray_worker.is_in_job() else [agent.ensure]
         if attachment.settings.registry:
             from distobs.probe.prometheus_bridge import RegistryBridge
 
