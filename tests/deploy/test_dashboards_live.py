@@ -374,7 +374,7 @@ def test_variables_and_annotations_find_the_run(run, way):
     for variable in BOARDS["job"]["templating"]["list"][1:] + BOARDS["fleet"]["templating"]["list"][2:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         match = {"match[]": filled(selector, **seen.variables)}
-        offered[variable["name"]] = run.query("", f"label/{label}/values", **match)
+        offered[variable["name"]] = run.query("", f"label/{label}/values", wait=False, **match)
     assert offered == {
         "job": [*sorted(WAYS), "fixture"],
         "run": [RUN],
