@@ -4,8 +4,8 @@
 #   docker build --build-arg BASE=your-training-image -t your-training-image:distobs .
 #     distobs on top of an image that has Python 3.10 or later, whose torch it leaves alone.
 ARG BASE=""
-ARG BUILDER=docker.io/mambaorg/micromamba:2
-ARG SYSTEM=docker.io/library/debian:bookworm-slim
+ARG BUILDER=mambaorg/micromamba:2
+ARG SYSTEM=debian:bookworm-slim
 
 FROM ${BUILDER} AS builder
 USER root

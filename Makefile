@@ -4,7 +4,8 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 PYTHON_VERSION ?= $(shell $(BIN)/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 RELEASES ?= 2.6 2.7 2.8 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16
 
-.PHONY: demo test test-all test-oldest test-torch test-pods test-release gpu-check gpu-wheels lint benchmarks score docs dashboards screenshot
+.PHONY: demo test test-all test-oldest test-torch test-slurm test-ray test-pods test-release
+.PHONY: gpu-check gpu-wheels lint benchmarks score docs dashboards screenshot
 
 demo: .venv/installed
 	$(BIN)/distobs demo $(ARGS)
@@ -23,20 +24,16 @@ test-oldest: .venv/installed-dev
 test-torch: .venv/installed-dev
 	tests/release/run.sh $(RELEASES)
 
-test-pods: .venv/installed-dev
-	tests/pods/run.sh $(ARGS)
-
-test-release: test-torch test-pods
-
-.PHONY: test-slurm
-test-release: test-slurm
 test-slurm: .venv/installed-dev
 	TEST_SLURM_ALL=1 $(BIN)/pytest tests/slurm $(ARGS)
 
-.PHONY: test-ray
-test-release: test-ray
 test-ray: .venv/installed-dev
 	TEST_RAY=1 $(BIN)/pytest tests/service/ray $(ARGS)
+
+test-pods: .venv/installed-dev
+	tests/pods/run.sh $(ARGS)
+
+test-release: test-torch test-slurm test-ray test-pods
 
 # It installs nothing into PYTHON, which must have torch, and needs no network.
 gpu-check:
