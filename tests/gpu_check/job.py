@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -52,6 +53,7 @@ class Job:
             "DISTOBS_TOKEN": self._token,
             "DISTOBS_LINGER": "0",
             "DISTOBS_DIR": str(self.folder / "out"),
+            "DISTOBS_DUMPER_DIR": str(self.folder / "dumps"),
             "DISTOBS_LOG": str(trial.kept / "agent.txt"),
             "DISTOBS_STRAGGLER_SHARE": "0.99",  # ranks that take turns on one GPU do straggle
         }
@@ -126,6 +128,14 @@ class Job:
         status, body = self.get(path)
         return json.loads(body) if status == 200 else None
 
+    def command(self, *arguments):
+        """One of distobs's, on this job. It must succeed."""
+        variables = os.environ | {"DISTOBS_TOKEN": self._token}
+        command = [*DISTOBS, *arguments, f"127.0.0.1:{self.port}"]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=self.trial.left(30))
+        if done.returncode:
+            raise WrongResultError(f"distobs {arguments[0]} ended with {done.returncode}: {done.stdout}{done.stderr}")
+
     def ranks(self):
         return (self.json("/api/v1/ranks") or {}).get("ranks", [])
 
@@ -136,6 +146,11 @@ class Job:
         command = [*DISTOBS, "doctor", "--json", self.folder / "out"]
         text = subprocess.run(command, capture_output=True, timeout=self.trial.left(REQUEST_SECONDS)).stdout
         return json.loads(text)["findings"] if text.startswith(b"{") else []
+
+    def report(self):
+        """Of a job that has ended."""
+        command = [*DISTOBS, "report", "--json", self.folder / "out"]
+        return json.loads(subprocess.check_output(command, timeout=self.trial.left(REQUEST_SECONDS)))
 
     def polls(self, awaited, pause=POLL_SECONDS):
         """For a loop that leaves once it has what it awaits. It gets one last round after the job's end."""

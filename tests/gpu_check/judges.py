@@ -18,6 +18,16 @@ CULPRIT = 1
 SETTLE_SECONDS = 3  # a right verdict must last this long
 HEALTHY_SECONDS = 6  # of training, in which no finding may come
 HEALTHY_STEPS = 10
+PAGES = (
+    "/metrics",
+    "/report?format=json",
+    "/collectives?format=json",
+    "/stacks?format=json",
+    "/wait_counters?format=json",
+    "/fr_trace_nccl?format=json",
+    "/flame?duration=1&format=json",
+    "/profile?duration=1&format=json",
+)
 
 
 def require(condition, reason):
@@ -164,7 +174,7 @@ def forbid_findings(job):
         raise WrongResultError(f"{brief(finding)} in a healthy job: {finding['summary']}")
 
 
-def watch_healthy(job):
+def watch_healthy(job, meanwhile=None):
     """Lets it train for a while, and then end."""
     training_since = None
     for _ in job.polls("enough steps"):
@@ -174,6 +184,8 @@ def watch_healthy(job):
             training_since = training_since or time.monotonic()
         if steps >= HEALTHY_STEPS and time.monotonic() - training_since > HEALTHY_SECONDS:
             break
+    if meanwhile:
+        meanwhile(job)
     check_probe(job)
     snapshot = save_bundle(job)
     fixtures.save_recorders(job)
@@ -194,9 +206,9 @@ def no_alarm(trial):
         return f"no finding in {job.told('steps')[0]} steps"
 
 
-def same_weights(trial):
+def same_weights(trial, meanwhile=None):
     with Job(trial) as job:
-        snapshot = watch_healthy(job)
+        snapshot = watch_healthy(job, meanwhile)
     steps = job.told("steps")[0]
     with Job(trial, watched=False, steps=steps) as plain:
         plain.wait_for_success()
@@ -205,6 +217,39 @@ def same_weights(trial):
     readers = "/".join(sorted({detail.stacks.source for detail in snapshot.details.values() if detail.stacks}))
     note = f"no finding; same weights after {steps} steps; stacks by {readers or 'nothing'}"
     return note if trial.machine.is_real else f"{note}; the model's own operations on gloo"
+
+
+def use_tools(job):
+    """All that a user can ask of a job that trains."""
+    for path in PAGES:
+        status, body = job.get(path)
+        (job.trial.kept / f"page-{path[1:].partition('?')[0]}.txt").write_bytes(body)
+        require(status == 200, f"{path} answered {status}")
+    job.command("knob", "set", "--force", "unread", "1")
+    job.command("dump", "--steps", "2", "--grads")
+    require(list(job.folder.glob("dumps/**/*.pt")), "the capture wrote no tensor")
+    status, trace = job.get("/ranks/0/profile.json")
+    require(status == 200, "the profile has no trace")
+    if job.trial.machine.is_real:
+        require(any(event.get("cat") == "kernel" for event in json.loads(trace)["traceEvents"]), "no kernel is traced")
+
+
+def same_weights_with_tools(trial):
+    return same_weights(trial, use_tools)
+
+
+def no_wait_for_the_gpu(trial):
+    """The first steps wait in any job: CUDA loads each kernel at its first use."""
+    with Job(trial, watched=False) as plain:
+        plain.wait_for_success()
+    with Job(trial) as job:
+        job.wait_for_success()
+    check_probe(job)
+    usual = plain.told("waited")[0]
+    added = sorted(set(job.told("waited")[0]) - set(usual))
+    require(len(usual) <= 3, f"even without distobs, the host waits in steps {usual}")
+    require(not added, f"the host waits in steps {added}, and without distobs only in {usual}")
+    return f"the host waits in no step but {usual}, as without distobs"
 
 
 def no_harm_from_dumps(trial):

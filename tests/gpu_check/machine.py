@@ -33,6 +33,7 @@ class Machine:
     gpu: str | None  # its name; None if it is simulated
     nccl: list[int] | None
     has_nccl2: bool
+    has_transformers: bool
 
     @classmethod
     def find(cls, executable, python_path, simulate):

@@ -19,7 +19,9 @@ from gpu_check.plan import Case, plan
 from gpu_check.report import FAILED, NOT_RUN, PASSED, Report
 from gpu_check.trial import Trial
 
-SIMULATED = Machine(sys.executable, {"PYTHONPATH": ""}, "3.12.3", "2.14.1+cpu", None, None, has_nccl2=False)
+SIMULATED = Machine(
+    sys.executable, {"PYTHONPATH": ""}, "3.12.3", "2.14.1+cpu", None, None, False, has_transformers=True
+)
 REAL = replace(SIMULATED, torch="2.14.1+cu130", gpu="Some GPU", nccl=[2, 29, 7], has_nccl2=True)
 FAULTS = SCRIPTS / "faults.py"
 MARKED_LINE = next(n for n, text in enumerate(FAULTS.read_text().splitlines(), 1) if text.endswith("  # here"))

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
@@ -13,5 +14,6 @@ about = {
     "gpu": torch.cuda.get_device_name(0) if has_gpu else None,
     "nccl": torch.cuda.nccl.version()[:3] if has_gpu else None,
     "has_nccl2": hasattr(dist, "ProcessGroupNCCL2"),
+    "has_transformers": find_spec("transformers") is not None,
 }
 print(json.dumps(about))

@@ -1,13 +1,14 @@
 """Jobs in which rank 1 fails. A line that a finding must name is marked `# here`."""
 
 import itertools
+import math
 import time
 
 import checker
 import tiny
 import torch
 import torch.distributed as dist
-from gpu import gpu, ones
+from gpu import gpu, ones, to_gpu
 
 CULPRIT = 1
 FAULT_STEP = 10
@@ -74,6 +75,25 @@ def illegal_access():
 
 def out_of_memory():
     train_until(gpu.run_out_of_memory)
+
+
+def not_a_number(in_gradient):
+    """DDP spreads it to every rank's weights in the same step."""
+    model = torch.nn.parallel.DistributedDataParallel(to_gpu(torch.nn.Linear(4, 4)))
+    gpu.start()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def train_step(step):
+        factor = math.nan if strikes(step) else 1.0
+        outputs = model(ones(2, 4))
+        if in_gradient:
+            outputs.register_hook(lambda gradient: gradient * factor)
+        (outputs.square().sum() * (1.0 if in_gradient else factor)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        gpu.kernel(0.03)
+
+    train(train_step)
 
 
 def skipped_collective(waits):

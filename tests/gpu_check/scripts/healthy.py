@@ -1,7 +1,9 @@
 """Jobs in which nothing is wrong. Those that take `steps` tell a digest of their weights."""
 
+import faulthandler
 import gc
 import hashlib
+import sys
 import time
 
 import checker
@@ -13,6 +15,8 @@ from torch import nn
 
 WIDTH = 32
 BATCH = 8
+AHEAD_STEPS = 24
+AHEAD_SECONDS = 0.5
 
 
 def network():
@@ -50,6 +54,13 @@ def fit(model, steps, data_seed, forward_and_backward=None):
 
 def ddp(steps=None):
     fit(nn.parallel.DistributedDataParallel(to_gpu(network())), steps, dist.get_rank())
+
+
+def compiled(steps=None):
+    """Inductor captures graphs by itself, on autograd's thread too."""
+    model = nn.parallel.DistributedDataParallel(to_gpu(network()))
+    forward = torch.compile(model, mode="reduce-overhead")
+    fit(model, steps, dist.get_rank(), lambda inputs: nn.functional.mse_loss(forward(inputs), inputs).backward())
 
 
 def fsdp_with_tp(steps=None):
@@ -93,6 +104,35 @@ def async_save():
         trainer.step()
         gpu.synchronize()
     saving.result()
+
+
+def runs_ahead(scaled):
+    """Each step is issued behind a long kernel. Tells the steps that outlasted it: something in them has waited."""
+    model = nn.parallel.DistributedDataParallel(network().to(DEVICE))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)  # the others make a GradScaler wait
+    scaler = torch.amp.GradScaler(enabled=scaled)
+    waited = []
+    loader = torch.utils.data.DataLoader(torch.randn(AHEAD_STEPS * BATCH, WIDTH), BATCH, pin_memory=True)
+    for step, batch in enumerate(loader, 1):
+        gpu.kernel(AHEAD_SECONDS)
+        kernel_end = torch.cuda.Event()
+        kernel_end.record()
+        faulthandler.dump_traceback_later(AHEAD_SECONDS / 2)  # the log then shows who waits
+        inputs = batch.to(DEVICE, non_blocking=True)
+        with torch.autocast("cuda", torch.float16 if scaled else torch.bfloat16):
+            loss = nn.functional.mse_loss(model(inputs), inputs)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        faulthandler.cancel_dump_traceback_later()
+        if kernel_end.query():
+            waited.append(step)
+        print(f"Step {step} is issued.", file=sys.stderr, flush=True)
+        gpu.synchronize()
+    checker.tell("waited", waited)
 
 
 def captures():
