@@ -57,7 +57,8 @@ def run_all(trials, report, jobs, deadline):
 
     alone = [trial for trial in trials if trial.case.alone]
     together = sorted((trial for trial in trials if not trial.case.alone), key=lambda trial: -trial.case.seconds)
-    set_aside = min(sum(trial.case.seconds for trial in alone), (deadline - time.monotonic()) / 3)
+    wanted = sum(trial.case.seconds for trial in alone if not trial.case.skipped)
+    set_aside = min(wanted, (deadline - time.monotonic()) / 3)
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(lambda trial: run(trial, deadline - set_aside), together))
     for trial in alone:
