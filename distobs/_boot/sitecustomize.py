@@ -176,11 +176,22 @@ def _boot_worker() -> None:
             del sys.modules[name]
 
 
+def _hold_container() -> None:
+    loaded = sys.modules.get("distobs.probe.session")
+    if loaded is not None:
+        _guarded(loaded.session.hold_container)
+
+
 def _start() -> None:
     if "all" in os.environ.get("DISTOBS_DISABLE", "").lower().replace(",", " ").split():
         return
     _leave_rays_starter()
     sys.meta_path[:0] = [_Finder("torch", _after_torch), _ray_finder]
+    has_a_keeper = "_DISTOBS_RUN" in os.environ or "RAY_RAYLET_PID" in os.environ  # which outlives this process
+    if os.environ.get("DISTOBS_TERMINATION_LOG") and not has_a_keeper:
+        import atexit
+
+        atexit.register(_hold_container)  # first, so that it runs last and holds up none of the script's handlers
     if "torch" in sys.modules:
         _guarded(_after_torch)
     elif sys.version_info >= _OLDEST_PYTHON and _may_be_a_worker():

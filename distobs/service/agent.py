@@ -27,6 +27,7 @@ from distobs.service.cancellation import SignalListener
 from distobs.service.follower import Follower
 from distobs.service.frontend import FrontendKeeper
 from distobs.service.output.console import Console
+from distobs.service.output.pod_message import PodMessage
 from distobs.service.output.state_file import GivenRun, StateFile
 from distobs.service.ray.groups import name_in
 from distobs.service.ray.membership import RayMembership
@@ -49,6 +50,7 @@ class Agent(Service):
         super().__init__(settings, console, self.node.name)
         self.follower: Follower | None = None  # while the aggregator is elsewhere
         self.frontend_keeper = FrontendKeeper(self, self.node, self.server, console.warn)
+        self.pod_message = PodMessage(self)
         self.ray = RayMembership(settings, self.node, console)
         self._link = LocalLink(self.node)
         self._port = settings.port
@@ -84,6 +86,8 @@ class Agent(Service):
         self._reporting = self.guard.repeat(self.report, SCAN_SECONDS, self._changed)
         self.guard.repeat(self.look, TICK_SECONDS + 0.5, self.has_news)
         self.guard.repeat(self._publish, TICK_SECONDS / 2)
+        if self.settings.termination_log and not self.console.runs:
+            self.guard.repeat(self.pod_message.refresh, SCAN_SECONDS)
 
     def stop_reporting(self) -> None:
         """From now on the node's ranks and the agent's role stay as they are."""

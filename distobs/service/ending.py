@@ -110,6 +110,7 @@ async def conclude(agent: Agent) -> None:
         runs[-1].send({"summary": lines, "quiet": is_direct or _is_quiet(agent)})
     if is_direct and not detached and not _is_quiet(agent):
         console.say(lines)
+    await agent.pod_message.conclude(lines)
     await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:
         await agent.watch.webhook.flush(1.0)
