@@ -194,6 +194,9 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
             return replace(elsewhere, own_token=settings.token)
         if target and os.path.exists(folder / store.FILE_NAME):
             raise CannotTell(f"run {target} has ended, or cannot be reached from here. See `distobs doctor` for it")
+        if target.isdecimal() and (tasks := [each.name for each in folder.parent.glob(f"{folder.name}_[0-9]*")]):
+            first = min(tasks, key=lambda name: (len(name), name))
+            raise CannotTell(f"job {target} is an array, and each task is a run of its own. Name one, such as {first}")
         url = _url(target, settings)
         if jobs and _is_this_machine(target):
             return _only(at_own_port)

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,7 @@ from distobs.cli import records
 from distobs.cli.errors import CannotTell, exit_on
 from distobs.config import Settings
 from distobs.model.findings import CRITICAL, Diagnosis
-from distobs.model.runs.record import LIVE_STATES, restarts_of
+from distobs.model.runs.record import LIVE_STATES, RunRecord, restarts_of
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import plural
 
@@ -49,11 +50,7 @@ _WITHOUT_FINDINGS = {
     "starting": _STILL_RUNNING,
     "running": _STILL_RUNNING,
 }
-_ENDED_SINCE = {
-    "cancelled": "The run has since been cancelled.",
-    "failed": "The run has since failed.",
-    "lost": "The run has since been killed.",
-}
+_ENDED_SINCE = {"cancelled": "been cancelled", "failed": "failed", "lost": "been killed"}
 
 
 class _NothingSaved(CannotTell):
@@ -113,11 +110,25 @@ def from_saved_run(path: Path, settings: Settings) -> Subject:
     with contextlib.suppress(CannotTell):
         found = records.read(path)
         state = state_of(found.record.state, found.record.updated, found.now)
+        has_trained_on = saved is not None and _has_trained_on(saved, found.record)
         if state in LIVE_STATES:
-            subject.notes.insert(0, _OUT_OF_REACH)
-        elif subject.diagnosis.state in LIVE_STATES and state != "finished":  # the bundle is from before the end
-            subject.notes.insert(0, _ENDED_SINCE[state])
+            subject.notes[:0] = [_OUT_OF_REACH, *(["The run trained on after this."] if has_trained_on else [])]
+        elif state != "finished" and (has_trained_on or subject.diagnosis.state in LIVE_STATES):
+            run = "The run trained on after this, and" if has_trained_on else "The run"
+            subject.notes.insert(0, f"{run} has since {_ENDED_SINCE[state]}.")
     return subject
+
+
+def _has_trained_on(saved: Bundle, record: RunRecord) -> bool:
+    """Whether steps have followed the bundle. A stall that passed must not be taken for how the run ended."""
+    try:
+        saved_at = datetime.fromisoformat(saved.manifest.created).timestamp()
+    except (ValueError, OverflowError):
+        return False
+    begun = sum(attempt.started <= saved_at for attempt in record.attempts)
+    steps = sum(attempt.steps for attempt in record.attempts[max(0, begun - 1) :])
+    steps_then = max((state.steps for state in saved.snapshot.ranks.values()), default=0)
+    return not saved.snapshot.partial and not saved.snapshot.lost and steps > steps_then
 
 
 def _from_record(path: Path, settings: Settings) -> Subject:

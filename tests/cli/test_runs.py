@@ -222,6 +222,25 @@ def test_doctor_calls_no_other_run_healthy(root, made, status, code):
         assert "ended with no finding" not in result.stderr
 
 
+@pytest.mark.parametrize("more_steps", [0, 1])
+def test_doctor_says_if_a_cancelled_run_had_got_past_its_bundle(root, more_steps):
+    snapshot = bundle.read(with_bundle(root)).snapshot
+    steps = max(state.steps for state in snapshot.ranks.values()) + more_steps
+    saved(record(snapshot.run_id, "cancelled", points=1, steps=steps), root)
+    said = cli("doctor", snapshot.run_id).stdout
+    assert said.endswith(" has since been cancelled.\n")
+    assert ("trained on after this" in said) == bool(more_steps)
+
+
+def test_the_id_of_an_array_leads_to_its_tasks(root):
+    for run_id in ("7_10", "7_2", "70_1"):
+        saved(record(run_id), root)
+    for command in ("doctor", "report", "top", "stacks"):
+        result = cli(command, "7")
+        assert result.exit_code == 2
+        assert "job 7 is an array, and each task is a run of its own. Name one, such as 7_2" in result.stderr
+
+
 def test_doctor_still_prefers_a_bundle_and_says_if_a_run_came_after_it(root):
     path = with_bundle(root)
     verdict = cli("doctor", path)
@@ -229,7 +248,7 @@ def test_doctor_still_prefers_a_bundle_and_says_if_a_run_came_after_it(root):
     assert "No job of yours is being watched" in cli("doctor").stdout
     for target in ([path.parent.name], [root]):
         result = cli("doctor", *target)
-        since = "" if target == [root] else "\nThe run has since failed.\n"
+        since = "" if target == [root] else "\nThe run trained on after this, and has since failed.\n"
         assert (result.exit_code, result.stdout) == (1, verdict.stdout + since)
     saved(record("calm", started=STARTED + 1000), root)
     result = cli("doctor", root)
