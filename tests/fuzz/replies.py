@@ -132,6 +132,7 @@ async def ask(job, asker):
     if path.endswith("/ping"):
         path, match["name"] = path.replace("ping", "{name}"), "ping"
     context = SimpleNamespace(job=job, settings=job.settings, frontend=Frontend(), aggregator_url=None, node_name="")
+    context.sibling_links = []
     context.watch, context.control_token, context.read_token = Watch(job, print, print, ""), "control", "read"
     context.on_scrape = context.say = lambda *_: None
     transport = SimpleNamespace(get_extra_info=lambda name, default=None: default)
