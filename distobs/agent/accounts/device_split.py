@@ -10,6 +10,8 @@ from distobs.model.device_times import MICROSECOND, WORK_PHASES, DeviceWindow
 _PARTS = ("input", "wait", "script", "compute")  # in the order in which a pause is laid at their door
 _UNUSUAL = 3.0  # times the median: such a timed step had a checkpoint or an evaluation in it
 _PAUSE_FACTOR = 1.5
+# In its first steps the host waits for the GPU, as CUDA loads kernels, and so has no lead that would hide input.
+_WARM_UP = 2
 
 
 def _usual_step(windows: list[DeviceWindow]) -> dict[str, float]:
@@ -36,7 +38,7 @@ class DeviceSplit:
 
     def update(self, host: Mapping[str, float], steps: int, windows: list[DeviceWindow]) -> None:
         """Until a step has been timed, the time waits for one."""
-        plain = [window for window in windows if window.step > 1 and window.length and not window.compile]
+        plain = [window for window in windows if window.step > _WARM_UP and window.length and not window.compile]
         if not plain:
             return
         spent = {part: host[part] - self._corrected[part] for part in _PARTS}

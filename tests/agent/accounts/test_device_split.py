@@ -27,7 +27,15 @@ def test_a_pause_in_a_step_that_was_not_timed_goes_where_the_host_was():
 
 def test_a_timed_step_with_a_checkpoint_or_a_compilation_says_nothing_of_the_others():
     saving = DeviceWindow(16, 0, 0, (9_000_000, 0, 25_000, 35_000, 5000), (0, 0, 0, 0, 0))
-    compiling = DeviceWindow(2, 0, 0, (0, 0, 200_000, 0, 0), (0, 0, 0, 0, 0), compile=150_000)
+    compiling = DeviceWindow(4, 0, 0, (0, 0, 200_000, 0, 0), (0, 0, 0, 0, 0), compile=150_000)
     host = {"input": 4.0, "wait": 0.0, "script": 5.0, "compute": 1.0}
     assert corrected(host, 100, [compiling, STEP, saving]) == corrected(host, 100, [STEP])
     assert corrected(host, 100, [compiling]) == host
+
+
+def test_the_second_step_says_nothing_of_the_others():
+    """On an H100 it showed the loader's whole time as idle, which every later step hid."""
+    second = DeviceWindow(2, 0, 0, (0, 18_000, 28_000, 55_000, 6000), (0, 0, 28_000, 55_000, 6000))
+    host = {"input": 4.0, "wait": 0.0, "script": 5.0, "compute": 1.0}
+    assert corrected(host, 100, [second, STEP]) == corrected(host, 100, [STEP])
+    assert corrected(host, 100, [second]) == host

@@ -50,6 +50,7 @@ def train(steps, pause):
         llama = LlamaForCausalLM(config)
     model = torch.nn.parallel.DistributedDataParallel(llama)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    began = stamp()  # the GPU waits for the first batch too
     begins = []
     ends = []
     for batch in torch.utils.data.DataLoader(Texts(steps, pause), BATCH, pin_memory=True):
@@ -67,7 +68,7 @@ def train(steps, pause):
     own = {
         "tokens": steps * BATCH * LENGTH,
         "flops": steps * BATCH * LENGTH * (6 * weights + 12 * LAYERS * WIDTH * LENGTH),
-        "seconds": seconds(begins[0], ends[-1]),
+        "seconds": seconds(began, ends[-1]),
         "training": sum(map(seconds, begins, ends)),
         "steps": [seconds(*pair) for pair in pairwise(ends[WARM_UP_STEPS:])],
         "first_step": seconds(begins[0], ends[0]),
