@@ -67,6 +67,9 @@ def _lag(report: RasReport, communicator: Communicator, is_hang: bool, others: i
     ops = _unequal_ops(communicator)
     by_count = communicator.counts[ops[0]]
     usual = _usual(by_count)
+    if min(by_count) < usual and 2 * by_count[usual].size <= sum(cohort.size for cohort in by_count.values()):
+        # Hosts run ahead of their GPUs, each as far as its next sync. Only the last is known not to wait for another.
+        usual = sorted(by_count)[1]
     behind = [member for count, cohort in by_count.items() if count < usual for member in cohort.members]
     ahead = _ahead(by_count)
     is_swapped = any(not set(behind).isdisjoint(_ahead(communicator.counts[op])) for op in ops[1:8])
