@@ -40,6 +40,11 @@ def folder_name(node: str) -> str:
     return f"distobs-{os.geteuid()}-{node}"
 
 
+def hub_name(driver: str) -> str:
+    """What `distobs run` knows a Ray driver's hub by, in place of an agent's folder. No folder can have this path."""
+    return f"{os.devnull}/hub-{driver}"
+
+
 def is_private(folder: Path) -> bool:
     """Anyone can create a name in /dev/shm, so a folder counts only if it is ours and closed to others."""
     try:
@@ -155,6 +160,14 @@ def sweep(folder: Path, least_age: float = 0.0) -> None:
                 clear_annexes(folder)
         finally:
             os.close(descriptor)
+
+
+def has_piped_stderr() -> bool:
+    """As srun and mpirun give their tasks. With `srun --output` for each node or task, it is a file."""
+    try:
+        return not stat.S_ISREG(os.fstat(2).st_mode)
+    except OSError:
+        return False
 
 
 def is_own_peer(connection: socket.socket) -> bool:

@@ -16,10 +16,11 @@ from distobs import config
 from distobs.host import launchers, runtime
 from distobs.host.launchers import RankPosition
 from distobs.probe import identity, launcher_exit
-from distobs.probe.agent_process import AgentProcess
+from distobs.probe.agent_process import AgentProcess, announce
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads, interrupts
 from distobs.probe.log import warn
+from distobs.probe.ray import worker as ray_worker
 from distobs.probe.shm.recorder import recorder
 from distobs.probe.sources import loading
 from distobs.probe.sources.base import Source
@@ -59,7 +60,9 @@ class Session:
         if self._booted or self._armed:
             return
         self._booted = True
-        if runtime.RUN_SOCKET_VARIABLE not in os.environ:
+        has_message = bool(os.environ.get(config.variable("termination_log")))
+        holds_container = has_message and runtime.RUN_SOCKET_VARIABLE not in os.environ  # as sitecustomize arranges
+        if not identity.is_supervised(os.environ) and not holds_container:
             atexit.register(self._wait_as_launcher)
         if launchers.is_launcher(sys.orig_argv) or not self._arm({}):
             return
@@ -73,6 +76,17 @@ class Session:
     def _wait_as_launcher(self) -> None:
         if not attachment.file_stem:  # it has never been a rank
             launcher_exit.wait_for_agent()
+
+    def hold_container(self) -> None:
+        """The last handler at exit, where there is a termination log and no `distobs run`."""
+        own = attachment.identity
+        is_outermost = own is not None and not own["launcher"] and not own["parent"]
+        exits: Any = self.sources.get("exits")
+        if not attachment.file_stem:  # it has never been a rank
+            for folder in launcher_exit.launched_folders():
+                launcher_exit.hold_container(folder, config.load(os.environ).linger)
+        elif attachment.folder and is_outermost and exits and exits.announce_wait():
+            launcher_exit.hold_container(attachment.folder, attachment.settings.linger)
 
     def torch_imported(self) -> None:
         if not self._torch_ready:
@@ -186,6 +200,8 @@ class Session:
             store = store or launchers.store_address(os.environ)
             attachment.node = identity.node_name(os.environ, store, lone=position is _LONE)
             attachment.identity = self._describe(position, store, confirmed)
+            if ray_worker.is_in_job():
+                attachment.identity["ray"] = ray_worker.group()
             recorder.cells[layout.PROGRESS_AT] = time.monotonic()
             recorder.cells[layout.HEARTBEAT] = time.monotonic()
             recorder.cells[layout.EXITING] = 0
@@ -197,7 +213,8 @@ class Session:
             call()
         agent = AgentProcess(attachment.folder, attachment.node, self._variables)
         agent.ensure()
-        agent.announce(attachment.identity["run_socket"])
+        announce(attachment.identity["run_socket"], str(attachment.folder))
+        ray_worker.ring_hub(attachment.node)
         self._turn_sources_on()
         if not self._heartbeat:
             self._start_heartbeat(agent)
@@ -239,7 +256,7 @@ class Session:
         loading.turn_on(self.sources[listed.name])
 
     def _start_heartbeat(self, agent: AgentProcess) -> None:
-        tasks = [agent.ensure]
+        tasks = [agent.ensure, ray_worker.learn_group] if ray_worker.is_in_job() else [agent.ensure]
         if attachment.settings.registry:
             from distobs.probe.prometheus_bridge import RegistryBridge
 

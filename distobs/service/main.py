@@ -7,6 +7,8 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,22 +24,32 @@ def main() -> None:
     folder = Path(sys.argv[-2])
     lock = int(sys.argv[-1])
     os.set_inheritable(lock, False)
+    # The ranks will start it again, and once is enough to say so.
+    run_service("the agent", partial(_serve, folder), lambda: (folder / "agent.failed").touch(exist_ok=False))
+
+
+def run_service(
+    name: str,
+    serve: Callable[[config.Settings, log_file.LogFile | None], Coroutine[None, None, None]],
+    claim_warning: Callable[[], None] = lambda: None,
+) -> NoReturn:
+    """`serve` ends the process itself. `claim_warning` raises OSError if a failure has been told of before."""
     _shed_inheritance()
     file = None
     try:
         settings = config.load(os.environ)
-        file = log_file.start(settings, "the agent")
-        asyncio.run(_serve(settings, folder, file))
+        file = log_file.start(settings, name)
+        asyncio.run(serve(settings, file))
     except BaseException as error:
-        log.error("the agent has failed", exc_info=error)
-        with contextlib.suppress(OSError):  # the ranks will start it again, and once is enough to say so
-            (folder / "agent.failed").touch(exist_ok=False)
-            warning = f"the agent failed: {mask_text(repr(error))}. Training goes on."
+        log.error("%s has failed", name, exc_info=error)
+        with contextlib.suppress(OSError):
+            claim_warning()
+            warning = f"{name} failed: {mask_text(repr(error))}. Training goes on."
             os.write(2, f"distobs: warning: {warning} {hint(file.path if file else None)}\n".encode())
-    _exit(1, file)
+    end_process(1, file)
 
 
-def _exit(status: int, file: log_file.LogFile | None) -> NoReturn:
+def end_process(status: int, file: log_file.LogFile | None) -> NoReturn:
     log.info("the agent ends")
     if file is not None:
         file.drain(_LOG_SECONDS)
@@ -51,11 +63,11 @@ def _shed_inheritance() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # A scheduler sends these to every process of the job, and the ranks' reaction is what we are here to see.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"):
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
 
 
-async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile | None) -> None:
+async def _serve(folder: Path, settings: config.Settings, file: log_file.LogFile | None) -> None:
     from distobs.service import ending
     from distobs.service.agent import Agent
     from distobs.service.output.state_file import tidy
@@ -73,4 +85,4 @@ async def _serve(settings: config.Settings, folder: Path, file: log_file.LogFile
     await ending.remove_files(agent)
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(agent.server.stop(), 1.0)
-    _exit(0, file)
+    end_process(0, file)

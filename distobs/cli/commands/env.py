@@ -14,11 +14,11 @@ from distobs.cli.errors import exit_on
 from distobs.cli.options import resolve, setting_flags
 from distobs.host import runtime
 
-_NEED_A_WRAPPER = ("abort_after", "termination_log")
+_NEED_A_WRAPPER = ("abort_after",)
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, as Ray's env_vars takes it.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @setting_flags(name for name in config.FIELDS if name not in _NEED_A_WRAPPER)
 def env(as_json: bool, **flags: object) -> None:
     """Print the variables that get any Python process watched, with no wrapper.

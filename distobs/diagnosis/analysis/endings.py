@@ -15,6 +15,7 @@ _PEER_TROUBLE = re.compile(
     r"|monitoredBarrier|[Ss]ocket [Tt]imeout|wait timeout after|Timed out waiting|Operation timed out)",
     re.S,
 )
+TOGETHER_SECONDS = 2.0  # a framework ends the workers of a job one after the other, within this time
 _TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.I)
 
 
@@ -33,13 +34,25 @@ def interrupted(error: Error | None) -> bool:
 
 
 def was_asked_to_end(ending: Ending) -> bool:
+    if ending.mid_call and ending.signal != "SIGKILL":  # as by `ray.kill`, or when its driver has ended
+        return True
     return interrupted(ending.error) or ending.signal in _ASKED_TO_END or ending.code in _ASKED_TO_END.values()
 
 
 def failed(ending: Ending | None) -> bool:
     if ending is None or ending.detached:
         return False
-    return ending.code != 0 and (ending.gone or ending.error is not None)
+    return ending.mid_call or (ending.code != 0 and (ending.gone or ending.error is not None))
+
+
+def is_own_failure(ending: Ending | None) -> bool:
+    """It was neither asked to end, nor let down by a peer."""
+    return ending is not None and failed(ending) and not was_asked_to_end(ending) and not from_peer(ending.error)
+
+
+def has_ended_a_call(snapshot: Snapshot) -> bool:
+    """Whether some worker has been ended in the middle of one."""
+    return any(state.ending and state.ending.mid_call for state in snapshot.ranks.values())
 
 
 def is_cancelled(snapshot: Snapshot) -> bool:
@@ -51,4 +64,14 @@ def is_cancelled(snapshot: Snapshot) -> bool:
     if not own or not all(was_asked_to_end(ending) or ending.signal == "SIGKILL" for ending in own):
         return False
     first = max(endings, key=lambda ending: ending.age)
+    if first.mid_call:
+        return was_asked_to_end(first) and len(own) == len(endings) and _were_dismissed_together(snapshot, first)
     return was_asked_to_end(first) and (interrupted(first.error) or not any(ending.alone for ending in endings))
+
+
+def _were_dismissed_together(snapshot: Snapshot, first: Ending) -> bool:
+    """At about one time, and those in a call in one way. Else the others' end has followed from the first one's."""
+    ends = [state.ending for state in snapshot.ranks.values()]
+    if any(each and each.mid_call and each.signal != first.signal for each in ends):
+        return False
+    return all(each and each.gone and first.age - each.age <= TOGETHER_SECONDS for each in ends)

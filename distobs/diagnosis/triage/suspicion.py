@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.analysis.wait_graph import LEAST_WAIT_SECONDS
+from distobs.diagnosis.workers.errors import error_of
 from distobs.model.channel_names import BALANCE_MODULUS
 from distobs.model.snapshot import Snapshot
 
@@ -30,6 +32,10 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
     least = min(max(LEAST_WAIT_SECONDS, (view.pace or 0) / 2), view.stall_seconds(view.pace))
     if snapshot.details_are_scarce:  # too costly to fetch in every slow step
         least = view.stall_seconds(view.pace)
+    errors = {state.rank: error for state in view.living if (error := error_of(state))}
+    if errors:  # a wait for such a rank is in vain, however long a step takes
+        least = min(least, LEAST_WAIT_SECONDS)
+    is_at_rest = all(state.between_calls and not state.gpu_has_work for state in view.living)
     stalled = tuple(
         (
             state.rank,
@@ -38,12 +44,18 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
             sum(channel.issued for channel in state.channels.values()),
             bool(state.stopped_for),
             state.gpu_has_work,
+            state.worker,
         )
         for state in view.living
         if state.stopped_for
-        or (state.idle >= least and (state.channels or state.steps or state.batch or state.phase != "other"))
+        or (
+            not is_at_rest
+            and state.idle >= least
+            and (state.channels or state.steps or state.batch or state.phase != "other")
+        )
     )
     ended = tuple((state.rank, state.alive) for state in view.failed)
+    ended += tuple((rank, True) for rank, error in errors.items() if endings.from_peer(error))
     needs_stacks = bool(ended) or (bool(stalled) and not _is_resting(view))
     return Suspicion(stalled, ended, _uneven(view), needs_stacks)
 
@@ -51,6 +63,7 @@ def suspicion(snapshot: Snapshot) -> Suspicion:
 def _is_resting(view: View) -> bool:
     """A server between requests: every rank is outside the model, its GPU is done, and its counts are equal."""
     counts: dict[str, int] = {}
+    yet_to_issue: dict[str, int] = {}  # members that have issued nothing on a channel do not list it
     for state in view.ranks.values():
         if state.step_mode != "forward" or state.phase != "other" or state.waiting or state.stopped_for:
             return False
@@ -59,7 +72,9 @@ def _is_resting(view: View) -> bool:
         for name, channel in state.channels.items():
             if channel.peer is not None or counts.setdefault(name, channel.issued) != channel.issued:
                 return False
-    return True
+            if channel.kind == "collective":
+                yet_to_issue[name] = yet_to_issue.get(name, len(view.members(state.rank, channel.group))) - 1
+    return all(count <= 0 for count in yet_to_issue.values())
 
 
 def _uneven(view: View) -> Hashable:

@@ -7,14 +7,17 @@ import faulthandler
 import os
 import sys
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from distobs.model.frames.origin import is_actor_runtime
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import passive
 from distobs.probe.hooks.stand_ins import listen
 from distobs.probe.shm import call_sites, unused_parameters
 from distobs.probe.shm.recorder import recorder
+from distobs.probe.signal_pipe import SignalPipe
 from distobs.probe.sources.base import Source
 from distobs.protocol import layout, slots
 
@@ -36,8 +39,10 @@ class Exits(Source):
 
     def __init__(self) -> None:
         super().__init__()
+        self.before_exit: list[Callable[[], None]] = []
         self._ending: slots.RawEnding | None = None
         self._crash_file: int | None = None
+        self._signal_pipe = SignalPipe()
 
     def install(self) -> None:
         listen(self._uncaught, (sys, "excepthook"), (sys, "__excepthook__"))
@@ -53,6 +58,8 @@ class Exits(Source):
 
     def _exit_called(self, caller: FrameType | None, arguments: tuple[Any, ...]) -> None:
         """Launchers such as mp.spawn and Hydra catch the exception, and exit from their handler."""
+        if caller is not None and is_actor_runtime(caller.f_code.co_filename):
+            return  # it ends its workers in this way whatever has become of their calls
         given: Any = arguments[0] if arguments else None
         code = 0 if given is None else 1
         if passive.is_a(given, int):
@@ -65,12 +72,15 @@ class Exits(Source):
             path = attachment.folder / f"{attachment.file_stem}.crash"
             self._crash_file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             faulthandler.enable(self._crash_file, all_threads=False)
+        if attachment.folder:
+            self._signal_pipe.open(attachment.folder / f"{attachment.file_stem}{layout.SIGNALS_SUFFIX}")
         if util := sys.modules.get("multiprocessing.util"):
             # A forked multiprocessing child runs these finalizers, but no atexit handlers.
             util.Finalize(None, self._at_exit, exitpriority=100)
 
     def after_fork(self) -> None:
         """A forked child's crash is not its parent's."""
+        self._signal_pipe.close()
         if self._crash_file and faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
 
@@ -101,6 +111,8 @@ class Exits(Source):
         if not self.on:
             return
         try:
+            for call in self.before_exit:
+                call()
             recorder.cells[layout.EXITING] = 1
             ending = self._ending
             has_error = ending is not None and "error" in ending
@@ -115,6 +127,14 @@ class Exits(Source):
             recorder.publish(slots.ENDING, self._ending)
         except Exception as failure:
             self.fail(failure)
+
+    def announce_wait(self) -> bool:
+        """After `_at_exit`: has the agent take this rank for ended. False if its ending is not known."""
+        if not self.on or self._ending is None:
+            return False
+        self._ending["waits"] = True
+        recorder.publish(slots.ENDING, self._ending)
+        return True
 
 
 exits = Exits()
