@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.jobs import NO_STRAGGLERS, RELEASE_PYTHON
+from support.jobs import NO_STRAGGLERS, RELEASE_PYTHON, torchrun_of_release
 
 WORK = """
 import concurrent.futures, gc, multiprocessing, queue, threading, weakref
@@ -195,3 +195,33 @@ def test_idle_workers_are_healthy_for_any_time_and_a_hang_in_a_call_is_not(drive
     job.open_gate("seen")
     stalled = job.finding("job_stalled", cause="blocked", ranks=[1], waiting_ranks=[])
     assert lines_of(stalled)[0] == "hangs"
+
+
+PREFETCHING = """
+import queue, threading
+from concurrent.futures import ThreadPoolExecutor
+
+def make_step(model, optimizer):
+    def train_step(batch):
+        toy.train_step(model, optimizer, batch)
+    return train_step
+
+def main(options):
+    toy.join()
+    step, pool, batches = make_step(*toy.ddp()), ThreadPoolExecutor(1), queue.Queue(2)
+    kind = getattr(queue, options.get("kind", "Queue"))
+    threading.Thread(target=lambda: [batches.put({{"batch": each}}) for each in toy.batches(10)]).start()
+    while True:
+        batch = batches.get()  # starves
+        {call}
+
+main({{}})
+"""
+
+
+@pytest.mark.parametrize("call", ["step(**batch)", "pool.submit(step, **batch).result()"])
+def test_a_script_that_waits_for_its_own_queue_of_batches_is_no_idle_worker(launch, call):
+    job = launch(PREFETCHING.format(call=call), torchrun_of_release(2), DISTOBS_HANG_AFTER="5", **NO_STRAGGLERS)
+    job.metrics(lambda metrics: metrics.per_rank("steps_total") == [10, 10])
+    assert job.finding("job_stalled", ranks=[0, 1], severity="critical")
+    assert "i" not in states(job)

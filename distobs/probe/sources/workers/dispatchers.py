@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import dis
-import re
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 
 from distobs.model.frames.origin import MACHINERY, USER, is_actor_runtime, library_path, origin
+from distobs.probe.sources.workers.bytecode import RECEIVING_NAME, last_attribute, looks_up_commands, may_take_commands
 
 Stack = list[tuple[CodeType, int | None]]  # code and line, the outermost first
 
 MAX_LEARNED = 64
 _POOLS = {("multiprocessing/pool.py", "worker"), ("concurrent/futures/process.py", "_process_worker")}
 _PROCESS_START = ("multiprocessing/process.py", "_bootstrap")
-_RECEIVING_NAME = re.compile(r"recv\w*|get|poll|accept|dequeue")
-_QUEUES = ("queue.py", "multiprocessing/queues.py")
+_PROCESS_QUEUE = "multiprocessing/queues.py"
+_QUEUES = ("queue.py", _PROCESS_QUEUE)
 _PIPES = "multiprocessing/connection.py"
 _EVENT_LOOP = ("selectors.py", "select")
 _RPC_SERVER = ("torch/distributed/rpc/api.py", "shutdown")
@@ -56,31 +55,15 @@ def own_part(stack: Stack) -> Stack:
     return stack[starts[-1] :] if starts else stack
 
 
-@lru_cache(maxsize=256)
-def _last_attribute(code: CodeType, line: int | None) -> str:
-    """Of those that the line reads. A method that is written in C leaves no frame, and shows only by this name."""
-    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
-    reads = (each for each in dis.get_instructions(code) if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-    return ["", *(each.argval for each in reads if any(each.offset in span for span in spans))][-1]
-
-
-@lru_cache(maxsize=256)
-def _calls_what_it_is_told(code: CodeType) -> bool:
-    """As in `getattr(worker, name)()` or `function(*arguments)`, in a function that also receives something."""
-    if not any(map(_RECEIVING_NAME.fullmatch, code.co_names)):
-        return False
-    return "getattr" in code.co_names or dis.opmap["CALL_FUNCTION_EX"] in code.co_code[::2]
-
-
 def _receives(stack: Stack, place: int) -> bool:
     """Whether that frame waits for a message. A `get` in another library, as of a URL, is work."""
     inner = [code for code, _ in stack[place + 1 :]]
     if any(origin(code.co_filename) == USER or "/torch/distributed/" in code.co_filename for code in inner):
         return False
     if not inner:
-        return bool(_RECEIVING_NAME.fullmatch(_last_attribute(*stack[place])))
+        return bool(RECEIVING_NAME.fullmatch(last_attribute(*stack[place])))
     file, function = _name(inner[0])
-    return file in _QUEUES if function == "get" else bool(_RECEIVING_NAME.fullmatch(function))
+    return file in _QUEUES if function == "get" else bool(RECEIVING_NAME.fullmatch(function))
 
 
 def awaits_commands(stack: Stack) -> bool:
@@ -88,7 +71,13 @@ def awaits_commands(stack: Stack) -> bool:
     inner = [_name(code) for code, _ in takewhile(lambda place: _is_plumbing(place[0]), reversed(stack))]
     if _RPC_SERVER in inner or (inner[:1] == [_EVENT_LOOP] and inner[-1][0].startswith("asyncio/")):
         return True
-    return len(inner) < len(stack) and _receives(stack, len(stack) - len(inner) - 1)
+    place = len(stack) - len(inner) - 1
+    if place < 0 or not _receives(stack, place):
+        return False
+    file, function = inner[-1] if inner else ("", last_attribute(*stack[place]))
+    # A queue that the script fills itself more often holds batches than commands.
+    is_from_parent = file == _PROCESS_QUEUE and _name(stack[0][0]) == _PROCESS_START
+    return function != "get" or is_from_parent or looks_up_commands(stack[place][0])
 
 
 class Dispatchers:
@@ -103,6 +92,7 @@ class Dispatchers:
         self._libraries: set[CodeType] = set()  # all of an installed package's frames under the user's first
         self._loops: set[CodeType] = set()  # the job's own functions that take commands
         self._pipe_loops: set[CodeType] = set()  # a child process's first function, which may do so over a pipe
+        self._callees: dict[tuple[CodeType, int | None], CodeType] = {}  # what a line that may be one's called first
         self._packages: set[str] = set()  # that the job's own code is in, if it is installed
 
     @property
@@ -123,15 +113,22 @@ class Dispatchers:
             self._pools.add(base[-1])
             return
         libraries = list(takewhile(lambda code: origin(code.co_filename) != USER, own))
-        if len(libraries) < len(own) and any(map(_calls_what_it_is_told, libraries)):
+        if len(libraries) < len(own) and any(map(may_take_commands, libraries)):
             self._libraries.update(libraries)
-        for caller, callee in pairwise(codes):
-            is_direct = not _is_plumbing(caller) and not _is_plumbing(callee)
-            is_named = callee.co_name in caller.co_names or callee.co_name in caller.co_varnames
-            if is_direct and not is_named and _calls_what_it_is_told(caller):
+        for (caller, line), (callee, _) in pairwise(stack):
+            if not _is_plumbing(caller) and not _is_plumbing(callee) and self._obeys(caller, line, callee):
                 self._loops.add(caller)
         if base and _name(base[0]) == _PROCESS_START and "recv" in own[0].co_names:
             self._pipe_loops.add(own[0])
+
+    def _obeys(self, caller: CodeType, line: int | None, callee: CodeType) -> bool:
+        """Whether that line calls what a message names: it looks the function up, or has called another before."""
+        names = (caller.co_names, caller.co_varnames, caller.co_freevars, caller.co_cellvars)
+        if not may_take_commands(caller) or any(callee.co_name in each for each in names):
+            return False
+        if len(self._callees) < MAX_LEARNED:
+            self._callees.setdefault((caller, line), callee)
+        return looks_up_commands(caller, line) or self._callees.get((caller, line), callee) != callee
 
     def is_framework(self, stack: Stack) -> bool:
         """Whether an actor runtime or a process pool runs this thread, with no script under it."""
