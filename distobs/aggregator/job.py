@@ -15,6 +15,7 @@ from distobs.aggregator.control.coordinator import Coordinator
 from distobs.aggregator.profiles import Profiles
 from distobs.aggregator.progress import Progress
 from distobs.aggregator.roles import AGGREGATOR, Role
+from distobs.aggregator.watch.driver import DriverEnd
 from distobs.aggregator.watch.episodes import Episodes
 from distobs.aggregator.watch.habits import Habits
 from distobs.config import Settings
@@ -56,6 +57,7 @@ class Job:
         self.fan_out = FanOut(self.roster)
         self.episodes = Episodes()
         self.habits = Habits()
+        self.driver = DriverEnd()
         self.progress = Progress()
         self.books = Books(run_id, self.roster, self.fan_out, self.episodes)
         self.profiles = Profiles()
@@ -96,7 +98,7 @@ class Job:
     def snapshot(self) -> Snapshot:
         states, lost = self.roster.states()
         settings = self.settings
-        return Snapshot(
+        snapshot = Snapshot(
             run_id=self.run_id,
             world_size=self.roster.world_size,
             attempt=self.roster.attempt,
@@ -108,6 +110,7 @@ class Job:
                 settings.hang_after, settings.stall_after, settings.straggler_share, settings.growth_after
             ),
         )
+        return self.driver.applied_to(snapshot)
 
     def _is_cancelled(self) -> bool:
         """Not if a rank had failed before: launchers and schedulers then end the rest of the job."""
@@ -150,7 +153,7 @@ class Job:
             if state.rank in snapshot.ranks and state.pid == snapshot.ranks[state.rank].pid:
                 snapshot.ranks[state.rank] = state
                 snapshot.details[state.rank] = detail
-        return snapshot
+        return self.driver.applied_to(snapshot)
 
     async def refresh_digests(self, timeout: float) -> None:
         """Fetches what deltas leave out. All nodes are asked at once, so that their trends cover the same steps."""

@@ -229,6 +229,7 @@ class Agent(Service):
             self.begin_job(run_id, 0, roles.NODE)
             self.follower = Follower(self, self.node, self._digest)
         self.node.run_id = self.job.run_id
+        self.job.driver.state = self.ray.driver_state
         if group := self.ray.group:
             is_assigned = self.ray.assignment or (self.follower and self.follower.uplink.welcome)
             is_named = is_assigned and not self.settings.aggregator

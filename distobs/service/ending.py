@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -124,9 +125,14 @@ async def conclude(agent: Agent) -> None:
     await _linger(agent, linger, scraped)
 
 
+async def _await_driver(agent: Agent) -> None:
+    await _until(lambda: not agent.job.driver.is_awaited(agent.job.snapshot()), math.inf)  # which has its own limit
+
+
 async def _conclude_job(agent: Agent) -> list[str]:
     roster = agent.job.roster
     await _until(lambda: all(member.has_ended or member.link.closed for member in roster.members), OTHER_NODES_SECONDS)
+    await _await_driver(agent)
     await agent.guard.run(lambda: agent.watch.look(final=True))
     agent.relay_verdict()
     await agent.guard.run(agent.record_keeper.close)
@@ -136,6 +142,7 @@ async def _conclude_job(agent: Agent) -> list[str]:
 async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
     uplink = follower.uplink
     agent.guard.repeat(agent.send_digest, 1.0)
+    await _await_driver(agent)
     await _until(lambda: follower.over or (uplink.url is None and uplink.welcome), OTHER_NODES_SECONDS + 0.5)
     if follower.over and follower.over.lines:
         return follower.over.lines

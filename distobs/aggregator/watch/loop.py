@@ -78,7 +78,7 @@ class Watch:
             revived = self._concluded and not processes <= self._processes
             if self._attempt != self._job.roster.attempt or revived:
                 self._begin_attempt()
-            if self.aborted or self._concluded:
+            if self.aborted or self._concluded or (not final and self._job.driver.is_awaited(digests)):
                 self._schedule.note_round(digests)
                 return
             self._processes = processes
@@ -93,6 +93,8 @@ class Watch:
             snapshot = await self._evidence.snapshot(digests, force=over)
             if snapshot and not over and not failures and endings.has_ended_a_call(snapshot):
                 snapshot = None  # that came with the details, and the next round waits for the other workers' end
+            if snapshot and not final and self._job.driver.is_awaited(snapshot):
+                snapshot = None
             if snapshot is not None and snapshot.attempt == self._attempt:
                 await self._judge(snapshot, over)
             self._schedule.note_round(digests)

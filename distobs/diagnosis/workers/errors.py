@@ -42,3 +42,23 @@ def _awaited(view: View, raised: set[int]) -> set[int]:
 def _as_failed(state: RankState, error: Error) -> RankState:
     age = state.idle + (state.ending.age if state.ending else 0.0)
     return replace(state, ending=Ending(gone=not state.alive, code=1, error=error, age=age))
+
+
+def only_calls_have_failed(snapshot: Snapshot) -> bool:
+    """Workers were ended after an exception had left a call, and no rank was waiting for them or has failed since."""
+    states = snapshot.ranks.values()
+    ended = [state.ending for state in states if state.ending]
+    if not all(state.ending or state.between_calls for state in states) or any(each.mid_call for each in ended):
+        return False
+    failed = list(filter(endings.failed, ended))
+    return bool(failed) and all(each.dismissed_by and each.error and not endings.from_peer(each.error) for each in failed)
+
+
+def as_caught(snapshot: Snapshot) -> Snapshot:
+    """Those workers as ones that were merely idle at their end."""
+    caught = {
+        rank: replace(state, ending=replace(state.ending, code=0, error=None))
+        for rank, state in snapshot.ranks.items()
+        if state.ending and endings.failed(state.ending)
+    }
+    return replace(snapshot, ranks=snapshot.ranks | caught)

@@ -77,10 +77,13 @@ class RayDriver:
         """After Ray's own handler, which ends the actors. The job's log is complete once the driver is gone."""
         if self._line is None or self._pid != os.getpid():
             return
+        has_raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        must_wait = not identity.is_supervised(os.environ)  # else `distobs run` does
         with interrupts.suppress(OSError), self._line as line:
-            if not identity.is_supervised(os.environ):  # or `distobs run` waits, and knows the status better
-                line.settimeout(PATIENCE_SECONDS)
-                line.send(b"1" if hasattr(sys, "last_value") else b"?", socket.MSG_NOSIGNAL)
+            line.settimeout(PATIENCE_SECONDS)
+            if has_raised or must_wait:  # `distobs run` has the status of its command, which may be `driver | tee`
+                line.send(b"1" if has_raised else b"?", socket.MSG_NOSIGNAL)
+            if must_wait:
                 line.recv(1)
 
 

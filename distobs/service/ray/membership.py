@@ -11,6 +11,7 @@ from functools import partial
 import msgspec
 
 from distobs.agent.node import Node
+from distobs.aggregator.watch.driver import DriverState
 from distobs.config import SettingError, Settings
 from distobs.host import launchers, storage, tls
 from distobs.host.addresses import host_and_port, own_url
@@ -48,6 +49,16 @@ class RayMembership:
     @property
     def _hub(self) -> RunConnection | None:
         return self._console.runs.get(_HUB)
+
+    def driver_state(self) -> DriverState:
+        """Train and Tune catch every exception, so the driver's status says nothing of their workers'."""
+        hub = self._hub
+        group = self.group
+        if not hub or not group or not group["is_final"] or group["key"].startswith(("train ", "trial ")):
+            return "unknown"
+        if hub.ended_at is None:
+            return "running"
+        return "succeeded" if hub.status == 0 else "unknown"
 
     async def connect(self) -> None:
         address = launchers.hub_address(os.environ)

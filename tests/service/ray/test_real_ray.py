@@ -93,6 +93,29 @@ def test_a_driver_on_a_cluster_that_is_up_hears_each_finding_once_and_keeps_its_
     assert not job.warnings()
 
 
+@pytest.mark.parametrize(("then", "state"), [("pass", "finished"), ("raise", "failed")])
+def test_an_exception_of_the_last_call_fails_the_run_only_if_it_fails_the_driver(cluster, tmp_path, then, state):
+    source = f"""
+        ray.init(address="auto")
+        actors = group(Policy, 29502, [0, 1])
+        each(actors, train, 5)
+        gate("upload")
+        try:
+            each(actors[1:], lambda: {{}}["bucket"])
+        except KeyError:
+            {then}
+    """
+    piped = ["distobs", "run", "--", "sh", "-c", "python train.py | cat"]  # whose status is 0 either way
+    job = launch(cluster, tmp_path / "job", source, piped)
+    announced(job, "Policy")
+    job.open_gate("upload")
+    assert job.wait() == 0, job.log
+    assert re.findall(r"distobs: run \S+\.Policy (\w+) after", job.log) == [state], job.log
+    assert ("CRITICAL  Rank 1 raised KeyError" in job.log) == (state == "failed"), job.log
+    assert [run["state"] for run in recorded(job)] == [state]
+    assert bool(list(job.folder.glob("out/*/incident-*.zip"))) == (state == "failed")
+
+
 TRAINER = """
         from ray.train import FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
