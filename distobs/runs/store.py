@@ -190,6 +190,14 @@ def prune(root: Path) -> None:
                 _delete(Path(path))
 
 
+def discard(folder: Path) -> None:
+    """Deletes the record of what has turned out to be no run, and its address. Raises OSError."""
+    for name in (FILE_NAME, address.FILE_NAME):
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # bundles stay
+        folder.rmdir()
+
+
 def _own_write(path: str) -> float | None:
     """The file's time, if it begins just as `write` left it and is reached through no link."""
     with contextlib.suppress(OSError):

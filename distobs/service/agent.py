@@ -224,6 +224,11 @@ class Agent(Service):
     def _take_role(self) -> None:
         """Rank 0's agent leads, unless the user has named an aggregator. An elastic restart may move rank 0."""
         is_leading = self.job.role is roles.AGGREGATOR
+        if self.ray.has_joined_another:
+            self.ray.withdraw()
+            if is_leading:
+                self.record_keeper.discard()
+            is_leading = False
         if 0 in self.node.ranks and not self.settings.aggregator:
             self._led_at = time.monotonic()
             if not is_leading:

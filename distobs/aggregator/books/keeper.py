@@ -45,6 +45,7 @@ class RecordKeeper:
         self._closed: object = None  # the news with which the books were closed
         self._has_read = False
         self._may_write = True
+        self._is_discarded = False
         self._saving: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
 
@@ -86,6 +87,18 @@ class RecordKeeper:
         self._note(CLOSING_SECONDS)
         await asyncio.wait([tasks.spawn(self._save(LAST_WRITE_SECONDS / 3))], timeout=LAST_WRITE_SECONDS)
 
+    def discard(self) -> None:
+        """Its rank has become part of another run."""
+        self._is_discarded = True
+        self.on_save = None
+        tasks.spawn(self._delete())
+
+    async def _delete(self) -> None:
+        folder = store.run_folder(self._job.settings.state_dir, self._job.run_id)
+        async with self._turn:
+            with tolerating("a record cannot be deleted", OSError, asyncio.TimeoutError):
+                await storage.call(folder, partial(store.discard, folder), STORAGE_SECONDS)
+
     async def _save(self, asking_seconds: float) -> None:
         job = self._job
         if not job.role.sees_whole_job or not job.books.attempts:
@@ -94,6 +107,8 @@ class RecordKeeper:
         folder = store.run_folder(root, job.run_id)
         await job.books.ask_ranks(asking_seconds)
         async with self._turn:
+            if self._is_discarded:
+                return
             try:
                 if not self._has_read:
                     await self._go_on_from(folder / store.FILE_NAME)

@@ -51,7 +51,9 @@ def only_calls_have_failed(snapshot: Snapshot) -> bool:
     if not all(state.ending or state.between_calls for state in states) or any(each.mid_call for each in ended):
         return False
     failed = list(filter(endings.failed, ended))
-    return bool(failed) and all(each.dismissed_by and each.error and not endings.from_peer(each.error) for each in failed)
+    return bool(failed) and all(
+        each.dismissed_by and each.error and not endings.from_peer(each.error) for each in failed
+    )
 
 
 def as_caught(snapshot: Snapshot) -> Snapshot:

@@ -77,6 +77,10 @@ class JobGroups:
         group.survivors_summary = None
         return group
 
+    def withdraw(self, group: JobGroup) -> None:
+        self.by_key = {key: each for key, each in self.by_key.items() if each is not group}
+        self._count -= 1
+
     def note_survivor(self, summary: list[str]) -> None:
         for group in self.by_key.values():
             if summary[0].startswith(f"run {group.run_id} "):

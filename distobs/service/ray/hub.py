@@ -27,7 +27,7 @@ from distobs.runs.soundness import check_record
 from distobs.service.output.console import Console
 from distobs.service.ray import messages
 from distobs.service.ray.groups import JobGroup, JobGroups, name_in
-from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNews, RecordCopy, Sibling
+from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNews, RecordCopy, Sibling, Withdrawal
 
 GREETING_SECONDS = 5.0
 HANDOVER_SECONDS = 5.0  # that an attempt waits for the last record of the one before it
@@ -67,7 +67,7 @@ class Hub:
         self._strangers = 0
         self._has_aborted = False
         self._other_summary: list[str] | None = None  # of an agent that leads no group, as under `distobs serve`
-        self._unsaved: dict[JobGroup, RecordCopy] = {}
+        self._unsaved: dict[JobGroup, RecordCopy | Withdrawal] = {}
         self._saving: asyncio.Task[None] | None = None
         self._met: dict[str, int] = {}  # how many agents of each node are connected
 
@@ -191,12 +191,18 @@ class Hub:
             if line.group:
                 line.send({"ray": news})
 
-    def _keep(self, line: AgentLine, copy: RecordCopy) -> None:
+    def _keep(self, line: AgentLine, said: RecordCopy | Withdrawal) -> None:
         """Also on the driver's node, which may not share DISTOBS_DIR with the group's."""
         assert line.group is not None
-        check_record(copy.record)
-        line.group.record = copy.record
-        self._unsaved[line.group] = copy
+        group = line.group
+        if isinstance(said, Withdrawal):
+            self.groups.withdraw(group)
+            line.group = None
+            self._spread_job_news()
+        else:
+            check_record(said.record)
+            group.record = said.record
+        self._unsaved[group] = said
         if self._saving is None or self._saving.done():
             self._saving = tasks.spawn(self._save())
 
@@ -209,8 +215,11 @@ class Hub:
                 await storage.call(folder, writing, STORAGE_SECONDS)
 
 
-def _write(group: JobGroup, copy: RecordCopy, folder: Path) -> None:
+def _write(group: JobGroup, copy: RecordCopy | Withdrawal, folder: Path) -> None:
     """On a thread."""
+    if isinstance(copy, Withdrawal):
+        store.discard(folder)
+        return
     store.write(copy.record, folder)
     if copy.address and copy.address != group.address:
         is_shared = address.read(folder) == copy.address

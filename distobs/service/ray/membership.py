@@ -11,6 +11,7 @@ from functools import partial
 import msgspec
 
 from distobs.agent.node import Node
+from distobs.agent.rank.rank import Rank
 from distobs.aggregator.watch.driver import DriverState
 from distobs.config import SettingError, Settings
 from distobs.host import launchers, storage, tls
@@ -22,7 +23,7 @@ from distobs.runs.address import RunAddress
 from distobs.service.output.console import Console, RunConnection
 from distobs.service.ray import messages
 from distobs.service.ray.groups import MAX_JOB_NAME, run_id_of
-from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNews, RecordCopy
+from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNews, RecordCopy, Withdrawal
 
 CONNECT_SECONDS = 5.0
 NAMING_SECONDS = 45.0  # for Ray to tell rank 0 what it is part of
@@ -40,6 +41,7 @@ class RayMembership:
         self._settings = settings
         self._node = node
         self._console = console
+        self._first: Rank | None = None  # was rank 0 when the group was claimed
 
     @property
     def group(self) -> RayGroup | None:
@@ -91,7 +93,8 @@ class RayMembership:
         """Settles the run's id, once this node has rank 0. Nothing is reported before that."""
         if self.assignment or not self.group or 0 not in self._node.ranks or self._settings.aggregator:
             return
-        group = await self._named_group()
+        self._first = self._node.ranks[0]
+        group = await self._named_group(self._first)
         if hub := self._hub:
             url = own_url(self._settings, self._node.port) if self._node.port else None
             generation = f"{self._node.name}/{self._node.generation}"
@@ -101,8 +104,18 @@ class RayMembership:
             await asyncio.sleep(_POLL_SECONDS)
         self.assignment = self.assignment or self._own_assignment(group)
 
-    async def _named_group(self) -> RayGroup:
-        first = self._node.ranks[0]
+    @property
+    def has_joined_another(self) -> bool:
+        """A worker that has run a model or called `distobs.start()` is rank 0 of 1, until it joins a group."""
+        return self._first is not None and self._first.number != 0
+
+    def withdraw(self) -> None:
+        self._first = None
+        self.assignment = None
+        if hub := self._hub:
+            hub.send({"ray": msgspec.to_builtins(Withdrawal())})
+
+    async def _named_group(self, first: Rank) -> RayGroup:
         deadline = time.monotonic() + NAMING_SECONDS
         while not first.identity["ray"]["is_final"] and not first.gone and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)

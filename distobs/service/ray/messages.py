@@ -37,6 +37,10 @@ class RecordCopy(Struct, tag=True):
     address: RunAddress | None  # while the run lasts
 
 
+class Withdrawal(Struct, tag=True):
+    """The worker that was alone has joined a group as one of its other ranks, so its own run is none."""
+
+
 class Assignment(Struct, tag=True):
     job: str
     run_id: str
@@ -57,5 +61,5 @@ class JobNews(Struct, tag=True):
     can_abort: bool  # the driver runs under `distobs run`
 
 
-ToHub = GroupClaim | RecordCopy
+ToHub = GroupClaim | RecordCopy | Withdrawal
 FromHub = Assignment | JobNews

@@ -93,6 +93,28 @@ def test_a_driver_on_a_cluster_that_is_up_hears_each_finding_once_and_keeps_its_
     assert not job.warnings()
 
 
+def test_workers_that_run_a_model_before_they_join_a_group_leave_one_run(cluster, tmp_path):
+    source = """
+        ray.init(address="auto")
+        actors = [Policy.options(resources={f"node{node}": 1}).remote() for node in (0, 1)]
+        each(actors, train, 2, False)
+        gate("join")
+        ray.get([actor.join.remote(rank, 2, "10.99.0.1:29503") for rank, actor in enumerate(actors)])
+        each(actors, train, 5)
+        gate("end")
+    """
+    job = launch(cluster, tmp_path / "job", source)
+    job.until(lambda: len(recorded(job)) == 2, "a run for each")
+    job.open_gate("join")
+    job.until(lambda: [run["world_size"] for run in recorded(job)] == [2], "one run")
+    [run] = recorded(job)
+    url = announced(job, run["run_id"].partition(".")[2])[0]
+    job.until(lambda: len(Metrics(fetch(cluster, url, "/metrics")).per_rank("steps_total")) == 2, "both ranks")
+    job.finish()
+    assert re.findall(r"run (\S+) finished .*\((.*)\)", job.log) == [(run["run_id"], "2 ranks")], job.log
+    assert [each["state"] for each in recorded(job)] == ["finished"] and not job.warnings()
+
+
 @pytest.mark.parametrize(("then", "state"), [("pass", "finished"), ("raise", "failed")])
 def test_an_exception_of_the_last_call_fails_the_run_only_if_it_fails_the_driver(cluster, tmp_path, then, state):
     source = f"""
