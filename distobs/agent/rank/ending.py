@@ -80,9 +80,8 @@ def _end_by(ending: Ending, error: Error) -> None:
         ending.error = error
         return
     ending.exit_frames = tuple(frame for frame in error.frames if not is_actor_runtime(frame.file))
-    if any(
-        frame.function == "sigterm_handler" for frame in error.frames
-    ):  # Ray's handler turns the signal into an exit
+    # Ray's handler turns the signal into an exit.
+    if any(frame.function == "sigterm_handler" for frame in error.frames):
         ending.code = None
         ending.signal = "SIGTERM"
         ending.mid_call = True

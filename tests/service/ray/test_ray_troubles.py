@@ -1,5 +1,6 @@
 """Rarer ways to use Ray, and what can go wrong around it. `make test-ray` runs them."""
 
+import json
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from distobs.host import runtime
-from support.jobs import need
+from support.jobs import PYTHON, PYTHON_PATH, need
 from support.servers.ray import Ray
 from support.servers.ray_jobs import announced, launch, on_node, recorded, submission
 
@@ -199,3 +200,69 @@ def test_a_trainer_that_fails_in_its_first_line_is_one_run(cluster, tmp_path, v2
     assert job.wait() == 1
     assert re.search(r"distobs: run quick\.typo failed after .* \(1 rank, 2 restarts\)", job.log), job.log
     assert [(run["run_id"], run["attempts"]) for run in recorded(job)] == [("quick.typo", 3)]
+
+
+def test_ctrl_c_on_a_local_ray_leaves_a_summary(tmp_path):
+    source = """
+        ray.init(include_dashboard=False)
+        actors = group(Policy, 29500, [0, 0])
+        each(actors, train, 1)
+        reached("trained")
+        each(actors, train, 10**9)
+    """
+    with Ray(tmp_path) as ray:
+        job = launch(ray, tmp_path / "job", source, DISTOBS_RUN_ID="local")
+        job.reached("trained")
+        announced(job, "Policy")
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.logged("distobs: run local.Policy was cancelled")  # `job.wait` would wait only for nsenter
+    assert "driver failed" not in job.log
+
+
+def test_with_the_variables_in_the_script_a_retry_is_the_next_attempt(cluster, tmp_path):
+    printed = subprocess.check_output(["distobs", "env", "--json"], env=os.environ | {"PYTHONPATH": PYTHON_PATH})
+    variables = json.loads(printed) | {"DISTOBS_DIR": f"{tmp_path}/job/out", "DISTOBS_RUN_ID": "inside"}
+    source = f"""
+        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+        ray.init(address="auto", runtime_env={{"env_vars": {variables}}})
+        def loop():
+            train(3)
+            if not os.path.exists(f"{{FOLDER}}/fail.gate"):
+                reached("first")
+                gate("fail")
+                raise ValueError("bad batch")
+            gate("end")
+        run = RunConfig(name="fit", storage_path=FOLDER, failure_config=FailureConfig(max_failures=1))
+        TorchTrainer(loop, run_config=run, scaling_config=ScalingConfig(num_workers=1)).fit()
+    """
+    job = launch(cluster, tmp_path / "job", source, PYTHON)
+    job.reached("first")
+    [first] = job.until(lambda: recorded(job))
+    assert re.fullmatch(r"inside\.fit-[0-9a-f]{6}", first["run_id"])
+    job.open_gate("fail")
+    job.until(lambda: [run["attempts"] for run in recorded(job)] == [2], "the second attempt")
+    job.finish()
+    job.until(lambda: [(run["state"], run["finding"]) for run in recorded(job)] == [("finished", "rank_died")])
+
+
+def test_actors_that_call_start_before_they_join_are_one_run(cluster, tmp_path):
+    source = """
+        ray.init(address="auto")
+        @ray.remote(resources={"node0": 1})
+        class Learner(Member):
+            def __init__(self):
+                import distobs
+                distobs.start(dir=f"{FOLDER}/out")
+        actors = [Learner.remote(), Learner.remote()]
+        gate("join")
+        ray.get([actor.join.remote(rank, 2, "10.99.0.1:29550") for rank, actor in enumerate(actors)])
+        each(actors, train, 5)
+        gate("end")
+    """
+    job = launch(cluster, tmp_path / "job", source, PYTHON)
+    job.until(lambda: len(recorded(job)) == 2, "a run for each")
+    job.open_gate("join")
+    job.until(lambda: [(run["world_size"], run["steps"]) for run in recorded(job)] == [(2, 5)], "one run")
+    job.finish()
+    job.until(lambda: [run["state"] for run in recorded(job)] == ["finished"], "its end")
