@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from distobs.agent.rank.ending import FATAL_WITHIN_SECONDS, settle_worker
+from distobs.aggregator.watch import driver
 from distobs.diagnosis import diagnose
 from distobs.diagnosis.triage.suspicion import suspicion
 from distobs.model.snapshot import Ending, Error, Frame, Past, Window, WorkerState
@@ -113,3 +114,20 @@ def test_stacks_are_fetched_when_a_rank_never_issues_its_groups_first_operation(
     level_servers = changed(level(30.0), RANKS, step_mode="forward", phase="other", waiting=None)
     assert not suspicion(level_servers).needs_stacks
     assert suspicion(changed(level_servers, [1], channels={})).needs_stacks
+
+
+def test_a_driver_that_ends_well_excuses_an_exception_only_if_no_rank_was_held_up(monkeypatch):
+    resting = Ending(gone=True, code=0, dismissed_by="status 1")
+    raised = changed(changed(level(), RANKS, ending=resting), [0], ending=replace(resting, code=1, error=RAISED))
+    end = driver.DriverEnd()
+    end.state = lambda: "succeeded"
+    assert verdict(end.applied_to(raised)) == ("finished", [])
+    for peer in (replace(resting, code=1, mid_call=True), replace(resting, code=1, error=LOST_PEER)):
+        held_up = changed(raised, [1], ending=peer)
+        assert end.applied_to(held_up) is held_up
+    end.state = lambda: "running"
+    assert end.is_awaited(raised)
+    monkeypatch.setattr(driver, "PATIENCE_SECONDS", 0)
+    assert not end.is_awaited(raised)
+    end.state = lambda: "succeeded"
+    assert verdict(end.applied_to(raised))[0] == "failed"
