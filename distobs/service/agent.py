@@ -224,6 +224,11 @@ class Agent(Service):
     def _take_role(self) -> None:
         """Rank 0's agent leads, unless the user has named an aggregator. An elastic restart may move rank 0."""
         is_leading = self.job.role is roles.AGGREGATOR
+        if self.ray.has_joined_another:
+            self.ray.withdraw()
+            if is_leading:
+                self.record_keeper.discard()
+            is_leading = False
         if 0 in self.node.ranks and not self.settings.aggregator:
             self._led_at = time.monotonic()
             if not is_leading:
@@ -233,6 +238,7 @@ class Agent(Service):
             self.begin_job(run_id, 0, roles.NODE)
             self.follower = Follower(self, self.node, self._digest)
         self.node.run_id = self.job.run_id
+        self.job.driver.state = self.ray.driver_state
         if group := self.ray.group:
             is_assigned = self.ray.assignment or (self.follower and self.follower.uplink.welcome)
             is_named = is_assigned and not self.settings.aggregator
