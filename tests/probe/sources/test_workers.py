@@ -155,6 +155,15 @@ def test_an_exception_that_peers_wait_for_is_the_cause_until_training_goes_on(dr
     assert (ended["state"], ended["steps"]) == ("finished", 15)
 
 
+def test_a_worker_that_is_ended_in_the_callback_that_has_replied_has_finished(launch):
+    lingers = THREAD_POOL.replace("    while True:", "        hang()\n    while True:")
+    job = launch(WORK + lingers + PIPE_CLIENT + START + "gate()" + END, [RELEASE_PYTHON, "train.py"], **NO_STRAGGLERS)
+    job.metrics(lambda metrics: metrics.per_rank("steps_total") == [10, 10])
+    job.until(lambda: states(job) == "ii", "the rest")
+    job.open_gate()
+    assert report(job)["state"] == "finished"
+
+
 def test_an_exception_that_ends_the_driver_fails_the_run(drive):
     ended = report(drive("process pool", "wait(workers[1].call(fail))", **NO_STRAGGLERS))
     assert ended["state"] == "failed"

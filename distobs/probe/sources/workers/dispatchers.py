@@ -19,6 +19,7 @@ _PROCESS_QUEUE = "multiprocessing/queues.py"
 _QUEUES = ("queue.py", _PROCESS_QUEUE)
 _PIPES = "multiprocessing/connection.py"
 _EVENT_LOOP = ("selectors.py", "select")
+_AFTER_A_CALL = ("concurrent/futures/_base.py", "_invoke_callbacks")
 _RPC_SERVER = ("torch/distributed/rpc/api.py", "shutdown")
 
 
@@ -137,7 +138,8 @@ class Dispatchers:
     def doing(self, stack: Stack) -> Doing:
         codes = [code for code, _ in stack]
         base = list(takewhile(_is_plumbing, codes))
-        if len(base) == len(codes):
+        # A future's callback may send the reply, upon which the driver may end the worker at once.
+        if len(base) == len(codes) or _AFTER_A_CALL in map(_name, base):
             return Doing.NOTHING
         if any(_is_known_dispatcher(code) or code in self._pools for code in base):
             return Doing.CALL

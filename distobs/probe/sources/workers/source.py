@@ -182,7 +182,7 @@ class Workers(Source):
             self._show(at_work)
             return
         main = threading.main_thread().ident
-        may_tell = cells[WORKER] != layout.KEPT_ALIVE and (returned == main or self._was_idle())
+        may_tell = cells[WORKER] != layout.KEPT_ALIVE and (returned is not None or self._was_idle())
         if may_tell and self._dispatchers.takes_commands(_stack_of(main), has_replied=returned == main):
             cells[WORKER] = layout.KEPT_ALIVE
         self._note_idle(now)
