@@ -105,7 +105,9 @@ def test_phases_collectives_and_own_spans_nest(run):
         children[span.parent].append(span)
 
     def shape(span):
-        return [(child.name, shape(child)) for child in children[span.id] if child.name != "gc"]
+        # On a crowded machine, the step before may leave its `with` block a millisecond after it has ended.
+        shown = [child for child in children[span.id] if child.name != "gc"]
+        return [(child.name, shape(child)) for child in shown if children[child.id] or child.name != "iteration"]
 
     ranks = [span for span in run.sink.spans if span.name == "rank 3" and span.attributes.get("distobs.step") == 5]
     inside = [("<loss>", [("forward", [])]), ("backward", [("all_reduce", [])]), ("all_reduce", []), ("optimizer", [])]

@@ -123,6 +123,7 @@ class Watch:
             verdict.status = WARNING
         passed = self._episodes.clear(verdict.findings) if goes_on or verdict.findings else []
         news = self._episodes.note(verdict.findings)
+        verdict.attempt = max(verdict.attempt, self._job.books.restart_count)
         self._job.verdict = verdict
         self._concluded = over
         if self._deserves_a_bundle(news, failed=over and verdict.state == "failed"):
