@@ -16,6 +16,7 @@ _PEER_TROUBLE = re.compile(
     re.S,
 )
 TOGETHER_SECONDS = 2.0  # a framework ends the workers of a job one after the other, within this time
+AT_ONCE_SECONDS = 0.5  # too soon for a driver to have heard of one's end, and to have ended the others
 _TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.I)
 
 
@@ -72,6 +73,12 @@ def is_cancelled(snapshot: Snapshot) -> bool:
 def _were_dismissed_together(snapshot: Snapshot, first: Ending) -> bool:
     """At about one time, and those in a call in one way. Else the others' end has followed from the first one's."""
     ends = [state.ending for state in snapshot.ranks.values()]
-    if any(each and each.mid_call and each.signal != first.signal for each in ends):
+    if any(each and each.mid_call and not _is_alike(each, first) for each in ends):
         return False
     return all(each and each.gone and first.age - each.age <= TOGETHER_SECONDS for each in ends)
+
+
+def _is_alike(ending: Ending, first: Ending) -> bool:
+    """Ray both signals a worker and tells it to exit. One that is in Python code may see the signal first."""
+    at_once = ending.dismissed_by == first.dismissed_by and first.age - ending.age <= AT_ONCE_SECONDS
+    return at_once or ending.signal == first.signal

@@ -131,3 +131,10 @@ def test_a_driver_that_ends_well_excuses_an_exception_only_if_no_rank_was_held_u
     assert not end.is_awaited(raised)
     end.state = lambda: "succeeded"
     assert verdict(end.applied_to(raised))[0] == "failed"
+
+
+@pytest.mark.parametrize(("later", "state"), [(0.2, "cancelled"), (1.5, "failed")])
+def test_workers_that_are_ended_at_once_were_cancelled_though_only_one_has_seen_the_signal(later, state):
+    exited = Ending(gone=True, code=1, dismissed_by="status 1", mid_call=True, age=2.0 - later)
+    signalled = replace(exited, code=None, signal="SIGTERM", age=2.0)
+    assert verdict(changed(changed(level(), RANKS, ending=exited), [1], ending=signalled))[0] == state
