@@ -55,7 +55,8 @@ def after(earlier: Sequence[Attempt], attempt: Attempt) -> Attempt:
     lost = _lost_steps(earlier, attempt)
     repeated = min(lost, attempt.steps)
     if repeated:
-        again = {part: seconds.get(part, 0.0) * repeated / attempt.steps for part in STEADY_PARTS}
+        share = repeated / attempt.steps  # first, or rounding could take more from a part than it has
+        again = {part: seconds.get(part, 0.0) * share for part in STEADY_PARTS}
         seconds |= {part: seconds.get(part, 0.0) - spent for part, spent in again.items()}
         seconds["repeated"] = sum(again.values())
     return replace(attempt, started=attempt.started - gap, seconds=seconds, lost_steps=lost, repeated_steps=repeated)
@@ -69,7 +70,9 @@ def _lost_steps(earlier: Sequence[Attempt], attempt: Attempt) -> int:
     last = stepped[-1]
     if attempt.first_step and last.first_step is not None:
         newly_lost = last.first_step + last.steps - attempt.first_step
-    elif last.state == "finished" or "checkpoints" in last.traits.blind:
+    elif last.state == "finished":
+        return 0  # a further stage makes up for nothing that was lost before
+    elif "checkpoints" in last.traits.blind:
         newly_lost = 0
     elif attempt.first_weights is not None and attempt.first_weights == stepped[0].first_weights:
         return furthest_step(earlier)  # it has loaded nothing that the run has saved
