@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 INTERNAL_ERROR = "internal error"
@@ -29,3 +30,10 @@ def _note_end(task: asyncio.Task[Any]) -> None:
 def report_internal_error(error: BaseException) -> None:
     """To the loop's exception handler, which warns and logs."""
     asyncio.get_running_loop().call_exception_handler({"message": INTERNAL_ERROR, "exception": error})
+
+
+async def until(condition: Callable[[], object], seconds: float) -> None:
+    """Returns when it holds, or after that long."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from distobs.agent.node import Node
@@ -26,12 +25,6 @@ STRAY_RANKS_SECONDS = 2.0
 NO_RANK_SECONDS = 10.0
 _DEAD_RUN_SECONDS = 60.0
 _POLL_SECONDS = 0.05
-
-
-async def _until(condition: Callable[[], object], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def wait_for_end(agent: Agent, terminated: asyncio.Event) -> None:
@@ -87,7 +80,7 @@ async def conclude(agent: Agent) -> None:
     console = agent.console
     detached = _is_detached(node)
     if not detached:
-        await _until(lambda: all(run.ended_at is not None for run in console.runs.values()), 0.5)
+        await tasks.until(lambda: all(run.ended_at is not None for run in console.runs.values()), 0.5)
         for run in console.runs.values():  # only a parent is sure to learn how its child ended
             for rank in node.processes:
                 if rank.process.pid == run.command:
@@ -127,12 +120,16 @@ async def conclude(agent: Agent) -> None:
 
 
 async def _await_driver(agent: Agent) -> None:
-    await _until(lambda: not agent.job.driver.is_awaited(agent.job.snapshot()), math.inf)  # which has its own limit
+    await tasks.until(
+        lambda: not agent.job.driver.is_awaited(agent.job.snapshot()), math.inf
+    )  # which has its own limit
 
 
 async def _conclude_job(agent: Agent) -> list[str]:
     roster = agent.job.roster
-    await _until(lambda: all(member.has_ended or member.link.closed for member in roster.members), OTHER_NODES_SECONDS)
+    await tasks.until(
+        lambda: all(member.has_ended or member.link.closed for member in roster.members), OTHER_NODES_SECONDS
+    )
     await _await_driver(agent)
     await agent.guard.run(lambda: agent.watch.look(final=True))
     agent.relay_verdict()
@@ -144,7 +141,7 @@ async def _conclude_node(agent: Agent, follower: Follower) -> list[str]:
     uplink = follower.uplink
     agent.guard.repeat(agent.send_digest, 1.0)
     await _await_driver(agent)
-    await _until(lambda: follower.over or (uplink.url is None and uplink.welcome), OTHER_NODES_SECONDS + 0.5)
+    await tasks.until(lambda: follower.over or (uplink.url is None and uplink.welcome), OTHER_NODES_SECONDS + 0.5)
     if follower.over and follower.over.lines:
         return follower.over.lines
     if uplink.url is None:
@@ -173,7 +170,7 @@ async def _linger(agent: Agent, seconds: float, scraped: bool) -> None:
         newcomers = set(agent.node.folder.glob(f"*{layout.RANK_SUFFIX}")) - {r.path for r in agent.node.processes}
         return (own and theirs) or interrupted or bool(newcomers)
 
-    await _until(is_done, seconds)
+    await tasks.until(is_done, seconds)
 
 
 async def remove_files(agent: Agent) -> None:

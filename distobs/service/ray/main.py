@@ -8,12 +8,10 @@ import os
 import signal
 import socket
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
 
 from distobs import config
-from distobs.host import launchers, runtime, storage, tls
+from distobs.host import launchers, runtime, storage, tasks, tls
 from distobs.model.masking.secrets import remember
 from distobs.service.guard import Guard
 from distobs.service.main import end_process, run_service
@@ -33,12 +31,6 @@ def main() -> None:
     sockets = [socket.socket(fileno=int(each)) for each in descriptors]
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends soon after the driver, which gets that too
     run_service("the hub", partial(_serve, driver, submission_id, is_own_cluster == "True", sockets))
-
-
-async def _until(condition: Callable[[], object], seconds: float, pause: float = 0.05) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(pause)
 
 
 async def _serve(
@@ -73,14 +65,14 @@ async def _serve(
 
     status = await _end_of_driver(driver, to_driver, console)
     hub.tell({"status": status, "pid": 0})
-    await _until(lambda: hub.is_done, LAST_WORD_SECONDS)
+    await tasks.until(lambda: hub.is_done, LAST_WORD_SECONDS)
     _sum_up(hub, console, is_asked_for, has_failed=bool(status) and not hub.was_told_to_end)
     linger = max((line.linger for line in hub.lines), default=0.0)
     for run in console.runs.values():
         run.send({"done": True, "linger": linger})
     await console.let_go()
     to_driver.close()
-    await _until(lambda: not any(line.linger for line in hub.lines), linger)
+    await tasks.until(lambda: not any(line.linger for line in hub.lines), linger)
     end_process(0, file)
 
 
@@ -102,7 +94,7 @@ async def _end_of_driver(driver: str, to_driver: socket.socket, console: Console
                 return 1 << 8 if said == b"1" else None
         await asyncio.sleep(0.1)
     runs = list(console.runs.values())
-    await _until(lambda: all(run.ended_at is not None for run in runs), STATUS_SECONDS)
+    await tasks.until(lambda: all(run.ended_at is not None for run in runs), STATUS_SECONDS)
     return runs[0].status if runs else None
 
 
