@@ -49,12 +49,17 @@ class _Label(msgspec.Struct):
 
 
 def run_folder(root: str, run_id: str) -> Path:
-    """Where a run's record and bundles are. Its id is the user's text, so it is the name only if it is plain."""
+    """Where a run's record and bundles are."""
+    return Path(root, plain_name(run_id))
+
+
+def plain_name(run_id: str) -> str:
+    """For a file or a header. A run's id is the user's text, so it is the name only if it is plain."""
     plain = re.sub(r"[^A-Za-z0-9._-]", "_", run_id).lstrip(".-")
     if plain != run_id:
         digest = hashlib.sha256(run_id.encode(errors="surrogateescape")).hexdigest()
         plain = f"{plain[:64]}-{digest[:8]}".lstrip("-")
-    return Path(root, plain)
+    return plain
 
 
 def read(path: Path | str, shown: object = None) -> RunRecord:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from distobs.host import syscalls
 from distobs.model import text
@@ -40,6 +40,11 @@ class _TrimmingLoader(jinja2.DictLoader):
         return template
 
 
+def with_code(words: str) -> Markup:
+    """Shows what stands between backticks as code. For distobs's own sentences: in a user's, a backtick is text."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text.printable(words))))
+
+
 def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Environment:
     own = _TrimmingLoader(_TEMPLATES)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader(dict(extra_templates or {})), own])
@@ -49,6 +54,7 @@ def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Envi
         duration=text.duration,
         size=text.size,
         sentence=text.sentence,
+        with_code=with_code,
         ranges=format_ranks,
         name_ranks=name_ranks,
         short_path=lambda file: re.sub(r"^.*(-packages|/lib/python[\d.]+)/", "", file),

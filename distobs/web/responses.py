@@ -6,6 +6,7 @@ import msgspec
 from aiohttp import web
 
 from distobs.aggregator.overview import caveats
+from distobs.runs.store import plain_name
 from distobs.web import access, rendering
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import NAVIGATION
@@ -20,8 +21,9 @@ def as_json(document: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(document), status=status, content_type="application/json")
 
 
-def download(content: bytes, content_type: str, file_name: str) -> web.Response:
-    headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
+def download(content: bytes, content_type: str, file_name: str, run_id: str) -> web.Response:
+    """The browser saves it as RUN-`file_name`, so that the files of two runs can be told apart."""
+    headers = {"Content-Disposition": f'attachment; filename="{plain_name(run_id)}-{file_name}"'}
     return web.Response(body=content, content_type=content_type, headers=headers)
 
 

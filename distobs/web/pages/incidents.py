@@ -55,7 +55,7 @@ async def one(request: web.Request) -> web.Response:
     if name not in [each.name for each in await _read(folder, lambda: saving.newest_first(folder, depth=0))]:
         raise web.HTTPNotFound(text="distobs: this run keeps no such incident; /incidents lists them\n")
     if not wants_page:
-        return download(await _read(folder, path.read_bytes), "application/zip", name)
+        return download(await _read(folder, path.read_bytes), "application/zip", name, request.app[CONTEXT].job.run_id)
     found = await _read(folder, lambda: bundle.read(path))
     source = f"From {name}, saved {found.manifest.created}."
     text = await asyncio.to_thread(

@@ -47,7 +47,7 @@ async def _download_trace(request: web.Request) -> web.Response:
     rank = rank_in_path(request, job)
     if rank not in job.profiles.traces:
         raise web.HTTPNotFound(text=f"distobs: no trace of rank {rank} is kept; take one at /profile\n")
-    return download(job.profiles.traces[rank], "application/json", f"rank{rank}.pt.trace.json")
+    return download(job.profiles.traces[rank], "application/json", f"rank{rank}.pt.trace.json", job.run_id)
 
 
 _MENU = MenuEntry(Heading.CONTROL, "Profile", "torch.profiler traces")

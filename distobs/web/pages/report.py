@@ -31,7 +31,7 @@ async def page(request: web.Request) -> web.Response:
     if form == "json":
         return as_json(report)
     if form == "file":
-        return download(report_page(record, report).encode(), "text/html", "report.html")
+        return download(report_page(record, report).encode(), "text/html", "report.html", record.run_id)
     return render(request, "report.html", page="report", **report_values(record, report))
 
 

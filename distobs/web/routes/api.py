@@ -94,7 +94,7 @@ async def incident(request: web.Request) -> web.Response:
     context.watch.add_memory(snapshot)
     content = await saving.gather(context.job, snapshot, diagnose(snapshot))
     context.job.count_dump("incident", len(content))
-    return download(content, "application/zip", "incident.zip")
+    return download(content, "application/zip", "incident.zip", context.job.run_id)
 
 
 ROUTES = [
