@@ -22,7 +22,7 @@ from distobs.agent.traces import timeline
 from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
-from distobs.host import source_text
+from distobs.host import launchers, source_text
 from distobs.model.frames.stacks import StackGroup, group_stacks
 from distobs.model.masking import secrets
 from distobs.model.runs.ledger import RankWays
@@ -188,7 +188,16 @@ class Node(RankTracker):
         for rank in self.ranks.values():
             if reason := rank.lacks("store_keys"):
                 return reason
-        return await asyncio.wait_for(tcp_store.listing(address, known), timeout)
+        try:
+            return await asyncio.wait_for(tcp_store.listing(address, known), timeout)
+        except asyncio.TimeoutError:
+            trouble = f"the store at {address} has not listed its keys within {timeout:.1f} s"
+        except tcp_store.StoreError as error:
+            trouble = str(error)
+        environs = (rank.process.environ for rank in self.ranks.values())
+        hosted = {launchers.store_address(each) for each in environs if launchers.launcher_hosts_store(each)}
+        is_launchers = address.rpartition(":")[2] in {each.rpartition(":")[2] for each in hosted}
+        return requests.SilentStore(secrets.mask_text(trouble, known), is_launchers)
 
     @_answers(requests.ReadEnvironment)
     async def _environment(

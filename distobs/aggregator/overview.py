@@ -15,7 +15,8 @@ from distobs.model.scale import policy_for, some_ranks
 from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.text import duration, plural
 
-WAITING_SECONDS = 2.0  # every healthy step has shorter waits
+STILL_SECONDS = 2.0
+STILL_STEPS = 1.5
 STALE_SECONDS = 5.0
 STALE_VERDICT_SECONDS = 20.0
 RECENT_WINDOWS = 3
@@ -48,6 +49,11 @@ def overview(diagnosis: Diagnosis, snapshot: Snapshot) -> Overview:
     )
 
 
+def stands_still(state: RankState) -> bool:
+    """Whether nothing has been seen of it for longer than one of its healthy steps could explain."""
+    return state.idle >= max(STILL_SECONDS, STILL_STEPS * (state.step_seconds or 0.0))
+
+
 def _state(state: RankState, waits: bool) -> str:
     if state.ending is not None and endings.failed(state.ending):
         return model.FAILED
@@ -57,7 +63,7 @@ def _state(state: RankState, waits: bool) -> str:
         return model.STOPPED
     if state.between_calls:
         return model.IDLE
-    if waits or (state.idle >= WAITING_SECONDS and (state.waiting or state.phase == "wait")):
+    if waits or (stands_still(state) and (state.waiting or state.phase == "wait")):
         return model.WAITING
     return model.RUNNING if state.uptime else model.SEEN
 

@@ -272,7 +272,15 @@ class ReadStderr(ListRequest[StderrTail], frozen=True):
             raise UnsoundError("it speaks for a rank that was not asked")
 
 
-StoreKeys = list[tuple[str, str]] | str | None  # keys and values; or why they cannot be had; or there is no TCPStore
+class SilentStore(msgspec.Struct):
+    """The node has answered, and the store has not."""
+
+    trouble: str
+    is_launchers: bool  # torchrun hosts it, and no rank
+
+
+# Keys and values; or that the store is silent; or why this torch cannot list them; or there is no TCPStore.
+StoreKeys = list[tuple[str, str]] | SilentStore | str | None
 
 
 class ListStore(NodeRequest[StoreKeys], frozen=True):

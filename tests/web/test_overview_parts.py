@@ -14,7 +14,7 @@ from distobs.model.snapshot import Call, Frame, Op, RankDetail, RankState, Snaps
 from distobs.web.views.incident_page import incident_page
 from support.fleet import Fleet
 from support.jobs import http
-from support.servers.browser import visit
+from support.servers.browser import assert_fits_a_phone, visit
 
 BUNDLES = Path(__file__).parents[1] / "bundles"
 MARKUP = '"><img src=x onerror=alert(1)>'
@@ -87,6 +87,22 @@ def test_every_recorded_incident_becomes_a_file_whose_links_stay_inside_it():
         assert set(re.findall(r'(?:href|src|action)="([^"]*)"', page)) <= {"data:,", *targets}, path.name
         assert "<script" not in page
         assert all(f":{place.line}</a>" in page for each in diagnosis.findings for place in each.where), path.name
+
+
+def test_a_saved_incident_fits_a_phone(browser, tmp_path):
+    snapshot = bundle.read(BUNDLES / "send_before_recv.zip").snapshot
+    (path := tmp_path / "incident.html").write_text(incident_page(diagnose(snapshot), snapshot, "it"), encoding="utf-8")
+    with visit(browser, path.as_uri()) as tab:
+        assert tab.locator("table").count() > 1
+        assert_fits_a_phone(tab)
+
+
+def test_backticks_are_code_in_advice_and_text_in_what_the_user_wrote():
+    advice = f"Resume it with `kill -CONT PID`, or `{MARKUP}`, or ` \u202e."
+    finding = Finding(kind="rank_stuck", severity="warning", ranks=[1], summary="KeyError: `lr`", advice=advice)
+    page = incident_page(Diagnosis(run_id="run", world_size=2, status="warning", findings=[finding]), None, "it")
+    assert "with <code>kill -CONT PID</code>, or <code>&#34;&gt;&lt;img" in page
+    assert ("or ` \\u202e." in page, "KeyError: `lr`" in page, "<img" in page) == (True, True, False)
 
 
 @pytest.mark.parametrize("evidence", ["stacks", "operations", None])

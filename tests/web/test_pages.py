@@ -4,20 +4,14 @@ import asyncio
 import json
 import os
 import signal
-from unittest import mock
 
 import pytest
 import torch
 
 from distobs.aggregator import profiles
-from distobs.aggregator.cluster.fanout import Gathered
-from distobs.protocol.wire import Answer
-from distobs.web.pages import profile
-from distobs.web.pages.page import PageRequest
-from distobs.web.query import Query
 from distobs.web.registry import PAGES
 from support.jobs import Job, torchrun
-from support.servers.browser import chromium, visit
+from support.servers.browser import PHONE, assert_fits_a_phone, visit
 
 MARKUP = "<img src=x onerror=alert(1)>"
 SCRIPT = f"""
@@ -128,24 +122,51 @@ def test_profile_is_a_download_in_chromes_format(job):
     assert json.loads(trace.content)["traceEvents"]
 
 
-def test_a_trace_is_kept_for_its_own_time_whatever_was_taken_before(monkeypatch):
-    job = mock.Mock(profiles=profiles.Profiles())
-    answers = {0: Answer(200, b"{}")}  # the same each time, as if its address were used again
-    job.fan_out.ask = mock.AsyncMock(return_value=Gathered(answers, {}))
+def test_a_trace_is_kept_for_its_own_time_whatever_was_taken_before_or_after(monkeypatch):
+    kept = profiles.Profiles()
 
     async def kept_at(*times):
-        now, kept = 0.0, []
+        now, listed = 0.0, []
         monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: now)
-        for now in (0.0, 0.5 * profiles.KEPT_SECONDS):  # noqa: B007
-            await profile.profile(PageRequest(job, [0], Query({}, ()), 1))
+        kept.keep({0: b"{}", 1: b"{}"})
+        now = 0.5 * profiles.KEPT_SECONDS
+        kept.keep({0: b"{}"})
         for share in times:
             now = share * profiles.KEPT_SECONDS
             for _ in range(2):  # a timer that is due runs after this task's next turn
                 await asyncio.sleep(0)
-            kept.append(list(job.profiles.traces))
-        return kept
+            listed.append(sorted(kept.traces))
+        return listed
 
-    assert asyncio.run(kept_at(1.25, 1.75)) == [[0], []]
+    assert asyncio.run(kept_at(0.75, 1.25, 1.75)) == [[0, 1], [0], []]
+
+
+def test_earlier_traces_give_way_to_new_ones_only_for_room(monkeypatch):
+    monkeypatch.setattr(profiles, "MAX_KEPT_BYTES", 10)
+    kept = profiles.Profiles()
+
+    async def keep(*takes):
+        return [(kept.keep(taken), sorted(kept.traces)) for taken in takes]
+
+    takes = ({0: b"aaaa", 1: b"bbbb"}, {}, {0: b"c" * 11}, {2: b"dddd", 3: b"e" * 7})
+    assert asyncio.run(keep(*takes)) == [([0, 1], [0, 1]), ([], [0, 1]), ([], [0, 1]), ([2], [1, 2])]
+
+
+def test_every_page_fits_a_phone_and_keeps_the_chosen_ranks(job, browser):
+    with visit(browser, job.url, viewport=PHONE) as tab:
+        for path in ("", "ranks/0/", "report", "incidents"):
+            tab.goto(f"{job.url}/{path}")
+            assert_fits_a_phone(tab)
+        for name in [*PAGES, "timeline", "stacks&raw=1"]:
+            name, _, more = name.partition("&")
+            more = "duration=0.1" if name in ("profile", "flame") else more
+            tab.goto(f"{job.url}/{name}?ranks=0-1&{more}")
+            assert "of ranks 0-1" in tab.inner_text("h1")
+            for link in tab.locator("h1 a").all():
+                assert ("ranks=0-1" in link.get_attribute("href")) == (link.inner_text() != "all ranks"), name
+            for form in tab.locator("main form:not([method=post])").all():
+                assert form.locator("[name=ranks]").input_value() == "0-1", name
+            assert_fits_a_phone(tab)
 
 
 def test_store_shows_keys_and_masks_secrets(job):
@@ -182,8 +203,8 @@ def test_a_bad_query_is_a_400_that_names_the_argument(job, path, argument):
     assert f"bad argument '{argument}'" in reply.text
 
 
-def test_a_browser_can_follow_every_link_without_errors_or_other_hosts(job):
-    with chromium() as browser, visit(browser, job.url) as tab:
+def test_a_browser_can_follow_every_link_without_errors_or_other_hosts(job, browser):
+    with visit(browser, job.url) as tab:
         listed = tab.locator("#pages a").evaluate_all("links => links.map(link => link.pathname.slice(1))")
         assert {name for name in PAGES if not name.endswith("_json")} <= set(listed)
         for label in tab.locator("nav a").all_text_contents():
@@ -200,6 +221,7 @@ def test_a_browser_can_follow_every_link_without_errors_or_other_hosts(job):
 
 
 def test_frozen_ranks_still_show_their_stacks_and_metrics(job):
+    page(job, "/profile?duration=0.1")
     job.open_gate("freeze")
     os.kill(job.said[2]["pid"], signal.SIGSTOP)
     job.until(lambda: "held the GIL" in job.get("/ranks/1/handler/echo", headers={"X-Distobs-Timeout": "0.2"}).text)
@@ -209,6 +231,9 @@ def test_frozen_ranks_still_show_their_stacks_and_metrics(job):
     assert job.metrics().per_rank("steps_total") == [3] * 3
     timeouts = job.metrics().value("fetch_failures_total", endpoint="fr_trace_json", reason="timeout") or 0
     assert "PARTIAL DATA: 2/3 workers responded" in job.get("/fr_trace").text
+    assert [group["unknown"] for group in page(job, "/fr_trace")["groups"]] == [[2], [2]]
+    assert page(job, "/ranks/2/tcpstore")["keys"]  # torchrun hosts it
+    assert page(job, "/ranks/2/profile?duration=0.1")["earlier"].keys() >= {"0", "1"}
     assert page(job, "/wait_counters")["failed"] == [
         {"rank": 2, "reason": "timeout", "message": "the rank's process is stopped"}
     ]

@@ -14,7 +14,7 @@ from distobs.web.views.run_plots import plots_of
 from support.fleet import Fleet
 from support.jobs import PATIENT, http, torchrun
 from support.run_records import eventful, record
-from support.servers.browser import visit
+from support.servers.browser import assert_fits_a_phone, visit
 
 MARKUP = '"><img src=x onerror=alert(1)>'
 SCRIPT = """
@@ -71,6 +71,16 @@ def test_the_file_stands_alone_fits_a_phone_and_keeps_names_as_text(tmp_path, br
         assert tab.evaluate("document.documentElement.scrollWidth") == 360
         for link in tab.eval_on_selector_all("a", "links => links.map(link => link.getAttribute('href'))"):
             assert tab.locator(link).count() == 1
+
+
+def test_the_tables_of_a_comparison_can_be_read_on_a_phone(tmp_path, browser):
+    made = eventful("llama-7b-finetune-0412")
+    report = report_of(made, 0)
+    earlier = report_of(record("llama-7b-finetune-0411", points=60), 0)
+    (path := tmp_path / "report.html").write_text(report_page(made, report, compare(report, earlier)))
+    with visit(browser, path.as_uri()) as tab:
+        assert tab.locator("#against table").count() == 2
+        assert_fits_a_phone(tab)
 
 
 def test_an_agent_that_is_not_the_aggregator_says_where_to_look():

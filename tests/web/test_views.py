@@ -21,6 +21,7 @@ from distobs.web.pages import collectives, flame, stacks
 from distobs.web.pages.page import PageResult
 from support.histories import Instruction, Program, programs, snapshot
 from support.jobs import PATIENCE_SECONDS, PYTHON, Job, need, torchrun
+from support.servers.browser import assert_fits_a_phone
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FUNCTION, FILE = "<svg onload=alert(2)>", '/src/"><iframe srcdoc=x>.py'
@@ -185,6 +186,7 @@ def test_collectives_mark_the_divergence_that_the_diagnosis_found(job, tab):
     odd, usual = tab.locator(".lane-marked td").all_inner_texts()
     assert all(text in odd for text in ("barrier", "# the odd line", "waiting", FUNCTION))
     assert all(text in usual for text in ("all_reduce (DDP)", "loss.backward()", "waiting"))
+    assert_fits_a_phone(tab)
     tab.click(".lane thead a >> nth=0")
     assert tab.url.endswith("/prefix/ranks/1/")
 
@@ -208,6 +210,8 @@ def test_a_frozen_rank_is_still_lined_up_and_sampled(job):
     profile = document(job, "/ranks/1/flame?duration=1")
     assert [graph["ranks"] for graph in profile["graphs"]] == [[1], [0, 2]]
     assert (profile["lines"][0]["frame"]["text"], profile["lines"][0]["share"]) == ("dist.barrier()  # the odd line", 1)
+    profile = document(job, "/ranks/1/flame?duration=1&focus=0")
+    assert [graph["ranks"] for graph in profile["graphs"]] == [[0], [1, 2]]
 
 
 def test_a_dead_rank_keeps_its_operations_and_gives_no_profile(job, tab):

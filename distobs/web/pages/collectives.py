@@ -124,13 +124,15 @@ def _is_about(finding: Finding, culprits: list[int], reference: Issued) -> bool:
 
 
 def _all_clear(view: View, ranks: set[int], groups: int, pairs: int) -> str:
+    unseen = [rank for rank in ranks if not view.sees(rank) or rank not in view.snapshot.details]
+    but = f", but nothing is known of {name_ranks(unseen)}" if unseen else ""
     if not groups + pairs:
-        return "No operation has been recorded."
+        if unseen and len(unseen) == len(ranks):
+            return f"Nothing is known of the operations of {name_ranks(unseen)}."
+        return f"No operation has been recorded{but}."
     if job_state(view.snapshot) == "cancelled":
         return "The job was cancelled, so its last operations are shown but not judged."
     counted = " and ".join(plural(count, noun) for count, noun in ((groups, "group"), (pairs, "pair")) if count)
-    unseen = [rank for rank in ranks if not view.sees(rank) or rank not in view.snapshot.details]
-    but = f", but nothing is known of {name_ranks(unseen)}" if unseen else ""
     return f"No divergence in the recent operations of {counted}{but}."
 
 

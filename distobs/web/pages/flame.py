@@ -33,8 +33,10 @@ async def flame(request: PageRequest) -> PageResult:
     seconds = math.ceil(request.query.seconds("duration", DEFAULT_SECONDS, MAX_SECONDS))
     full = request.query.flag("full")
     focus = _focus(request)
-    pool = job.all_ranks if request.ranks == [focus] else request.ranks
-    alive = {rank for rank, state in job.snapshot().ranks.items() if state.alive}
+    # The rank in the address is never all of "the rest", whichever rank is in focus.
+    pool = job.all_ranks if len(request.ranks) == 1 and focus is not None else request.ranks
+    states = job.snapshot().ranks
+    alive = {rank for rank, state in states.items() if state.alive}
     ranks = choose(pool, focus, alive)
     if job.profiles.is_sampling:
         raise web.HTTPTooManyRequests(text="distobs: the ranks are being sampled; try again when that is done.\n")
@@ -43,11 +45,15 @@ async def flame(request: PageRequest) -> PageResult:
         gathered = await job.fan_out.ask(Flame(seconds), ranks, seconds * _SLACK + request.timeout)
     finally:
         job.profiles.is_sampling = False
-    asked = sorted(set(ranks) & set(request.ranks))
     data = await asyncio.to_thread(compare, gathered.result, focus, not full) | {"duration": seconds, "focus": focus}
-    shown = {"full": full, "most_seconds": MAX_SECONDS, "last_rank": job.roster.world_size - 1}
-    failed = {rank: gathered.failures[rank] for rank in asked if rank not in gathered.result}
-    return PageResult("flame.html", data, asked, failed, shown)
+    step_seconds = max((states[rank].step_seconds or 0.0 for rank in ranks if rank in states), default=0.0)
+    shown = {
+        "full": full,
+        "most_seconds": MAX_SECONDS,
+        "last_rank": job.roster.world_size - 1,
+        "longer_step": step_seconds if step_seconds > seconds else None,
+    }
+    return PageResult("flame.html", data, ranks, gathered.failures, shown)
 
 
 def _focus(request: PageRequest) -> int | None:

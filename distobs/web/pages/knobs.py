@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+from urllib.parse import urlencode
+
 import msgspec
 from aiohttp import web
 
 from distobs.aggregator.control import knobs
-from distobs.aggregator.control.coordinator import Change, RefusedError
+from distobs.aggregator.control.coordinator import Change, Proposed, RefusedError
 from distobs.aggregator.job import Job
+from distobs.aggregator.overview import stands_still
 from distobs.model.knobs import MAX_TEXT, check_name
+from distobs.model.masking.secrets import mask_value
+from distobs.model.text import duration
 from distobs.protocol import control
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
-from distobs.web.pages.page import Page, PageRequest, PageResult
+from distobs.web.pages.page import Page, PageRequest, PageResult, refresh_seconds
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
 from distobs.web.routes.control import command, decode, job_to_change
@@ -27,17 +33,42 @@ class _KnobBody(msgspec.Struct, forbid_unknown_fields=True):
     force: bool = False
 
 
+class _ComingValue(NamedTuple):
+    """Of a change that waits for its step."""
+
+    name: str
+    text: str | None  # None unsets it
+    when: str
+
+
 async def _build(request: PageRequest) -> PageResult:
     proposed = request.job.coordinator.changes_of(control.KNOB)
     # Ranks are not read at one instant, so around a change's step they differ without disagreeing.
     changing = {each.payload["name"] for each in proposed if each.change.state == "committed" and not each.change.ranks}
+    # Before the values: a change that lands meanwhile must not show as applied beside the old value.
+    changes = [{"name": each.payload["name"], **each.change.document()} for each in reversed(proposed)]
+    coming = [_coming(request.job, each) for each in proposed if each.change.state == "committed"]
     listing = await knobs.read_knobs(request.job, request.ranks, request.timeout)
     for knob in listing.knobs:
         if knob["name"] in changing:
             knob["differs"] = False
-    changes = [{"name": each.payload["name"], **each.change.document()} for each in reversed(proposed)]
     data = {"knobs": listing.knobs, "knobs_left_out": listing.left_out, "changes": changes}
-    return PageResult("knobs.html", data, request.ranks, listing.failures)
+    shown = {"coming": coming, "refresh": refresh_seconds(len(request.ranks)) if coming else None}
+    return PageResult("knobs.html", data, request.ranks, listing.failures, shown)
+
+
+def _coming(job: Job, proposed: Proposed[control.KnobChange]) -> _ComingValue:
+    name = proposed.payload["name"]
+    text = proposed.payload["text"]
+    step = proposed.change.step
+    when = f"from step {step + 1}"
+    if last := min(job.snapshot().ranks.values(), key=lambda state: state.steps, default=None):
+        left = (step - last.steps) * (last.step_seconds or 0.0) - (last.step_age or 0.0)
+        if stands_still(last):
+            when += f", but rank {last.rank} has stayed in step {last.steps + 1} for {duration(last.idle)}"
+        elif left >= 1:
+            when += f", in about {duration(left)}"
+    return _ComingValue(name, None if text is None else mask_value(name, text), when)
 
 
 async def _change(job: Job, body: _KnobBody, seconds: float) -> Change:
@@ -67,7 +98,8 @@ async def _post_form(request: web.Request) -> web.Response:
     except (LookupError, ValueError):
         raise web.HTTPBadRequest(text="distobs: the form needs a name and a value\n") from None
     await _change(job_to_change(request), body, _FORM_WAIT_SECONDS)
-    raise web.HTTPSeeOther("./knobs")
+    ranks = request.query.get("ranks")
+    raise web.HTTPSeeOther(f"./knobs?{urlencode({'ranks': ranks})}" if ranks else "./knobs")
 
 
 _MENU = MenuEntry(Heading.CONTROL, "Knobs", "settings that change at run time")

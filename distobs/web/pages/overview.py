@@ -9,15 +9,13 @@ from distobs.diagnosis.rules import kind_of
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint
+from distobs.web.pages.page import refresh_seconds
 from distobs.web.query import Query
 from distobs.web.responses import as_json, render
 from distobs.web.views import rank_view
 from distobs.web.views.charts import charts
 from distobs.web.views.figures import FIGURES
 from distobs.web.views.rank_map import rank_map
-
-REFRESH_SECONDS = 2
-RANKS_PER_SECOND = 1024  # the page of a larger job refreshes less often: the aggregator shares a node with rank 0
 
 
 async def home(request: web.Request) -> web.Response:
@@ -34,7 +32,7 @@ async def home(request: web.Request) -> web.Response:
         request,
         "home.html",
         page="",
-        refresh=min(30, max(REFRESH_SECONDS, len(snapshot.ranks) // RANKS_PER_SECOND)),
+        refresh=refresh_seconds(len(snapshot.ranks)),
         verdict=job.verdict,
         overview=overview,
         snapshot=snapshot,

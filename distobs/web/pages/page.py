@@ -20,6 +20,9 @@ from distobs.web.query import Query, bad, fetch_timeout, rank_in_path
 from distobs.web.responses import as_json, render
 
 MAX_RANKS = 256
+REFRESH_SECONDS = 2
+MAX_REFRESH_SECONDS = 30
+RANKS_PER_SECOND = 1024
 
 
 @dataclass
@@ -50,6 +53,11 @@ class PageResult:
     @property
     def absent(self) -> bool:
         return self.absent_reason is not None
+
+    @property
+    def answered(self) -> list[int]:
+        """A page may say that there is nothing to show only of these."""
+        return [rank for rank in self.asked if rank not in self.failures]
 
     @property
     def headline(self) -> str | None:
@@ -125,7 +133,7 @@ class Page:
         result = await self.build(
             PageRequest(job, ranks[: self.most_ranks], query, fetch_timeout(request, query), allows)
         )
-        left_out = len(ranks) - len(result.asked) if self.most_ranks != 1 else 0
+        left_out = len(set(ranks).difference(result.asked)) if self.most_ranks != 1 else 0
         if wants_json:
             return as_json({"run_id": job.run_id, "left_out": left_out, **result.document()})
         values = {"page": self.name, "title": self.title, "json_link": self.json_link, "rank": rank, "refusal": refusal}
@@ -137,6 +145,11 @@ class Page:
         """The page as a part of a periodic dump."""
         result = await self.build(PageRequest(job, job.all_ranks[: self.most_ranks], Query({}, ()), timeout))
         return f"##### {self.title} #####\n{result.as_text()}"
+
+
+def refresh_seconds(ranks: int) -> int:
+    """The page of a larger job refreshes less often: the aggregator shares a node with rank 0."""
+    return min(MAX_REFRESH_SECONDS, max(REFRESH_SECONDS, ranks // RANKS_PER_SECOND))
 
 
 def by_rank(texts: Mapping[int, str]) -> str:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from distobs.aggregator.overview import stands_still
 from distobs.diagnosis.analysis.view import Issued
 from distobs.diagnosis.wording import name_op, own_frames, step_of
+from distobs.model.overview import RUNNING, WAITING
 from distobs.model.snapshot import Ending, Frame, Op, RankDetail, RankState
 from distobs.model.text import duration, size
 from distobs.web.views.charts import say_loss
 from distobs.web.views.figures import per_step
+from distobs.web.views.rank_map import CLASSES
 
 MOST_OPERATIONS = 12
 IDLE_SECONDS = 2.0
@@ -34,9 +37,20 @@ def activity(state: RankState | None) -> str:
     if state.waiting or state.phase == "wait":
         channel = state.channels.get(state.waiting[0]) if state.waiting else None
         doing = _WAITING.get(channel.kind if channel else "", "in a collective")
-    if state.idle < IDLE_SECONDS:
+    if state.idle < IDLE_SECONDS or (doing == "running" and not stands_still(state)):
         return doing
     return f"{'no step or collective' if doing == 'running' else doing} for {duration(state.idle)}"
+
+
+def on_tile(state: RankState | None, look: str) -> str:
+    """A healthy rank's tile does not change in the course of a step, however long that takes."""
+    if state is not None and look == CLASSES[RUNNING]:
+        if not stands_still(state):
+            return "running"
+        if not state.steps and "steps" not in state.blind:
+            return "running; no step has ended yet"
+    doing = activity(state)
+    return f"waiting {doing}" if look == CLASSES[WAITING] and doing.startswith("in ") else doing
 
 
 def _ending(ending: Ending) -> str:

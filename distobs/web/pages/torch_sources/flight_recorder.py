@@ -9,7 +9,7 @@ from functools import partial
 from distobs.diagnosis.analysis.view import group_by
 from distobs.model.channel_names import torch_name_of
 from distobs.model.flight_recorder import ListedEntry, list_entries, omits_finished
-from distobs.model.ranks import format_ranks, from_runs
+from distobs.model.ranks import format_ranks, from_runs, name_ranks
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
 from distobs.web.pages.page import Page, PageRequest, PageResult
@@ -45,6 +45,7 @@ class RecorderTable:
     description: str
     ranks: list[int]
     collectives: list[RecorderRow] = field(default_factory=list)
+    unknown: list[int] = field(default_factory=list)  # members that were not asked, or did not answer
 
 
 def _query(request: PageRequest, handler: str) -> str:
@@ -88,9 +89,23 @@ async def _tables(handler: str, request: PageRequest) -> PageResult:
     whole = {rank for rank, dump in dumps.items() if query != ONLY_ACTIVE and not omits_finished(dump)}
     for key, table in tables.items():
         table.collectives = _rows(entries.get(key, {}), [rank for rank in table.ranks if rank in whole])
+        table.unknown = [rank for rank in table.ranks if rank not in dumps]
     listed = list(tables.values())
+    nothing = _nothing_listed(sorted(dumps), whole)
     data = {"groups": listed, "transfers": transfers}
-    return PageResult("flight_recorder.html", data, request.ranks, failures, text=lambda: _text(listed, transfers))
+    shown = {"nothing": nothing}
+    return PageResult(
+        "flight_recorder.html", data, request.ranks, failures, shown, lambda: _text(listed, transfers) or f"{nothing}\n"
+    )
+
+
+def _nothing_listed(answered: list[int], whole: set[int]) -> str:
+    """What an empty list means."""
+    if not answered:
+        return "The flight recorder could not be read, so what it holds is not known."
+    if whole.issuperset(answered):
+        return f"No operation is on record on {name_ranks(answered)}."
+    return f"No unfinished operation is on record on {name_ranks(answered)}. Finished ones are not listed here."
 
 
 def _must_agree(entry: ListedEntry) -> object:
@@ -128,12 +143,14 @@ def _text(tables: list[RecorderTable], transfers: list[dict[str, object]]) -> st
         lines.append(
             f"=== Group {table.name} ({table.description}), ranks {format_ranks(table.ranks) or 'unknown'} ==="
         )
+        if table.unknown:
+            lines.append(f"Nothing is known here of {name_ranks(table.unknown)}.")
         for row in table.collectives:
             calls = "; ".join(f"{call.op} {call.input} on {format_ranks(call.ranks)}" for call in row.calls)
             missing = f"; not issued by {format_ranks(row.missing)}" if row.missing else ""
             lines.append(f"{row.seq:>8}  {row.state:<9}  {calls}{missing}")
     lines += [f"rank {each['rank']}: {each['op']} {each['input']} in group {each['group']}" for each in transfers]
-    return "\n".join(lines or ["No operation is on record."]) + "\n"
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _pages(path: str, title: str, handler: str, label: str, purpose: str = "its flight recorder") -> list[Page]:

@@ -38,18 +38,23 @@ async def _with_dumps(request: PageRequest, documents: Documents, handler: str, 
     """Calls the handler on every rank, once for each query, if the asker may make the ranks write files."""
     withheld = bool(queries) and not request.allows(Level.PROFILE)
     said: dict[int, list[str]] = {}
+    not_dumped: set[int] = set()
     if not withheld:
         for query in queries:
             answers = await request.job.fan_out.handler(handler, request.job.all_ranks, request.timeout, query)
             for rank, answer in answers.items():
                 said.setdefault(rank, []).append(f"{query}: {answer.text}" if query else answer.text)
+                if answer.reason:
+                    not_dumped.add(rank)
     dumps = {rank: "\n".join(texts) for rank, texts in said.items()}
     result = show_documents(request, documents, "health.html")
     result.data = {**result.data, "unhealthy": _unhealthy(documents), "dumps": dumps}
-    result.shown = {**result.shown, "dump_withheld": withheld}
+    result.shown = {**result.shown, "dump_withheld": withheld, "not_dumped": sorted(not_dumped)}
     if dumps:
         health = result.text()
-        result.text = lambda: f"{health}\n\nA rank is unhealthy, so the flight recorders were dumped:\n{by_rank(dumps)}"
+        result.text = lambda: (
+            f"{health}\n\nA rank is unhealthy, so all were asked to dump their recorders:\n{by_rank(dumps)}"
+        )
     return result
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from distobs.protocol.requests import ListStore
+from distobs.model.snapshot import RankState
+from distobs.protocol.requests import ListStore, SilentStore
 from distobs.protocol.wire import Answer
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
@@ -13,13 +14,27 @@ async def store(request: PageRequest) -> PageResult:
     gathered = await request.job.fan_out.ask(ListStore(), request.ranks, request.timeout)
     failures = gathered.failures
     keys = {}
+    silence = ""
     if isinstance(gathered.result, list):
         keys = dict(gathered.result)
+    elif isinstance(gathered.result, SilentStore):
+        silence = f"{gathered.result.trouble}. {_host(gathered.result, request.job.snapshot().ranks.get(0))}"
+        failures = dict.fromkeys(request.ranks, Answer.failure("unreachable", silence))
     elif not failures:
         reason = gathered.result or "the job has no TCPStore"
         failures = dict.fromkeys(request.ranks, Answer.failure("absent", reason))
     text = "".join(f"{key}: {value}\n" for key, value in keys.items())
-    return PageResult("store.html", {"keys": keys}, request.ranks, failures, text=lambda: text)
+    return PageResult("store.html", {"keys": keys}, request.ranks, failures, {"silence": silence}, lambda: text)
+
+
+def _host(store: SilentStore, first: RankState | None) -> str:
+    """Where to look. The rank through which the store was asked has nothing to do with its silence."""
+    if store.is_launchers:
+        return "torchrun hosts the job's store in its own process: see whether that is running."
+    usual = "Rank 0 hosts the store, unless the script has made its own"
+    if first and not first.alive:
+        return f"{usual}, and rank 0 has ended."
+    return f"{usual}, and rank 0 is stopped." if first and first.stopped_for else f"{usual}."
 
 
 ROUTES = [
