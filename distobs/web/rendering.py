@@ -42,7 +42,7 @@ class _TrimmingLoader(jinja2.DictLoader):
 
 def with_code(words: str) -> Markup:
     """Shows what stands between backticks as code. For distobs's own sentences: in a user's, a backtick is text."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text.printable(words))))
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text.printable(words)))))
 
 
 def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Environment:
