@@ -26,6 +26,7 @@ AGENT_SOCKET = "agent.sock"
 TOKEN_FILE = "token"
 LAUNCHER_ENDED = "launcher.ended"  # made by a launcher that is about to end; the agent removes it when it is done
 OWN_DUMP_ROUTE = "/_distobs/dump/"  # of the process that runs a script's own handlers
+CANCELLING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 BOOT_FOLDER = str(Path(__file__).resolve().parent.parent / "_boot")
 
 

@@ -37,7 +37,6 @@ SCAN_SECONDS = 0.25
 READING_SECONDS = 0.25  # that a digest waits for source files
 SLOW_START_SECONDS = 5.0
 SURVIVED_SECONDS = 30.0
-RAY_PORTS = 16  # the groups on one node take the ports that follow the first one's
 
 
 class Agent(Service):
@@ -95,11 +94,10 @@ class Agent(Service):
         self.frontend_keeper.close()
 
     async def _listen(self, port: int) -> None:
-        if self.ray.group and port:
-            for candidate in [*range(port, min(port + RAY_PORTS, 65536)), 0]:
-                with tolerating("a port is taken", OSError):
-                    self.node.port = await self.server.listen(candidate)
-                    return
+        for candidate in self.ray.ports_from(port):
+            with tolerating("a port is taken", OSError):
+                self.node.port = await self.server.listen(candidate)
+                return
         try:
             self.node.port = await self.server.listen(port)
         except OSError as error:
@@ -113,8 +111,7 @@ class Agent(Service):
 
     async def _inherit_port(self) -> None:
         """Prometheus may know only the first port, which the attempt before this one kept for its last scrape."""
-        is_retry = self.ray.assignment is not None and self.ray.assignment.restarts > 0
-        if is_retry and self.settings.port not in self.server.sites:
+        if self.ray.restarts and self.settings.port not in self.server.sites:
             with contextlib.suppress(OSError):
                 await self.server.listen(self.settings.port)
 
@@ -158,7 +155,7 @@ class Agent(Service):
             digest.log = "shared" if self.console.is_shared else "own"
         attempt = self.settings.attempt
         restarts = launchers.requeue_count(os.environ) if attempt is None else attempt
-        if restarts := restarts + (self.ray.assignment.restarts if self.ray.assignment else 0):
+        if restarts := restarts + self.ray.restarts:
             digest.restarts = restarts
         if given := self._given:
             digest.resumes = given.run_id, self._attempt_since(given.attempt, given.generation)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
 
 from distobs.agent.rank.rank import Rank
 from distobs.diagnosis.analysis import endings
+from distobs.host import runtime
 from distobs.protocol import layout
 
 TOGETHER_SECONDS = 5.0
-_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _PIPE_BYTES = 1 << 16
 
 
@@ -43,7 +42,7 @@ class SignalListener:
             with contextlib.suppress(FileNotFoundError, BlockingIOError):
                 if path not in self._pipes:
                     self._pipes[path] = os.open(path.with_suffix(layout.SIGNALS_SUFFIX), os.O_RDONLY | os.O_NONBLOCK)
-                if _ENDING.intersection(os.read(self._pipes[path], _PIPE_BYTES)):
+                if set(os.read(self._pipes[path], _PIPE_BYTES)).intersection(runtime.CANCELLING_SIGNALS):
                     self._heard_at[path] = time.monotonic()
 
 

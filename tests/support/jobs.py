@@ -109,7 +109,21 @@ def _without_doubles(pids):
     return sorted(real)
 
 
-class Job:
+class Logged:
+    """Something with a `log`, which is shown if a wait for it fails."""
+
+    def until(self, condition, what="the condition"):
+        try:
+            return until(condition, what)
+        except AssertionError:
+            print(self.log)
+            raise
+
+    def logged(self, text, count=1):
+        self.until(lambda: self.log.count(text) >= count, repr(text))
+
+
+class Job(Logged):
     @slow_to_start
     def __init__(self, folder, source, command=PYTHON, watched=True, prefix=(), prelude=PRELUDE, output=None, **env):
         self.folder, self.port, self._mark = Path(folder), free_port(), uuid.uuid4().hex
@@ -149,13 +163,6 @@ class Job:
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
-
-    def until(self, condition, what="the condition"):
-        try:
-            return until(condition, what)
-        except AssertionError:
-            print(self.log)
-            raise
 
     def reached(self, name, count=1):
         """Waits until that many processes have called `reached(name)`, and returns what they said."""
@@ -203,9 +210,6 @@ class Job:
             return next((f for f in findings if f["kind"] == kind and fields.items() <= f.items()), None)
 
         return self.until(found, f"{kind} {fields}")
-
-    def logged(self, text):
-        self.until(lambda: text in self.log, repr(text))
 
     def wait(self):
         self.until(lambda: self.process.poll() is not None, "the job's end")

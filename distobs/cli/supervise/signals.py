@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distobs.host import procfs
+from distobs.host import procfs, runtime
 
-CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_NOTIFYING = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGCONT)
 # Where Slurm tracks processes by cgroup, it signals only the task that it started, which is this process.
-PASSED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGCONT)
+PASSED = (*runtime.CANCELLING_SIGNALS, *_NOTIFYING)
 # A scheduler signals a job's processes one after another.
 _SPREAD_SECONDS = 0.03
 _MOST_ROUNDS = 20

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 
 from distobs.cli.supervise.agent_restart import AgentRestarter
-from distobs.cli.supervise.signals import CANCELLING, PASSED, SignalWitness
+from distobs.cli.supervise.signals import PASSED, SignalWitness
 from distobs.host import runtime
 from distobs.model.text import duration
 from distobs.service.output.termination_log import TerminationLog
@@ -164,7 +164,7 @@ class Supervisor:
             numbers = [number for number in self._signals.recv(64) if number != signal.SIGCHLD]
         except BlockingIOError:
             return []
-        for number in (number for number in numbers if number in CANCELLING):
+        for number in (number for number in numbers if number in runtime.CANCELLING_SIGNALS):
             if self._status is None:
                 self._tell({"cancelled": True})
             elif "cancelled" not in self._news or self._summaries:

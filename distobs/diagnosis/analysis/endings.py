@@ -7,7 +7,7 @@ import re
 from distobs.diagnosis.analysis.device_errors import is_own_trouble, texts_of
 from distobs.model.snapshot import Ending, Error, Snapshot
 
-_ASKED_TO_END = {"SIGTERM": 143, "SIGINT": 130, "SIGHUP": 129, "SIGQUIT": 131}
+ASKED_TO_END = {"SIGTERM": 143, "SIGINT": 130, "SIGHUP": 129, "SIGQUIT": 131}
 _PEER_TROUBLE = re.compile(
     r"^Dist(Backend|Network|Store)?Error\b"
     r"|^\w*(Runtime|Timeout)Error\b.*(gloo/transport|Gloo connect|NCCL "
@@ -37,7 +37,7 @@ def interrupted(error: Error | None) -> bool:
 def was_asked_to_end(ending: Ending) -> bool:
     if ending.mid_call and ending.signal != "SIGKILL":  # as by `ray.kill`, or when its driver has ended
         return True
-    return interrupted(ending.error) or ending.signal in _ASKED_TO_END or ending.code in _ASKED_TO_END.values()
+    return interrupted(ending.error) or ending.signal in ASKED_TO_END or ending.code in ASKED_TO_END.values()
 
 
 def failed(ending: Ending | None) -> bool:

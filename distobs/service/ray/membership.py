@@ -28,6 +28,7 @@ from distobs.service.ray.messages import Assignment, Greeting, GroupClaim, JobNe
 CONNECT_SECONDS = 5.0
 NAMING_SECONDS = 45.0  # for Ray to tell rank 0 what it is part of
 ASSIGNING_SECONDS = 20.0
+MOST_PORTS = 16
 _POLL_SECONDS = 0.05
 _HUB = "hub"  # among the console's runs
 
@@ -47,6 +48,14 @@ class RayMembership:
     def group(self) -> RayGroup | None:
         """As the node's first rank knows it."""
         return next((rank.identity.get("ray") for rank in self._node.ranks.values()), None)
+
+    @property
+    def restarts(self) -> int:
+        return self.assignment.restarts if self.assignment else 0
+
+    def ports_from(self, first: int) -> list[int]:
+        """The groups on one node take the ports that follow the first one's, and then any."""
+        return [*range(first, min(first + MOST_PORTS, 65536)), 0] if self.group and first else []
 
     @property
     def _hub(self) -> RunConnection | None:

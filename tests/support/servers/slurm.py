@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.jobs import PATIENCE_SECONDS, PRELUDE, PYTHON_PATH, TESTS, need, until
+from support.jobs import PATIENCE_SECONDS, PRELUDE, PYTHON_PATH, TESTS, Logged, need, until
 
 SCRIPT = Path(__file__).with_name("slurm.sh")
 NODES = ("node1", "node2")
@@ -90,7 +90,7 @@ class Project:
         return sorted(self.state_dir.rglob("*.zip"))
 
 
-class BatchJob:
+class BatchJob(Logged):
     def __init__(self, project, job_id):
         self.project, self.id = project, job_id
 
@@ -103,16 +103,6 @@ class BatchJob:
     @property
     def state(self):
         return self.project.run("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", self.id).stdout.strip()
-
-    def until(self, condition, what="the condition"):
-        try:
-            return until(condition, what)
-        except AssertionError:
-            print(self.log)
-            raise
-
-    def logged(self, text, count=1):
-        self.until(lambda: self.log.count(text) >= count, repr(text))
 
     def reached(self, name, count=1):
         """Waits until that many processes have called `reached(name)`."""

@@ -9,6 +9,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from distobs.diagnosis.analysis.device_errors import is_own_trouble
+from distobs.diagnosis.analysis.endings import ASKED_TO_END
 from distobs.diagnosis.analysis.view import View
 from distobs.diagnosis.rules.stopped import rank_died
 from distobs.diagnosis.wording import at, subject, where
@@ -18,7 +19,7 @@ from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Ending, Error, Frames, RankState, Snapshot
 from distobs.model.text import sentence
 from distobs.unwatched.logs.clues import Blame, Clue, Printed, ProcessExit, Raised, Topic
-from distobs.unwatched.logs.findings.scene import ASKED_TO_END, OF_VICTIMS, STEPS_OF_A_LIVING_JOB, Scene, quoted
+from distobs.unwatched.logs.findings.scene import OF_VICTIMS, STEPS_OF_A_LIVING_JOB, Scene, quoted
 from distobs.unwatched.logs.formats.errors import CUT_OFF, NO_MEMORY
 from distobs.unwatched.logs.formats.exits import TORCHRUN, TORCHRUN_SUMMARY
 from distobs.unwatched.logs.formats.slurm import SRUN

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from typing import TypeVar
 
+from distobs.diagnosis.analysis.endings import ASKED_TO_END
 from distobs.model.masking.secrets import mask_text
 from distobs.unwatched.logs.clues import (
     Blame,
@@ -31,7 +32,6 @@ STEPS_OF_A_LIVING_JOB = 3  # a few may have been on their way when a rank died
 MOST_BUFFERED_STEPS = 600
 FEWEST_BUFFERED_STEPS = 30  # fewer before a traceback show that the output is not buffered
 CHATTER_OF_A_LIVING_PROCESS = 10  # lines
-ASKED_TO_END = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 OF_VICTIMS = (Blame.TIMED_OUT, Blame.LOST_PEER)
 _SCHEDULERS_OWN = ("TIME LIMIT", "PREEMPTION", "JOB REQUEUE")
 Sort = TypeVar("Sort", bound=Clue)
