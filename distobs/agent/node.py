@@ -23,6 +23,7 @@ from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
 from distobs.host import source_text
+from distobs.model.frames.last_stacks import with_ending
 from distobs.model.frames.stacks import StackGroup, group_stacks
 from distobs.model.masking import secrets
 from distobs.model.runs.ledger import RankWays
@@ -143,7 +144,9 @@ class Node(RankTracker):
     @_answers(requests.TakeStacks)
     async def _stacks(self, request: requests.TakeStacks, ranks: list[Rank], timeout: float) -> list[StackGroup]:
         taken = await _each(ranks, lambda rank: _traced(rank, stacks.take(rank, self._spy, timeout)))
-        return group_stacks(taken)
+        return group_stacks(
+            {rank.number: with_ending(taken[rank.number], rank.ending(), rank.process.pid) for rank in ranks}
+        )
 
     @_answers(requests.CallHandler)
     async def _handler(self, request: requests.CallHandler, ranks: list[Rank], timeout: float) -> dict[int, Answer]:

@@ -24,6 +24,7 @@ from distobs.host.thread_choice import (
     on_top_of,
     shown,
 )
+from distobs.model.frames.last_stacks import with_ending
 from distobs.model.frames.origin import is_probe
 from distobs.model.masking.secrets import mask_text
 from distobs.model.snapshot import Frames, Stacks, Thread
@@ -72,7 +73,9 @@ async def take(rank: Rank, spy: Spy, timeout: float) -> Stacks:
         stacks.in_io = False
     stacks.threads = sorted(found, key=lambda thread: (thread.role != "training", thread.name))
     stacks.threads += [thread for child in await children for thread in child]
-    if not stacks.error:
+    if not stacks.threads and (ending := rank.ending()) and ending.error:
+        return with_ending(stacks, ending, rank.process.pid)
+    if stacks.threads and not stacks.error:
         rank.remember_stacks(stacks, progress)
     return stacks
 

@@ -114,15 +114,25 @@ def phase_shares(states: list[RankState], with_asides: bool = True) -> dict[str,
     return {phase: seconds / total for phase, seconds in spent.items()} if total > 0 else {}
 
 
+def how_it_ended(job: Job) -> str:
+    """As in `The job failed`. Empty while any rank lives."""
+    members = job.roster.members
+    if not members or not all(member.has_ended for member in members):
+        return ""
+    what = job.role.describe_end(ENDINGS.get(job.verdict.state, "ended"))
+    if job.relayed and job.relayed.state in ENDINGS:
+        return f"{what}, and the job {ENDINGS[job.relayed.state]}"
+    return what
+
+
 def caveats(job: Job) -> list[Caveat]:
     members = job.roster.members
     now = time.monotonic()
-    if members and all(member.has_ended for member in members):
+    if what := how_it_ended(job):
         age = min(
             (s.ending.age + now - member.heard_at for member in members for s in member.states if s.ending),
             default=0.0,
         )
-        what = job.role.describe_end(ENDINGS.get(job.verdict.state, "ended"))
         return [Caveat("ended", f"{what} {duration(max(1.0, age))} ago. This is the last that was seen of it.")]
     found = []
     policy = policy_for(job.roster.world_size)

@@ -112,7 +112,8 @@ class LiveJob:
         except requests.RequestException as error:
             raise CannotTell(f"no answer from {self.url} ({type(error).__name__})") from None
         if reply.status_code == 401:
-            raise CannotTell(f"{self.url} wants a token: set DISTOBS_TOKEN to the job's")
+            rejected = ", and rejected the one that it was given" if token else ""
+            raise CannotTell(f"{self.url} wants a token{rejected}: set DISTOBS_TOKEN to the job's")
         if reply.status_code == 400:
             raise CannotTell(reply.text[:1000].strip().removeprefix("distobs: "))
         if reply.status_code not in good:

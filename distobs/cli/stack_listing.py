@@ -12,6 +12,7 @@ from distobs.cli import terminal
 from distobs.cli.errors import CannotTell
 from distobs.cli.subjects import Subject
 from distobs.cli.terminal import one_line, wrapped
+from distobs.model.frames.last_stacks import shown_stacks
 from distobs.model.frames.origin import MACHINERY, USER, origin
 from distobs.model.frames.stacks import SameFrames, group_stacks
 from distobs.model.ranks import format_ranks, name_ranks, parse_ranks
@@ -55,10 +56,9 @@ def fetch(subject: Subject, chosen: str | None) -> StackListing:
     if subject.snapshot is None:
         run = f"run {subject.diagnosis.run_id} ({subject.diagnosis.state})"
         raise CannotTell("\n  ".join([f"{run} has saved no stacks: only trouble leaves a bundle.", *subject.notes]))
-    details = subject.snapshot.details
-    taken = {rank: details[rank].stacks for rank in ranks if rank in details}
-    groups = group_stacks({rank: stacks for rank, stacks in taken.items() if stacks and stacks.threads})
-    failed = [ListedFailure(rank, "error", stacks.error) for rank, stacks in taken.items() if stacks and stacks.error]
+    taken = shown_stacks(subject.snapshot, ranks)
+    groups = group_stacks({rank: stacks for rank, stacks in taken.items() if stacks.threads})
+    failed = [ListedFailure(rank, "error", stacks.error) for rank, stacks in taken.items() if stacks.error]
     told = {failure.rank for failure in failed} | {rank for members, _ in groups for rank in members}
     failed += [ListedFailure(rank, "missing", "no stack was taken") for rank in ranks if rank not in told]
     listed = [ListedGroup(members, stacks.source, stacks.threads, stacks.between_calls) for members, stacks in groups]
@@ -67,7 +67,7 @@ def fetch(subject: Subject, chosen: str | None) -> StackListing:
 
 def lines(subject: Subject, listing: StackListing, everything: bool) -> list[Text]:
     diagnosis = subject.diagnosis
-    out = wrapped(terminal.heading(diagnosis, subject.source))
+    out = wrapped(terminal.heading(diagnosis, subject.source, subject.is_past))
     for finding in diagnosis.findings:
         out += wrapped(*terminal.headline(finding))
     if remark := terminal.remark(diagnosis):
@@ -100,7 +100,8 @@ def _by_training_thread(groups: list[ListedGroup]) -> list[ListedGroup]:
     for group in groups:
         training = [thread for thread in group.threads if thread.role == "training"] or group.threads[:1]
         others = [t for t in group.threads if t not in training and any(origin(f.file) == USER for f in t.frames)]
-        key = (group.between_calls, *(same.key(thread.frames) for thread in training))
+        ending = training[0].name if training and group.source == "crash" else ""  # it names the exception
+        key = (group.between_calls, ending, *(same.key(thread.frames) for thread in training))
         first = joined.setdefault(key, ListedGroup([], group.source, training + others, group.between_calls))
         first.ranks += group.ranks
         shared = {same.key(thread.frames) for thread in training + others}

@@ -69,6 +69,8 @@ class Subject:
     heading: str = ""  # this and the next replace the usual ones, where those would claim too much
     remark: str = ""
     stderr: str = ""  # of a bundle
+    command: list[str] = field(default_factory=list)  # masked
+    is_past: bool = False  # it is a saved bundle
 
 
 def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Settings) -> Subject:
@@ -151,7 +153,8 @@ def _from_record(path: Path, settings: Settings) -> Subject:
     notes = [f"Where its time went: {records.report_command(found, settings)}"]
     if findings:
         notes.insert(0, "These were found in the course of the run, and may have passed before its end.")
-    return Subject(diagnosis, found.source, notes=notes, remark="" if findings else _WITHOUT_FINDINGS[state])
+    remark = "" if findings else _WITHOUT_FINDINGS[state]
+    return Subject(diagnosis, found.source, notes=notes, remark=remark, command=record.command)
 
 
 def _with_later_run(subject: Subject, path: Path, settings: Settings) -> Subject:
@@ -255,7 +258,9 @@ def with_evidence(subject: Subject, content: bytes) -> Subject:
         with exit_on(bundle.BundleError):
             saved = bundle.read(Path(file.name))
     source = f"{subject.source}, {saved.manifest.created}"
-    return Subject(diagnose(saved.snapshot), source, saved.snapshot, subject.job, stderr=saved.stderr)
+    return Subject(
+        diagnose(saved.snapshot), source, saved.snapshot, subject.job, stderr=saved.stderr, command=saved.command
+    )
 
 
 def _from_processes(pid: int) -> Subject:
@@ -304,4 +309,4 @@ def _from_bundle(saved: Bundle) -> Subject:
     except Exception as error:
         raise CannotTell(f"the rules cannot be run on {saved.paths[0]}, which may be damaged: {error!r}") from None
     source = f"as saved at {saved.manifest.created} in {saved.paths[0]}{others}"
-    return Subject(diagnosis, source, saved.snapshot, stderr=saved.stderr)
+    return Subject(diagnosis, source, saved.snapshot, stderr=saved.stderr, command=saved.command, is_past=True)

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from distobs.model.findings import Diagnosis, Finding
 from distobs.model.ranks import name_ranks
+from distobs.model.runs.record import LIVE_STATES
 from distobs.model.text import plural, printable
 
 PIPED_WIDTH = 80
@@ -74,8 +75,12 @@ def wrapped(text: str, style: str = "", indent: int = 0, hang: int = 2) -> list[
     return [Text(line, style) for line in plain]
 
 
-def heading(diagnosis: Diagnosis, source: str) -> str:
-    return f"Run {diagnosis.run_id}, {plural(diagnosis.world_size, 'rank')}, {diagnosis.state}, {source}"
+def heading(diagnosis: Diagnosis, source: str, is_past: bool = False) -> str:
+    """`is_past`: the verdict is of an earlier moment, and the run may have ended since."""
+    run = f"Run {diagnosis.run_id}, {plural(diagnosis.world_size, 'rank')}"
+    if is_past and diagnosis.state in LIVE_STATES:
+        return f"{run}, while it was still {diagnosis.state}, {source}"
+    return f"{run}, {diagnosis.state}, {source}"
 
 
 def headline(finding: Finding) -> Styled:

@@ -32,6 +32,7 @@ class Error(Struct, frozen=True, omit_defaults=True):
     step: int = 0
     raised_in: str = ""  # as `DataLoader worker process 0`, if torch has only passed it on from there
     unused: tuple[str, ...] = ()  # the parameters that DDP says got no gradient
+    cause_frames: tuple[Frames, ...] = ()  # for each of `causes`, the line that raised it, if that is known
 
     def __str__(self) -> str:
         first_line = self.message.strip().partition("\n")[0]
@@ -335,6 +336,7 @@ class Stacks(Struct, omit_defaults=True, gc=False):
     file: str = ""  # the one that it reads or writes
     shared_memory_free: int | None = None  # bytes in /dev/shm, while it waits for input
     between_calls: bool = False
+    raised: str = ""  # the type of the exception whose traceback stands in for the training thread
 
     @property
     def training_frames(self) -> Frames:

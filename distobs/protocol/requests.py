@@ -164,9 +164,9 @@ class TakeStacks(ListRequest[StackGroup], frozen=True):
         """They stay in the result too, since a rank that has crashed still has stacks."""
         failures: dict[int, Answer] = {}
         for ranks, stacks in result:
-            if stacks.error:
+            if stacks.error or not stacks.threads:  # an older agent gives no reason for a rank that is exiting
                 reason = "dead" if stacks.source == "crash" else "error"
-                failures |= dict.fromkeys(ranks, Answer.failure(reason, stacks.error))
+                failures |= dict.fromkeys(ranks, Answer.failure(reason, stacks.error or "it has no Python stack"))
         return failures
 
 

@@ -22,6 +22,7 @@ RawFrame = tuple[str, Int64, str]  # file, line and function; the agent adds the
 
 class _ErrorDetails(TypedDict, total=False):
     unused: list[str]
+    cause_frames: list[list[RawFrame]]
 
 
 class RawError(_ErrorDetails):

@@ -48,6 +48,7 @@ class Agent(Service):
         console = Console(str(folder), self._cancel, self._changed.set)
         self.node = Node(folder, self._changed.set, console.warn)
         super().__init__(settings, console, self.node.name)
+        self.token_file = folder / runtime.TOKEN_FILE
         self.follower: Follower | None = None  # while the aggregator is elsewhere
         self.frontend_keeper = FrontendKeeper(self, self.node, self.server, console.warn)
         self.pod_message = PodMessage(self)
@@ -290,9 +291,8 @@ class Agent(Service):
         if self.follower or size == self._announced or not self.node.port:
             return
         lines = [f"watching {plural(size, 'rank')} at {pages_url(self.settings, self.node.port)}"]
-        local_only = (self.settings.bind or "").startswith(("127.", "::1")) and self.settings.auth == "auto"
-        if not self._announced and not self.settings.token and self.settings.auth != "none" and not local_only:
-            token_file = self.node.folder / runtime.TOKEN_FILE
-            lines.append(f"  From another machine, add /?token= and the content of {token_file}")
+        if not self._announced:
+            place = f"DISTOBS_TOKEN, and also in {self.token_file}" if self.settings.token else f"in {self.token_file}"
+            lines.append(f"  If a page asks for the control token, it is {place}")
         self._announced = size
         self.console.say(lines)

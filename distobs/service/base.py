@@ -8,6 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Iterable
+from pathlib import Path
 
 from distobs.aggregator import roles
 from distobs.aggregator.books.keeper import RecordKeeper
@@ -44,6 +45,7 @@ class Service:
         self.console = console
         self.node_name = node_name
         self.control_token = settings.token or secrets.token_urlsafe(24)
+        self.token_file: Path | None = None
         self.read_token = secrets.token_urlsafe(24)
         self.aggregator_url: str | None = None
         self.frontend = Frontend()

@@ -91,6 +91,7 @@ async def conclude(agent: Agent) -> None:
     await node.gpus.settle()
     await agent.send_digest()
     lines = await (_conclude_node(agent, agent.follower) if agent.follower else _conclude_job(agent))
+    agent.server.tell_open_pages()
     deadline = time.monotonic() + FLUSH_SECONDS
     # Before the other nodes hear that it is over: they hold the last steps' spans.
     await asyncio.wait([tasks.spawn(agent.guard.run(agent.watch.tracer.export))], timeout=FLUSH_SECONDS / 2)

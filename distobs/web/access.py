@@ -8,6 +8,7 @@ import ipaddress
 import os
 import socket
 import struct
+from typing import Literal
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -20,6 +21,12 @@ On the job's own machine, as the job's user, open it at localhost, or forward th
 (ssh -L, kubectl port-forward). From elsewhere, add ?token=TOKEN to the address once, or send the
 header `Authorization: Bearer TOKEN`. The token is DISTOBS_TOKEN, or else the content of the file
 that distobs named when the job started.
+"""
+_DENIED_EVERYWHERE = """distobs: this page needs a token.
+
+{rejected}With DISTOBS_AUTH=token that holds on the job's own machine too. Add ?token=TOKEN to the address
+once, or send the header `Authorization: Bearer TOKEN`. The token is DISTOBS_TOKEN, or else the
+content of the file that distobs named when the job started.
 """
 _NO_CONTROL = """distobs: changing a job needs the control token, even on its own machine.
 
@@ -38,6 +45,18 @@ class Level(enum.Enum):
     LINK = "any token"
 
 
+class TokenMissing(web.HTTPUnauthorized):
+    """A refusal that a token would lift. `level` is that of the route."""
+
+    def __init__(self, text: str, level: Level) -> None:
+        super().__init__(text=text, headers={"WWW-Authenticate": 'Bearer realm="distobs"'})
+        self.level = level
+
+
+class TokenOnlyReads(web.HTTPForbidden):
+    """A refusal that the control token would lift."""
+
+
 def check(request: web.Request, level: Level) -> None:
     """Raises the refusal, or the redirect that turns a token in a link into a cookie."""
     context = request.app[CONTEXT]
@@ -47,20 +66,22 @@ def check(request: web.Request, level: Level) -> None:
     if level in (Level.CALL, Level.PROFILE, Level.CONTROL, Level.LINK) and _is_from_another_site(request):
         raise web.HTTPForbidden(text="distobs: another site cannot ask for this; open the address yourself.\n")
     read = _offers(request, context.read_token)
-    is_link = request.method != "POST" and "text/html" in request.headers.get("Accept", "")
-    if is_link and _is_any_token(request.query.get("token"), context):
+    if request.method != "POST" and wants_page(request) and _is_any_token(_typed(request), context):
         raise _exchange_for_cookie(request)
     if may_control(request) or (read and level not in (Level.PROFILE, Level.CONTROL)):
         return
     if auth == "none" and level in (Level.READ, Level.CALL):
         return
     needs_token = auth == "token" or level in (Level.LINK, Level.CONTROL)
-    if not needs_token and _names_this_machine(request) and _is_own_user(request):
+    if not needs_token and is_owner(request):
         return
     if read:
-        raise web.HTTPForbidden(text="distobs: this needs the control token; the one given only allows reading.\n")
-    denied = _NO_CONTROL if level is Level.CONTROL else _DENIED
-    raise web.HTTPUnauthorized(text=denied, headers={"WWW-Authenticate": 'Bearer realm="distobs"'})
+        raise TokenOnlyReads(text="distobs: this needs the control token; the one given only allows reading.\n")
+    denied = _DENIED
+    if auth == "token":
+        was_sent = token_trouble(request) is not None
+        denied = _DENIED_EVERYWHERE.format(rejected="The token that was sent was rejected.\n\n" if was_sent else "")
+    raise TokenMissing(_NO_CONTROL if level is Level.CONTROL else denied, level)
 
 
 def allows(request: web.Request, level: Level) -> bool:
@@ -75,8 +96,37 @@ def may_control(request: web.Request) -> bool:
     return _offers(request, request.app[CONTEXT].control_token)
 
 
+def wants_page(request: web.Request) -> bool:
+    """A browser that goes to an address says so. curl, libraries and a page's own `fetch` take anything."""
+    return "text/html" in request.headers.get("Accept", "")
+
+
+def is_owner(request: web.Request) -> bool:
+    """The job's own user or root, on the job's machine."""
+    return _names_this_machine(request) and _is_own_user(request)
+
+
+def token_trouble(request: web.Request) -> Literal["rejected", "reads only", "outdated"] | None:
+    """What is wrong with the request's token, if it has one that is not the control token."""
+    context = request.app[CONTEXT]
+    if may_control(request):
+        return None
+    if _typed(request) and not _is_any_token(_typed(request), context):
+        return "rejected"
+    if _offers(request, context.read_token):
+        return "reads only"
+    if _bearer(request):
+        return "rejected"
+    return "outdated" if request.cookies.get(_cookie_name(request)) else None
+
+
+def _typed(request: web.Request) -> str:
+    """A token that is copied from a terminal often brings a space with it."""
+    return request.query.get("token", "").strip()
+
+
 def _offers(request: web.Request, token: str) -> bool:
-    offered = [request.query.get("token"), request.cookies.get(_cookie_name(request)), _bearer(request)]
+    offered = [_typed(request), request.cookies.get(_cookie_name(request)), _bearer(request)]
     return any(_matches(each, token) for each in offered)
 
 
@@ -101,9 +151,7 @@ def _cookie_name(request: web.Request) -> str:
 def _exchange_for_cookie(request: web.Request) -> web.HTTPException:
     rest = request.rel_url.without_query_params("token")
     redirect = web.HTTPSeeOther(f"./{rest.raw_name}?{rest.raw_query_string}".removesuffix("?"))
-    redirect.set_cookie(
-        _cookie_name(request), request.query["token"], httponly=True, samesite="Lax", secure=request.secure
-    )
+    redirect.set_cookie(_cookie_name(request), _typed(request), httponly=True, samesite="Lax", secure=request.secure)
     return redirect
 
 

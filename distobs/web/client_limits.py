@@ -26,8 +26,15 @@ IDLE_SECONDS = 120.0
 UNREAD_SECONDS = 30.0
 SWEEP_SECONDS = 1.0
 # Each kind of request has its own quota, so that a crowd on the pages keeps out no scrape, command or agent.
-Quota = Literal["scrapes", "pages", "bundles", "commands", "links"]
-MAX_AT_ONCE: dict[Quota, int] = {"scrapes": 512, "pages": 512, "bundles": 4, "commands": 64, "links": 32_768}
+Quota = Literal["scrapes", "pages", "open pages", "bundles", "commands", "links"]
+MAX_AT_ONCE: dict[Quota, int] = {
+    "scrapes": 512,
+    "pages": 512,
+    "open pages": 256,
+    "bundles": 4,
+    "commands": 64,
+    "links": 32_768,
+}
 MAX_PER_ADDRESS: dict[Quota, int] = {"scrapes": 256, "pages": 256}
 
 

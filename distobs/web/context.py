@@ -38,6 +38,7 @@ class ServerContext(Protocol):
     frontend: Frontend
     node_name: str
     control_token: str
+    token_file: Path | None  # has the control token
     read_token: str
     aggregator_url: str | None
 

@@ -28,6 +28,7 @@ MODULES = [
     "distobs.web.pages.torch_sources.wait_counters",
     "distobs.web.pages.torch_sources.store",
     "distobs.web.routes.api",
+    "distobs.web.routes.open_pages",
     "distobs.web.routes.handlers",
     "distobs.web.routes.link",
     "distobs.web.routes.script_pages",  # it takes every other path, so it stays last

@@ -14,10 +14,11 @@ from aiohttp import web
 
 from distobs.config import SettingError
 from distobs.host import storage, tls
-from distobs.web import middlewares, registry
+from distobs.web import error_pages, middlewares, registry
 from distobs.web.client_limits import CLIENTS, ClientConnection, Clients
 from distobs.web.context import CONTEXT, ServerContext
 from distobs.web.endpoint import NAVIGATION
+from distobs.web.routes.open_pages import CLOSING, Closing
 
 TLS_READ_SECONDS = 10.0
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin", "Cache-Control": "no-store"}
@@ -29,11 +30,18 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 
 
 def _application(context: ServerContext, clients: Clients) -> web.Application:
-    chain = [clients.pause_deadline, middlewares.admit, middlewares.report_faults, middlewares.trace]
+    chain = [
+        clients.pause_deadline,
+        error_pages.explain,
+        middlewares.admit,
+        middlewares.report_faults,
+        middlewares.trace,
+    ]
     app = web.Application(middlewares=chain, client_max_size=middlewares.MAX_BODY_BYTES)
     app.on_response_prepare.append(_add_headers)
     app[CONTEXT] = context
     app[CLIENTS] = clients
+    app[CLOSING] = Closing()
     app[NAVIGATION] = registry.navigation()
     app[middlewares.ENDPOINTS] = {}
     for endpoint in registry.endpoints():
@@ -93,7 +101,12 @@ class Server:
     async def close_port(self, port: int) -> None:
         self.sites.pop(port).close()
 
+    def tell_open_pages(self) -> None:
+        """That the job is as it will stay. It does not wait for them."""
+        self._runner.app[CLOSING].announced.set()
+
     async def stop(self) -> None:
+        self.tell_open_pages()
         self._clients.close()
         for site in filter(None, [self._private, *self.sites.values()]):
             site.close()

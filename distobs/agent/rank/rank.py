@@ -29,6 +29,7 @@ from distobs.export.prometheus import Exemplars
 from distobs.host import procfs, source_text
 from distobs.host.process import RankProcess, memory_of
 from distobs.model.catalogue import STEP_BUCKETS
+from distobs.model.frames.last_stacks import with_ending
 from distobs.model.frames.origin import USER, origin
 from distobs.model.frames.worker_errors import worker_error
 from distobs.model.gpu_health import GpuHealth
@@ -42,7 +43,6 @@ from distobs.model.snapshot import (
     Mark,
     Model,
     Stacks,
-    Thread,
     WorkerState,
 )
 from distobs.protocol import dump_mark, layout, records, slots
@@ -186,11 +186,14 @@ class Rank:
             return None
         message, *causes = (secrets.mask_text(text, self.secrets) for text in (raw["message"], *raw["causes"]))
         frames = self.frames(raw["frames"])
+        lines = tuple(map(self.frames, raw.get("cause_frames", ())))
         if inner := worker_error(message):
             frames = self.frames(inner.frames) + frames
-            return Error(inner.type, inner.message, frames, tuple(causes), raw["step"], inner.raised_in)
+            return Error(
+                inner.type, inner.message, frames, tuple(causes), raw["step"], inner.raised_in, cause_frames=lines
+            )
         unused = tuple(secrets.mask_text(name, self.secrets) for name in raw.get("unused", ()))
-        return Error(raw["type"], message, frames, tuple(causes), raw["step"], unused=unused)
+        return Error(raw["type"], message, frames, tuple(causes), raw["step"], unused=unused, cause_frames=lines)
 
     @property
     def _worker_kind(self) -> float:
@@ -300,7 +303,8 @@ class Rank:
         ending.exit_frames = source_text.completed(ending.exit_frames, self.process)
         if ending.error is not None:
             frames = source_text.completed(ending.error.frames, self.process)
-            ending.error = msgspec.structs.replace(ending.error, frames=frames)
+            lines = tuple(source_text.completed(each, self.process) for each in ending.error.cause_frames)
+            ending.error = msgspec.structs.replace(ending.error, frames=frames, cause_frames=lines)
         return msgspec.structs.replace(ending, age=ending.age + time.monotonic() - self.died_at)
 
     def remember_stacks(self, taken: Stacks, progress: float) -> None:
@@ -310,10 +314,7 @@ class Rank:
         """Of a rank that has ended: where it crashed or raised, or where it stood if it did not move again."""
         if taken := self._stacks.get(self.cells[layout.PROGRESS_AT]):
             return taken
-        ending = self.ending() or Ending()
-        frames = ending.error.frames if ending.error else ending.exit_frames
-        threads = [Thread("At its end", frames, "training", self.process.pid)] if frames else []
-        return Stacks(threads, "crash", error="" if frames else "the rank has ended")
+        return with_ending(Stacks(), self.ending() or Ending(), self.process.pid)
 
     def lacks(self, feature: str) -> str | None:
         """The reason, if its torch cannot give that. The names are those of the probe's `absent_features`."""

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ import msgspec
 
 from distobs.diagnosis.rules import all_kinds
 from distobs.model.findings import Diagnosis
+from distobs.model.masking.secrets import mask_command
 from distobs.model.snapshot import LostNode, Snapshot
 from distobs.protocol.validation import UnsoundError, check_snapshot
 
@@ -25,6 +27,8 @@ MAX_FILE_BYTES = 256 << 20
 MAX_SNAPSHOT_BYTES = 1 << 30
 MAX_ATTACHED_BYTES = 128 << 20
 MAX_STDERR_BYTES = 2 << 20
+MAX_ENVIRONMENT_BYTES = 16 << 20
+MAX_COMMAND_CHARACTERS = 16_000
 STDERR = "stderr.txt"
 Document = TypeVar("Document")
 _Members = zipfile.ZipFile | Path
@@ -40,6 +44,13 @@ class Manifest(msgspec.Struct):
     created: str = ""  # ISO 8601, UTC
     written_by: str = ""
     left_out: list[str] = []
+    command: list[str] = []  # the first culprit's, or else the first rank's; masked
+
+
+class _Environment(msgspec.Struct):
+    """Of one rank, in environment.json."""
+
+    command: list[str] = []
 
 
 @dataclass
@@ -48,6 +59,14 @@ class Bundle:
     snapshot: Snapshot
     paths: list[Path] = field(default_factory=list)
     stderr: str = ""  # the last lines of the ranks' files
+    command: list[str] = field(default_factory=list)
+
+
+def shortened(command: list[str]) -> list[str]:
+    """The arguments that fit in the limit, and a mark if there were more."""
+    lengths = accumulate(len(argument) + 1 for argument in command)
+    kept = [argument for argument, length in zip(command, lengths, strict=True) if length <= MAX_COMMAND_CHARACTERS]
+    return kept if len(kept) == len(command) else [*kept, "..."]
 
 
 def pack(manifest: Manifest, snapshot: Snapshot, diagnosis: Diagnosis, attachments: dict[str, bytes]) -> bytes:
@@ -74,13 +93,14 @@ def read(path: Path, shown: Path | None = None) -> Bundle:
         manifest = _manifest(members, shown)
         snapshot = _document(members, "snapshot.json", Snapshot, MAX_SNAPSHOT_BYTES, shown)
         stderr = _stderr(members)
+        command = shortened(mask_command(shortened(manifest.command or _first_command(members, shown))))
     try:
         check_snapshot(snapshot)
         if any(finding.kind not in all_kinds() for finding in snapshot.proven):
             raise UnsoundError("a finding is of no known kind")
     except UnsoundError as error:
         raise BundleError(f"{shown} is damaged: its snapshot contradicts itself ({error})") from None
-    return Bundle(manifest, snapshot, [shown], stderr)
+    return Bundle(manifest, snapshot, [shown], stderr, command)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -168,6 +188,14 @@ def _stderr(members: _Members) -> str:
     return ""
 
 
+def _first_command(members: _Members, shown: Path) -> list[str]:
+    """For an older bundle, whose manifest has none. The verdict does not need it either."""
+    with contextlib.suppress(BundleError, OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        by_rank = _document(members, "environment.json", dict[int, _Environment], MAX_ENVIRONMENT_BYTES, shown)
+        return next((each.command for _, each in sorted(by_rank.items()) if each.command), [])
+    return []
+
+
 def merge(bundles: list[Bundle]) -> Bundle:
     """Joins what agents saved on their own after they lost the aggregator. The newest comes first, and wins."""
     first = bundles[0]
@@ -181,4 +209,5 @@ def merge(bundles: list[Bundle]) -> Bundle:
             snapshot.lost.append(LostNode(node.host, unknown, node.silent_for))
     snapshot.partial = len(snapshot.ranks) + sum(len(node.ranks) for node in snapshot.lost) < snapshot.world_size
     stderr = "\n".join(bundle.stderr for bundle in bundles if bundle.stderr)[:MAX_STDERR_BYTES]
-    return Bundle(first.manifest, snapshot, [path for bundle in bundles for path in bundle.paths], stderr)
+    paths = [path for bundle in bundles for path in bundle.paths]
+    return Bundle(first.manifest, snapshot, paths, stderr, first.command)

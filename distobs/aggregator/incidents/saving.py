@@ -17,6 +17,7 @@ from distobs.aggregator.incidents import bundle
 from distobs.aggregator.job import Job
 from distobs.host.runtime import write_atomically
 from distobs.model.findings import Diagnosis
+from distobs.model.frames.last_stacks import shown_stacks
 from distobs.model.frames.stacks import as_traceback, group_stacks
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
@@ -54,12 +55,9 @@ async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
         job.fan_out.handler("fr_trace_json", living, _FETCH_SECONDS),
         job.fan_out.handler("dump_nccl_trace_json", living, _FETCH_SECONDS),
     )
-    stacks = group_stacks({rank: detail.stacks for rank, detail in snapshot.details.items()})
     by_rank = {rank: environment._asdict() for rank, environment in environments.result.items()}
     attachments = {
-        "stacks.txt": "\n".join(
-            f"=== {name_ranks(group)} ===\n{found.error or as_traceback(found)}" for group, found in stacks
-        ).encode(),
+        "stacks.txt": _stacks_text(snapshot).encode(errors="replace"),
         "environment.json": msgspec.json.format(msgspec.json.encode(by_rank)),
     }
     if tails.result:
@@ -70,7 +68,22 @@ async def gather(job: Job, snapshot: Snapshot, diagnosis: Diagnosis) -> bytes:
         }
     created = datetime.now(timezone.utc).isoformat(timespec="seconds")
     manifest = bundle.Manifest(bundle.FORMAT, bundle.VERSION, created, f"distobs {__version__}")
+    commands = (environments.result[rank].command for rank in known if rank in environments.result)
+    manifest.command = next(filter(None, commands), [])
+    if not manifest.command or "--multiprocessing-fork" in manifest.command:  # the record has the spawner's
+        manifest.command = job.books.latest_record().command or manifest.command
+    manifest.command = bundle.shortened(manifest.command)
     return await asyncio.to_thread(bundle.pack, manifest, snapshot, diagnosis, attachments)
+
+
+def _stacks_text(snapshot: Snapshot) -> str:
+    stacks = shown_stacks(snapshot)
+    sections = [
+        (ranks, f"{found.error}\n" if found.error else as_traceback(found)) for ranks, found in group_stacks(stacks)
+    ]
+    if missing := [rank for rank in range(snapshot.world_size) if rank not in stacks]:
+        sections.append((missing, "no stack was taken\n"))
+    return "\n".join(f"=== {name_ranks(ranks)} ===\n{text}" for ranks, text in sections)
 
 
 def _stderr_text(tails: list[StderrTail], snapshot: Snapshot, named: list[int]) -> str:

@@ -33,6 +33,7 @@ from distobs.model.text import duration, printable
 # After a first death, the deaths that it causes and the launcher's signals take about this long.
 SETTLE_SECONDS = 0.4
 MAX_STANDING_TOLD = 3
+LEAST_TIMED_SECONDS = 0.5
 SAVE_SECONDS = 10.0  # the folder may be on the very file system that the job hangs on
 
 
@@ -218,7 +219,9 @@ class Watch:
         finding = episode.finding
         repeats = len(episode.earlier_seconds)
         if episode.cleared:
-            lines = [printable(f"cleared after {duration(episode.seconds)}: {finding.summary}")]
+            # What was seen in one round alone, such as a worker's exception, has no known length.
+            lasted = f" after {duration(episode.seconds)}" if episode.seconds >= LEAST_TIMED_SECONDS else ""
+            lines = [printable(f"cleared{lasted}: {finding.summary}")]
         else:
             lines = finding.lines()
             if episode.incident:

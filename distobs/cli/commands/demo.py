@@ -16,6 +16,7 @@ from distobs.cli.options import Duration, resolve, setting_flags
 FAULTS = ("hang", "straggler", "crash", "nan", "slow-input")
 _SCRIPT = Path(__file__).resolve().parents[2] / "demo" / "train.py"
 _CRITICAL_SECONDS = "3"
+_STAYING = "distobs: the pages stay up at the address above. Press Enter or Ctrl-C to end the demo.\n"
 
 
 @click.command()
@@ -24,16 +25,33 @@ _CRITICAL_SECONDS = "3"
 @click.option("--seconds", type=Duration(1, 3600), default=30, show_default=True, help="About how long to train.")
 @setting_flags(["port", "bind", "dir"])
 def demo(fault: str | None, ranks: int, seconds: float, **flags: object) -> None:
-    """Train a small model with DDP on the CPU, under distobs. It ends by itself.
+    """Train a small model with DDP on the CPU, under distobs.
+
+    With --fault in a terminal, the pages stay up until you press Enter or Ctrl-C. Otherwise it ends by itself.
 
     \b
     Example:
       distobs demo --fault hang
     """
     require_torch("demo")
-    defaults = {"bind": "127.0.0.1", "linger": "0", "abort_after": _CRITICAL_SECONDS if fault == "hang" else None}
+    stays = fault is not None and _has_terminal() and not config.disables_all(flags, os.environ)
+    abort_after = _CRITICAL_SECONDS if fault == "hang" and not stays else None
+    defaults = {"bind": "127.0.0.1", "linger": "0", "abort_after": abort_after}
     given = {name: value for name, value in flags.items() if value is not None}
     flags = {name: value for name, value in defaults.items() if config.variable(name) not in os.environ} | given
     quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore:Failed to initialize NumPy"}
     command = [sys.executable, "-m", "distobs.demo.launch", str(ranks), str(_SCRIPT), str(seconds), fault or "none"]
-    run_watched(command, resolve(flags), config.as_variables(flags) | quiet)
+    command.append(str(os.getpid() if stays else 0))
+    if stays:
+        import termios  # not every system has it
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # an Enter from before the start is not meant for the demo
+    run_watched(command, resolve(flags), config.as_variables(flags) | quiet, after_finding=_STAYING if stays else "")
+
+
+def _has_terminal() -> bool:
+    """Someone sees the output and can press a key. A job in the shell's background would be stopped if it read one."""
+    try:
+        return os.isatty(1) and os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False

@@ -97,7 +97,7 @@ def _write_page(subject: Subject, path: Path) -> None:
     from distobs.web.views.incident_page import incident_page
 
     origin = " ".join([f"{sentence(subject.source)}.", subject.remark, *subject.notes])
-    write_page(incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr), path)
+    write_page(incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr, subject.command), path)
 
 
 def _show(subject: Subject) -> None:
@@ -113,7 +113,7 @@ def _show(subject: Subject) -> None:
         lines.append(Text(terminal.one_line(text).rstrip(), style))
 
     diagnosis = subject.diagnosis
-    add(subject.heading or terminal.heading(diagnosis, subject.source))
+    add(subject.heading or terminal.heading(diagnosis, subject.source, subject.is_past))
     for finding in diagnosis.findings:
         add()
         add(*terminal.headline(finding))

@@ -53,7 +53,9 @@ def _run_unwatched(command: Sequence[str], variables: dict[str, str]) -> NoRetur
         _cannot_run(command, error)
 
 
-def run_watched(command: Sequence[str], settings: config.Settings, variables: dict[str, str]) -> NoReturn:
+def run_watched(
+    command: Sequence[str], settings: config.Settings, variables: dict[str, str], after_finding: str = ""
+) -> NoReturn:
     if "all" in settings.disable or sys.platform != "linux":
         _run_unwatched(command, variables)
     from distobs.cli.supervise.supervisor import Supervisor
@@ -62,7 +64,7 @@ def run_watched(command: Sequence[str], settings: config.Settings, variables: di
         right = "ray job submit ... -- distobs run -- python SCRIPT"
         click.echo(f"distobs: warning: a submitted job runs in the cluster, and is watched this way: {right}", err=True)
     environ = os.environ | watching_variables(settings, variables)
-    supervisor = Supervisor(settings.termination_log)
+    supervisor = Supervisor(settings.termination_log, after_finding)
     environ[runtime.RUN_SOCKET_VARIABLE] = supervisor.name
     environ.pop(runtime.PARENT_VARIABLE, None)
     try:

@@ -52,7 +52,8 @@ def _as_text(summaries: list[list[str]]) -> str:
 class Supervisor:
     """Owns the command's process, and the socket that its agents connect to. One thread serves all, by a selector."""
 
-    def __init__(self, termination_log: str | None = None) -> None:
+    def __init__(self, termination_log: str | None = None, after_finding: str = "") -> None:
+        self._after_finding = after_finding  # the demo's prompt
         self._termination_log = TerminationLog(termination_log) if termination_log else None
         self.name = f"distobs-run-{secrets.token_hex(8)}-{os.getpid()}"  # by its id, ranks know if they descend from it
         self._selector = selectors.DefaultSelector()
@@ -213,7 +214,8 @@ class Supervisor:
             self._restarter.met(message["folder"], connection)
         agent.patience = message.get("patience", agent.patience)
         if "say" in message:
-            self._print(message["say"])
+            is_finding = message["say"].startswith(("distobs: CRITICAL", "distobs: WARNING"))
+            self._print(message["say"] + (self._after_finding if is_finding and self._status is None else ""))
         if summary := message.get("summary"):
             self._summaries.append(summary)
             if message.get("quiet"):

@@ -67,7 +67,7 @@ def join_groups(groups: Iterable[tuple[list[int], Stacks]]) -> list[StackGroup]:
     for ranks, stacks in groups:
         # This runs for every rank of a large job, so `SameFrames.key` is written out.
         keys = sorted([(thread.role, *map(number_of, thread.frames)) for thread in stacks.threads])
-        key = (stacks.error, stacks.between_calls, *keys)
+        key = (stacks.error, stacks.between_calls, stacks.source == "crash", stacks.raised, *keys)
         group = joined.get(key)
         if group is None:
             joined[key] = StackGroup(list(ranks), stacks)
@@ -87,7 +87,9 @@ def as_traceback(stacks: Stacks) -> str:
     """In the form of faulthandler, which is that of torch's `dump_traceback` handler."""
     blocks = []
     for thread in stacks.threads:
-        heading = f"Thread {thread.name} of process {thread.pid} (most recent call first):"
+        is_traceback = stacks.raised and thread.role == "training"
+        name = f"{thread.name}, in" if is_traceback else f"Thread {thread.name} of"
+        heading = f"{name} process {thread.pid} (most recent call first):"
         lines = [f'  File "{frame.file}", line {frame.line} in {frame.function}' for frame in thread.frames]
         blocks.append("\n".join([heading, *lines]))
     return "\n\n".join(blocks) + "\n"

@@ -40,20 +40,32 @@ def describe_error(
 ) -> RawError:
     """A `fatal` error ends the process, and Python is about to make it text. Only then may we call its `__str__`."""
     text_of = _own_message if fatal else message
-    walked = list(traceback.walk_tb(traceback_of(error)))
-    frames = [(frame.f_code.co_filename[-400:], line or 0, frame.f_code.co_name[:100]) for frame, line in walked][::-1]
-    causes: list[str] = []
+    chain: list[BaseException] = []
     cause = cause_of(error)
-    while cause is not None and len(causes) < 3:
-        causes.append(f"{type(cause).__name__}: {text_of(cause)[:400]}")
+    while cause is not None and len(chain) < 3:
+        chain.append(cause)
         cause = cause_of(cause)
-    return {
+    described: RawError = {
         "type": type(error).__name__,
         "message": text_of(error),
-        "frames": relevant_frames(frames + stack(caught_in)),
-        "causes": causes,
+        "frames": relevant_frames(_traceback(error) + stack(caught_in)),
+        "causes": [f"{type(each).__name__}: {text_of(each)[:400]}" for each in chain],
         "step": step,
     }
+    if chain:
+        described["cause_frames"] = [_raising_line(each) for each in chain]
+    return described
+
+
+def _traceback(error: BaseException) -> list[RawFrame]:
+    """Innermost first."""
+    walked = list(traceback.walk_tb(traceback_of(error)))
+    return [(frame.f_code.co_filename[-400:], line or 0, frame.f_code.co_name[:100]) for frame, line in walked][::-1]
+
+
+def _raising_line(error: BaseException) -> list[RawFrame]:
+    """The user's innermost frame, or else a library's. An exception that was never raised has none."""
+    return sorted(_traceback(error), key=lambda frame: -origin(frame[0]))[:1]
 
 
 def cause_of(error: BaseException) -> BaseException | None:

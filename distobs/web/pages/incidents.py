@@ -59,7 +59,7 @@ async def one(request: web.Request) -> web.Response:
     found = await _read(folder, lambda: bundle.read(path))
     source = f"From {name}, saved {found.manifest.created}."
     text = await asyncio.to_thread(
-        lambda: incident_page(diagnose(found.snapshot), found.snapshot, source, found.stderr)
+        lambda: incident_page(diagnose(found.snapshot), found.snapshot, source, found.stderr, found.command)
     )
     # The file brings its own policy; a header alone can forbid framing.
     headers = {"Content-Security-Policy": "frame-ancestors 'none'"}

@@ -8,6 +8,7 @@ import shlex
 from aiohttp import web
 
 from distobs.aggregator.overview import phase_shares
+from distobs.model.frames.last_stacks import shown_stacks
 from distobs.protocol.requests import RankEnvironment, ReadEnvironment
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
@@ -39,6 +40,7 @@ async def rank_page(request: web.Request) -> web.Response:
         state=snapshot.ranks.get(rank),
         shares=phase_shares([snapshot.ranks[rank]]) if rank in snapshot.ranks else {},
         detail=snapshot.details.get(rank),
+        stacks=shown_stacks(snapshot, [rank]).get(rank),
         failure=gathered.failures.get(rank),
         command=shlex.join(command),
         variables=variables,

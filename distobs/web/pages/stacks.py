@@ -31,7 +31,8 @@ async def stacks(request: PageRequest) -> PageResult:
         return dict(sorted((rank, text) for ranks, text in written for rank in ranks)[:most])
 
     data = {"groups": [_group(ranks, found) for ranks, found in groups]}
-    shown = {"texts": texts(MAX_RANKS)} if raw else trees(groups, request.job.verdict.findings)
+    beyond = sorted(rank for ranks, _ in groups for rank in ranks)[MAX_RANKS:] if raw else []
+    shown = {"texts": texts(MAX_RANKS), "beyond": beyond} if raw else trees(groups, request.job.verdict.findings)
     template = "texts.html" if raw else "stacks.html"
     return PageResult(template, data, request.ranks, gathered.failures, shown, lambda: by_rank(texts()))
 
@@ -48,8 +49,10 @@ def trees(groups: list[StackGroup], findings: list[Finding]) -> dict[str, object
         for thread in found.threads:
             # A group carries the threads of one of its ranks, so only for a lone rank is the GIL's holder known.
             with_gil = ranks if thread.holds_gil and len(ranks) == 1 else []
-            stack = TreeStack(ranks, same(thread.frames), same.key(thread.frames), found.source == "crash", with_gil)
+            stack = TreeStack(ranks, same(thread.frames), same.key(thread.frames), with_gil=with_gil)
             if thread.role == "training":
+                stack.ended = found.source == "crash"
+                stack.raised = found.raised
                 training.append(stack)
             else:
                 others.setdefault(re.sub(r"^Thread-\d+", "Thread", thread.name), []).append(stack)
@@ -60,6 +63,8 @@ def trees(groups: list[StackGroup], findings: list[Finding]) -> dict[str, object
         "finding": finding,
         "culprits": culprits,
         "lead": _lead_with_idle(training, culprits, idle),
+        "without_training_thread": sorted(seen.difference(*(stack.ranks for stack in training))) if training else [],
+        "tracebacks": sorted(rank for stack in training if stack.raised for rank in stack.ranks),
         "tree": merge(training, culprits, MAX_TRAINING_FRAMES) if training else None,
         "others": [
             (kind, merge(others[kind], culprits, MAX_OTHER_FRAMES), has_gil[kind]) for kind in kinds[:MAX_OTHER_THREADS]
@@ -84,9 +89,12 @@ def _lead(training: list[TreeStack], culprits: set[int]) -> str:
     if not lines:
         return "No training thread could be read."
     ended = {rank for stack in training if stack.ended for rank in stack.ranks}
+    raised = {rank: stack.raised for stack in training if stack.raised for rank in stack.ranks}
 
     def stands(line: str) -> str:
         ranks = by_line[line]
+        if len(kinds := {raised.get(rank, "") for rank in ranks}) == 1 and (kind := kinds.pop()):
+            return f"{verb(ranks, 'raised', 'raised')} {kind} at {line}"
         return f"{verb(ranks, 'ended', 'ended') if ended.issuperset(ranks) else verb(ranks, 'is', 'are')} at {line}"
 
     if len(lines) == 1:
@@ -97,7 +105,13 @@ def _lead(training: list[TreeStack], culprits: set[int]) -> str:
 
 
 def _group(ranks: list[int], found: Stacks) -> dict[str, object]:
-    return {"ranks": ranks, "source": found.source, "between_calls": found.between_calls, "threads": _threads(found)}
+    return {
+        "ranks": ranks,
+        "source": found.source,
+        "raised": found.raised or None,
+        "between_calls": found.between_calls,
+        "threads": _threads(found),
+    }
 
 
 def _threads(found: Stacks) -> list[dict[str, object]]:

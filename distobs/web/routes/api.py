@@ -5,7 +5,7 @@ from __future__ import annotations
 from aiohttp import web
 
 from distobs.aggregator.incidents import saving
-from distobs.aggregator.overview import caveats, live_overview
+from distobs.aggregator.overview import live_overview
 from distobs.diagnosis import diagnose
 from distobs.model.snapshot import RankState
 from distobs.web.access import Level
@@ -36,15 +36,6 @@ async def overview(request: web.Request) -> web.Response:
     Query(request.query, ("format",)).choice("format", ("json",))
     job = request.app[CONTEXT].job
     return as_json(live_overview(job, job.snapshot()))
-
-
-async def status(request: web.Request) -> web.Response:
-    """What an open page asks, to learn whether it is out of date."""
-    Query(request.query, ())
-    job = request.app[CONTEXT].job
-    return as_json(
-        {"run_id": job.run_id, "attempt": job.roster.attempt, "status": job.verdict.status, "caveats": caveats(job)}
-    )
 
 
 def _describe(state: RankState) -> dict[str, object]:
@@ -102,7 +93,6 @@ ROUTES = [
     Endpoint("/readyz", readyz, Level.PROBE, quota=None, traced=False),
     Endpoint("/api/v1/diagnosis", diagnosis, Level.READ),
     Endpoint("/api/v1/overview", overview, Level.READ, polled=True),
-    Endpoint("/api/v1/status", status, Level.READ, polled=True),
     Endpoint("/api/v1/ranks", ranks, Level.READ),
     Endpoint("/api/v1/incident", incident, Level.READ, quota="bundles"),
 ]

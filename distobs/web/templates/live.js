@@ -2,11 +2,13 @@
 (() => {
   "use strict";
   const { root, refresh } = document.body.dataset;
-  const PATIENCE_MS = 10000, OLD_MS = 60000, STATUS_MS = 3000, SLOW_MS = 10000;
+  const PATIENCE_MS = 10000, OLD_MS = 60000, STATUS_MS = 3000, SLOW_MS = 10000, HELD_MS = 40000;
   const byId = (id) => document.getElementById(id);
   const clock = (time) => new Date(time).toLocaleTimeString();
   let { run, attempt } = document.body.dataset;
   let shownAt = Date.now(), paused = false, timer, latest = 0;
+  let ended = document.body.dataset.ended, heardAt = Date.now();  // how the job has ended, if it has; and when that was said
+  let last;  // what the server said as it went
 
   // Changes only what differs, so that focus, selection, scrolling and open details stay as they are.
   function morph(old, fresh) {
@@ -54,12 +56,12 @@
 
   function showPage(text) {
     const fresh = new DOMParser().parseFromString(text, "text/html"), focused = document.activeElement;
-    const parts = ["standing", "caveats", "main"].map((id) => [byId(id), fresh.getElementById(id)]);
+    const parts = ["standing", "siblings", "caveats", "main"].map((id) => [byId(id), fresh.getElementById(id)]);
     if (parts.some(([, part]) => !part)) throw new Error("another server answers");
     parts.forEach(([old, part]) => morph(old, part));
     if (focused !== document.activeElement && focused.isConnected) focused.focus({ preventScroll: true });
     Object.assign(document.body.dataset, fresh.body.dataset);
-    ({ run, attempt } = fresh.body.dataset);
+    ({ run, attempt, ended } = fresh.body.dataset);
     document.title = fresh.title;
     shownAt = Date.now();
     tell("", "");
@@ -68,7 +70,12 @@
   function showStatus(status) {
     run ??= status.run_id;
     attempt ??= String(status.attempt);
-    if (run !== status.run_id) return tell("stale", "Another run answers at this address now.", true);
+    if (run !== status.run_id) {
+      const before = ended ? `${ended}. ` : "";
+      return tell("stale", `${before}Another run answers at this address now.`, true);
+    }
+    ended = status.ended;
+    if (ended) document.querySelectorAll("[data-once-ended]").forEach((each) => (each.textContent = each.dataset.onceEnded));
     fill("caveats", status.caveats.map((caveat) => paragraph(caveat.kind, caveat.text)));
     const badge = document.querySelector("#standing .badge");
     if (badge) Object.assign(badge, { className: `badge ${status.status}`, textContent: status.status });
@@ -77,6 +84,74 @@
     else if (Date.now() - shownAt > OLD_MS) tell("old", `This page shows the job as of ${clock(shownAt)}.`, true);
     else tell("", "");
   }
+
+  // The server has gone, or is about to.
+  function showGone() {
+    if (last?.overview && refresh && !paused) {
+      showPage(last.overview);
+      last.overview = "";
+    }
+    const asOf = `This page shows it as of ${clock(shownAt)}.`;
+    if (!last && !ended) {
+      return tell("lost", `The connection is lost: distobs no longer answers, and has not said that the job ended. ${asOf} ` +
+        `On the job's node, "distobs doctor" says what became of it.`);
+    }
+    fill("caveats", []);  // "5 s ago" would stay there for good
+    tell(ended ? "ended" : "lost", `${last?.farewell ?? ended}. distobs last answered at ${clock(heardAt)}. ` +
+      `${refresh && !paused ? "" : `${asOf} `}For more, run "distobs doctor ${run}" or "distobs report ${run}".`);
+  }
+
+  // The server holds one request until the job is over. A browser opens only six connections to a server, so the newest
+  // of the job's tabs asks for all of them.
+  const tabs = new BroadcastChannel(`distobs ${new URL(root, location.href)}`), born = Date.now() + Math.random();
+  let asking, othersAskUntil = 0;
+
+  async function awaitEnd() {
+    if (asking || last || Date.now() < othersAskUntil) return;
+    const own = (asking = new AbortController());
+    try {
+      let reply;
+      do {
+        tabs.postMessage({ asks: born });
+        reply = await fetch(`${root}api/v1/status/last`, { signal: own.signal });
+      } while (reply.status === 204);
+      if (reply.ok) {
+        const said = await reply.json();
+        tabs.postMessage({ said });
+        hearEnd(said);
+      }
+    } catch {
+      // The next update says what is wrong, or else asks again.
+    }
+    if (asking === own) asking = undefined;
+  }
+
+  function stopAsking() {
+    asking?.abort();
+    asking = undefined;
+  }
+
+  function hearEnd(said) {
+    if (said.run_id !== (run ?? said.run_id)) return;
+    latest++;  // an answer that is still on its way is older
+    showStatus(said);
+    last = said;
+    heardAt = Date.now();
+    showGone();
+    clearTimeout(timer);
+    timer = setTimeout(update, STATUS_MS);
+  }
+
+  tabs.onmessage = ({ data }) => {
+    if (data.said) return hearEnd(data.said);
+    if (asking && data.asks < born) return;
+    othersAskUntil = data.asks ? Date.now() + HELD_MS : 0;
+    data.asks ? stopAsking() : awaitEnd();
+  };
+  addEventListener("pagehide", () => {
+    if (asking) tabs.postMessage({});
+    stopAsking();
+  });
 
   async function update(whole = refresh && !paused) {
     clearTimeout(timer);
@@ -87,14 +162,18 @@
       const reply = await fetch(whole ? location.href : `${root}api/v1/status`, options);
       const text = await reply.text();
       if (turn !== latest) return;
-      if (reply.ok) whole ? showPage(text) : showStatus(JSON.parse(text));
-      else if (!text.startsWith("distobs: ")) throw new Error("a proxy answers");
+      if (reply.ok) {
+        whole ? showPage(text) : showStatus(JSON.parse(text));
+        if (last && (!ended || last.run_id !== run)) last = undefined;
+        if (last) last.overview = paused ? last.overview : "";
+        heardAt = Date.now();
+        awaitEnd();
+      } else if (!text.startsWith("distobs: ")) throw new Error("a proxy answers");
       else tell("lost", `${text.split("\n")[0]} This is the job as of ${clock(shownAt)}.`, true);
     } catch {
       if (turn !== latest) return;
       pause = Math.max(pause, STATUS_MS);
-      tell("lost", "distobs no longer answers: the job has ended, or the connection is lost. " +
-        `This is the job as of ${clock(shownAt)}. On its node, "distobs doctor" reads the last saved incident.`);
+      showGone();
     }
     timer = setTimeout(update, document.hidden ? Math.max(pause, SLOW_MS) : pause);
   }
@@ -148,4 +227,5 @@
     });
   }
   timer = setTimeout(update, refresh ? 1000 * refresh : STATUS_MS);
+  awaitEnd();
 })();

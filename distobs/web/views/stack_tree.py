@@ -21,6 +21,7 @@ class TreeStack:
     key: StackKey
     ended: bool = False
     with_gil: list[int] = field(default_factory=list)
+    raised: str = ""  # the exception that these are the frames of
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Branch:
     children: list[Branch] = field(default_factory=list)
     left_out: list[int] = field(default_factory=list)  # ranks that go on in branches that are not drawn
     ended: list[int] = field(default_factory=list)
+    raised: list[int] = field(default_factory=list)
     with_gil: list[int] = field(default_factory=list)
 
 
@@ -55,7 +57,8 @@ def merge(stacks: list[TreeStack], culprits: Set[int], most_frames: int) -> Bran
             forks = _forks(part, depth)
         branch = Branch(_ranks(part), [(mine, list(run)) for mine, run in groupby(trunk, own.__contains__)])
         if len(forks) == 1:
-            branch.ended = _ranks([stack for stack in part if stack.ended])
+            branch.ended = _ranks([stack for stack in part if stack.ended and not stack.raised])
+            branch.raised = _ranks([stack for stack in part if stack.raised])
             branch.with_gil = sorted({rank for stack in part for rank in stack.with_gil})
             return branch
         for fork in sorted(forks.values(), key=oddness):

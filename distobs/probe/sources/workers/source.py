@@ -266,6 +266,7 @@ class Workers(Source):
             frames.pop()
         if not recorder.publish(slots.FAILURE, described):
             described.update({"message": described["message"][:SHORT_MESSAGE], "causes": [], "frames": frames[:4]})
+            described.pop("cause_frames", None)
             recorder.publish(slots.FAILURE, described)
         self._error_ended_work = cells[IDLE_SEEN_AT] < cells[PROGRESS_AT]
         cells[IDLE_SINCE] = 0  # the call may have been too short to be seen
