@@ -28,6 +28,10 @@ async def call(rank: Rank, spy: Spy, name: str, query: str, timeout: float, body
         try:
             text = await spy.dump(rank.process.pid, options, timeout)
         except SpyError as error:
+            if "native" in asked and rank.process.state() == "T":
+                return Answer.failure(
+                    "error", "the rank's process is stopped, so ask for its stack without native frames"
+                )
             return Answer.failure("error", str(error))
         lines = [_masked_heading(line, rank) if line.startswith("Process ") else line for line in text.split("\n")]
         return Answer(200, secrets.mask_text("\n".join(lines)).encode())  # a shell's command may have many lines

@@ -148,6 +148,8 @@ def test_no_page_takes_a_stopped_ranks_silence_for_an_answer(job):
         page = job.get(f"/{name}").text
         assert "the rank&#39;s process is stopped" in page or "This source is absent" in page, name
         assert not any(claim in page for claim in ("No operation", "Nothing is broken", "taken just now")), name
+    assert "without native frames" in job.get("/pyspy_dump?native=1").text
+    assert "need not be slow" in job.get("/flame?duration=1").text
     assert "what it holds is not known" in job.get("/fr_trace").text
     assert "Traces from earlier profiles" in job.get("/profile").text
     assert job.get("/ranks/0/profile.json").json()["traceEvents"]

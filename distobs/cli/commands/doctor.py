@@ -96,8 +96,9 @@ def _save(content: bytes, job: LiveJob, run_id: str, settings: Settings, own_fol
 def _write_page(subject: Subject, path: Path) -> None:
     from distobs.web.views.incident_page import incident_page
 
-    origin = " ".join([f"{sentence(subject.source)}.", subject.remark, *subject.notes])
-    write_page(incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr, subject.command), path)
+    origin = f"{sentence(subject.source)}."
+    notes = [subject.remark, *subject.notes]
+    write_page(incident_page(subject.diagnosis, subject.snapshot, origin, subject.stderr, subject.command, notes), path)
 
 
 def _show(subject: Subject) -> None:

@@ -51,6 +51,7 @@ async def flame(request: PageRequest) -> PageResult:
         "full": full,
         "most_seconds": MAX_SECONDS,
         "last_rank": job.roster.world_size - 1,
+        "stopped": [rank for rank in sorted(gathered.result) if rank in states and states[rank].stopped_for],
         "longer_step": step_seconds if step_seconds > seconds else None,
     }
     return PageResult("flame.html", data, ranks, gathered.failures, shown)

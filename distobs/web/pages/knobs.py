@@ -65,7 +65,7 @@ def _coming(job: Job, proposed: Proposed[control.KnobChange]) -> _ComingValue:
     if last := min(job.snapshot().ranks.values(), key=lambda state: state.steps, default=None):
         left = (step - last.steps) * (last.step_seconds or 0.0) - (last.step_age or 0.0)
         if stands_still(last):
-            when += f", but rank {last.rank} has stayed in step {last.steps + 1} for {duration(last.idle)}"
+            when += f", but the job has stood still in step {last.steps + 1} for {duration(last.idle)}"
         elif left >= 1:
             when += f", in about {duration(left)}"
     return _ComingValue(name, None if text is None else mask_value(name, text), when)

@@ -87,7 +87,7 @@
 
   // The server has gone, or is about to.
   function showGone() {
-    if (last?.overview && refresh && !paused) {
+    if (last?.overview && byId("verdict") && !paused) {  // other pages refresh too
       showPage(last.overview);
       last.overview = "";
     }

@@ -21,11 +21,16 @@ MOST_STACKS = 24
 
 
 def incident_page(
-    diagnosis: Diagnosis, snapshot: Snapshot | None, source: str, stderr: str = "", command: Sequence[str] = ()
+    diagnosis: Diagnosis,
+    snapshot: Snapshot | None,
+    source: str,
+    stderr: str = "",
+    command: Sequence[str] = (),
+    notes: Sequence[str] = (),
 ) -> str:
     """`source` says where the evidence came from, such as a bundle's path. `stderr` is a bundle's stderr.txt."""
     values: dict[str, object] = {"verdict": diagnosis, "source": source, "snapshot": snapshot, "kind_of": kind_of}
-    values |= {"stderr": stderr, "command": shlex.join(command)}
+    values |= {"stderr": stderr, "command": shlex.join(command), "notes": notes}
     detailed: list[int] = []
     if snapshot is not None:
         glance = overview(diagnosis, snapshot)
