@@ -48,9 +48,9 @@ def overview(diagnosis: Diagnosis, snapshot: Snapshot) -> Overview:
     )
 
 
-def _state(state: RankState, waits: bool) -> str:
+def _state(state: RankState, waits: bool, is_cancelled: bool) -> str:
     if state.ending is not None and endings.failed(state.ending):
-        return model.FAILED
+        return model.ENDED if is_cancelled else model.FAILED
     if not state.alive:
         return model.ENDED
     if state.stopped_for:
@@ -74,7 +74,7 @@ def rank_letters(diagnosis: Diagnosis, snapshot: Snapshot) -> dict[int, str]:
         if rank in named:
             letters[rank] = model.NAMED
         else:
-            letters[rank] = _state(state, rank in waiting) if state else model.SILENT
+            letters[rank] = _state(state, rank in waiting, diagnosis.state == "cancelled") if state else model.SILENT
     return letters
 
 

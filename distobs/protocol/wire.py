@@ -171,6 +171,7 @@ class RunMessage(TypedDict, total=False):
 class RunNews(TypedDict, total=False):
     """A line of JSON from `distobs run` to an agent."""
 
+    keeps_pages: bool  # the agent is to stay after the job, until this is taken back
     launched_at: float  # when the command began, or its previous job ended; by the monotonic clock
     is_piped: bool  # its stderr is no file
     cancelled: bool

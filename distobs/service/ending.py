@@ -118,6 +118,7 @@ async def conclude(agent: Agent) -> None:
     if detached:  # the script goes on, and may want its ports back
         await agent.frontend_keeper.keep_ports(set())
     await _linger(agent, linger, scraped)
+    await tasks.until(lambda: not any(run.keeps_pages for run in console.runs.values()), math.inf)
 
 
 async def _await_driver(agent: Agent) -> None:

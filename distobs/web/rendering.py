@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, MutableMapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from markupsafe import Markup
@@ -19,6 +19,9 @@ from distobs.model import text
 from distobs.model.channel_names import is_default_group
 from distobs.model.frames.origin import USER, origin
 from distobs.model.ranks import format_ranks, name_ranks
+
+if TYPE_CHECKING:
+    from distobs.model.findings import Diagnosis
 
 # The navigation comes from the pages' declarations, so the server sends it to that process with each request.
 NAVIGATION_HEADER = "X-Distobs-Navigation"
@@ -40,6 +43,11 @@ class _TrimmingLoader(jinja2.DictLoader):
         return template
 
 
+def standing(verdict: Diagnosis) -> str:
+    """The word in the badge. A job that was cancelled has no finding, but may well have hung."""
+    return "cancelled" if verdict.state == "cancelled" and not verdict.findings else verdict.status
+
+
 def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Environment:
     own = _TrimmingLoader(_TEMPLATES)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader(dict(extra_templates or {})), own])
@@ -49,6 +57,7 @@ def environment(extra_templates: Mapping[str, str] | None = None) -> jinja2.Envi
         duration=text.duration,
         size=text.size,
         sentence=text.sentence,
+        standing=standing,
         ranges=format_ranks,
         name_ranks=name_ranks,
         short_path=lambda file: re.sub(r"^.*(-packages|/lib/python[\d.]+)/", "", file),

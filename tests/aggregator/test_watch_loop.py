@@ -68,6 +68,15 @@ def test_a_wait_that_has_ended_before_is_no_finding_again(run):
     assert [post["event"] for post in run.posts] == ["found", "cleared"]
 
 
+def test_a_workers_exception_that_was_seen_once_clears_without_a_duration(run):
+    raised = bundle.read(BUNDLES["call_raises_in_worker"]).snapshot
+    run.show(raised)
+    run.show(replace(training(), attempt=raised.attempt))
+    checkpoints(run, 1)
+    cleared = [line.partition(":")[0] for line in run.headlines if line.startswith("cleared")]
+    assert (cleared[0], cleared[1].startswith("cleared after")) == ("cleared", True)
+
+
 def test_a_warning_that_keeps_coming_leaves_the_log_but_not_the_webhook_or_the_collector(run):
     for _ in range(8):
         for second in range(1, 6):

@@ -154,7 +154,7 @@ def test_open_pages_say_that_the_job_has_ended_and_offer_its_incident(job, brows
         assert job.get(f"/incidents/{name}").status_code == 404
 
 
-def test_open_pages_say_when_the_agent_no_longer_answers(job, browser):
+def test_open_pages_that_know_of_the_end_keep_to_it_when_the_agent_is_killed(job, browser):
     with (
         proxy(job.port, "/behind") as url,
         visit(browser, f"{url}knobs", url, expected=NOT_ANSWERED) as still,
@@ -163,5 +163,5 @@ def test_open_pages_say_when_the_agent_no_longer_answers(job, browser):
         verdict = tab.inner_text("h1")
         job.kill()
         for each in (tab, still):
-            each.wait_for_selector("#connection >> text=no longer answers")
+            each.wait_for_selector("#connection >> text=The job failed. distobs last answered")
         assert tab.inner_text("h1") == verdict

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -15,6 +15,9 @@ from distobs import config
 from distobs.cli.commands.env import watching_variables
 from distobs.cli.options import resolve, setting_flags
 from distobs.host import runtime
+
+if TYPE_CHECKING:
+    from distobs.cli.supervise.supervisor import Prompts
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -54,7 +57,7 @@ def _run_unwatched(command: Sequence[str], variables: dict[str, str]) -> NoRetur
 
 
 def run_watched(
-    command: Sequence[str], settings: config.Settings, variables: dict[str, str], after_finding: str = ""
+    command: Sequence[str], settings: config.Settings, variables: dict[str, str], prompts: Prompts | None = None
 ) -> NoReturn:
     if "all" in settings.disable or sys.platform != "linux":
         _run_unwatched(command, variables)
@@ -64,7 +67,7 @@ def run_watched(
         right = "ray job submit ... -- distobs run -- python SCRIPT"
         click.echo(f"distobs: warning: a submitted job runs in the cluster, and is watched this way: {right}", err=True)
     environ = os.environ | watching_variables(settings, variables)
-    supervisor = Supervisor(settings.termination_log, after_finding)
+    supervisor = Supervisor(settings.termination_log, prompts)
     environ[runtime.RUN_SOCKET_VARIABLE] = supervisor.name
     environ.pop(runtime.PARENT_VARIABLE, None)
     try:

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import psutil
 
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
 
 POST_MORTEM_SECONDS = 5.0
 ABORT_GRACE_SECONDS = 10.0
+
+
+class Prompts(NamedTuple):
+    """What the demo says in a terminal, where its pages stay up until Enter or Ctrl-C."""
+
+    after_finding: str
+    after_summary: str
 
 
 @dataclass
@@ -52,8 +59,8 @@ def _as_text(summaries: list[list[str]]) -> str:
 class Supervisor:
     """Owns the command's process, and the socket that its agents connect to. One thread serves all, by a selector."""
 
-    def __init__(self, termination_log: str | None = None, after_finding: str = "") -> None:
-        self._after_finding = after_finding  # the demo's prompt
+    def __init__(self, termination_log: str | None = None, prompts: Prompts | None = None) -> None:
+        self._prompts = prompts
         self._termination_log = TerminationLog(termination_log) if termination_log else None
         self.name = f"distobs-run-{secrets.token_hex(8)}-{os.getpid()}"  # by its id, ranks know if they descend from it
         self._selector = selectors.DefaultSelector()
@@ -87,6 +94,9 @@ class Supervisor:
         self._news["launched_at"] = time.monotonic()
         self._child = subprocess.Popen(command, env=environ, close_fds=False)
         self._witness = SignalWitness()
+        if self._prompts:
+            self._news["keeps_pages"] = True
+            self._selector.register(sys.stdin, selectors.EVENT_READ, self._entered)
 
     def finish(self) -> NoReturn:
         self._serve_until(lambda: self._status is not None, None)
@@ -118,6 +128,8 @@ class Supervisor:
             self._print("distobs: no rank ran on this machine, so there is nothing to sum up.\n")
         elif not self._summaries and not all(agent.done for agent in agents):
             self._print("distobs: the agent gave no summary in time.\n")
+        if self._prompts:
+            self._keep_pages(self._prompts.after_summary)
         linger = max((agent.linger for agent in agents if runtime.is_alive(agent.process)), default=0)
         if linger and printed:
             self._print(f"distobs: waiting up to {duration(linger)} for a last scrape.\n")
@@ -127,6 +139,26 @@ class Supervisor:
         )
         for folder in self._agents:
             runtime.sweep(Path(folder))
+
+    def _keep_pages(self, prompt: str) -> None:
+        def is_over() -> bool:
+            return self._must_leave or not any(agent.connection for agent in self._agents.values())
+
+        if "cancelled" not in self._news and not is_over():
+            self._print(prompt)
+            self._serve_until(is_over, None)
+        self._must_leave = False  # the agent is about to go, and is worth waiting for
+        self._tell({"keeps_pages": False})
+
+    def _entered(self) -> None:
+        """Enter, or the end of the input, does what Ctrl-C would."""
+        self._selector.unregister(sys.stdin)
+        if self._status is None:
+            self._tell({"cancelled": True})
+            self._child.terminate()
+        else:
+            self._must_leave = True
+        os.read(sys.stdin.fileno(), 4096)  # or the shell would get the line
 
     def _leave_message(self, summary: str) -> None:
         try:
@@ -214,8 +246,9 @@ class Supervisor:
             self._restarter.met(message["folder"], connection)
         agent.patience = message.get("patience", agent.patience)
         if "say" in message:
-            is_finding = message["say"].startswith(("distobs: CRITICAL", "distobs: WARNING"))
-            self._print(message["say"] + (self._after_finding if is_finding and self._status is None else ""))
+            self._print(message["say"])
+            if self._prompts and message["say"].startswith(("distobs: CRITICAL", "distobs: WARNING")):
+                self._print(self._prompts.after_finding)
         if summary := message.get("summary"):
             self._summaries.append(summary)
             if message.get("quiet"):

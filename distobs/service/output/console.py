@@ -33,6 +33,7 @@ class RunConnection:
     status: int | None = None
     command: int = 0  # its process id
     released: bool = False
+    keeps_pages: bool = False
     on_ray_news: Callable[[object], None] = lambda _: None
 
     def send(self, message: RunMessage) -> None:
@@ -102,6 +103,7 @@ class Console:
             async for line in reader:
                 message: RunNews = json.loads(line)
                 run.launched_at = message.get("launched_at", run.launched_at)
+                run.keeps_pages = message.get("keeps_pages", run.keeps_pages)
                 self._is_piped |= message.get("is_piped", False)
                 if "ray" in message:
                     self._has_hub = True

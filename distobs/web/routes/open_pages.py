@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -19,9 +20,11 @@ from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint
 from distobs.web.pages.overview import home
 from distobs.web.query import Query
+from distobs.web.rendering import standing
 from distobs.web.responses import as_json
 
 HOLD_SECONDS = 25.0  # proxies give up on a silent request after 30 s or more
+SHARED_SECONDS = 1.0  # the server may stay for a last scrape, and learn more meanwhile
 
 
 @dataclass
@@ -30,6 +33,7 @@ class Closing:
 
     announced: asyncio.Event = field(default_factory=asyncio.Event)
     overview: str | None = None
+    made_at: float = 0.0
 
 
 CLOSING = web.AppKey("closing", Closing)
@@ -40,6 +44,7 @@ def _status(job: Job) -> dict[str, object]:
         "run_id": job.run_id,
         "attempt": job.roster.attempt,
         "status": job.verdict.status,
+        "standing": standing(job.verdict),
         "caveats": caveats(job),
         "ended": how_it_ended(job),
     }
@@ -58,8 +63,9 @@ async def last_status(request: web.Request) -> web.Response:
         await asyncio.wait_for(closing.announced.wait(), HOLD_SECONDS)
     if not closing.announced.is_set() or request.transport is None:
         return web.Response(status=204)
-    if closing.overview is None:
+    if closing.overview is None or time.monotonic() - closing.made_at > SHARED_SECONDS:
         closing.overview = (await home(request.clone(rel_url="/"))).text
+        closing.made_at = time.monotonic()
     job = request.app[CONTEXT].job
     response = as_json(_status(job) | {"farewell": how_it_ended(job) or _left_early(job), "overview": closing.overview})
     response.enable_compression()  # what the socket has not taken when the process ends is lost

@@ -8,7 +8,7 @@
   let { run, attempt } = document.body.dataset;
   let shownAt = Date.now(), paused = false, timer, latest = 0;
   let ended = document.body.dataset.ended, heardAt = Date.now();  // how the job has ended, if it has; and when that was said
-  let last;  // what the server said as it went
+  let last;  // what the server said when the job was over
 
   // Changes only what differs, so that focus, selection, scrolling and open details stay as they are.
   function morph(old, fresh) {
@@ -78,14 +78,14 @@
     if (ended) document.querySelectorAll("[data-once-ended]").forEach((each) => (each.textContent = each.dataset.onceEnded));
     fill("caveats", status.caveats.map((caveat) => paragraph(caveat.kind, caveat.text)));
     const badge = document.querySelector("#standing .badge");
-    if (badge) Object.assign(badge, { className: `badge ${status.status}`, textContent: status.status });
+    if (badge) Object.assign(badge, { className: `badge ${status.standing}`, textContent: status.standing });
     if (attempt !== String(status.attempt)) tell("stale", "The job has restarted since this page was made.", true);
     else if (paused) tell("old", `Paused. This is the job as of ${clock(shownAt)}.`);
     else if (Date.now() - shownAt > OLD_MS) tell("old", `This page shows the job as of ${clock(shownAt)}.`, true);
     else tell("", "");
   }
 
-  // The server has gone, or is about to.
+  // The server no longer answers.
   function showGone() {
     if (last?.overview && refresh && !paused) {
       showPage(last.overview);
@@ -134,10 +134,10 @@
   function hearEnd(said) {
     if (said.run_id !== (run ?? said.run_id)) return;
     latest++;  // an answer that is still on its way is older
+    if (said.ended && !ended && refresh && !paused) showPage(said.overview);
     showStatus(said);
     last = said;
     heardAt = Date.now();
-    showGone();
     clearTimeout(timer);
     timer = setTimeout(update, STATUS_MS);
   }
