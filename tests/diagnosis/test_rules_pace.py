@@ -1,5 +1,7 @@
 """A job against its own past, pauses that are no straggler, and memory that all ranks gain, on written-out snapshots."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
@@ -174,3 +176,18 @@ def growing(rate, room, epochs=0):
 )
 def test_growth_is_reported_when_it_will_matter_or_a_rank_is_unlike_its_peers(ranks, culprits):
     assert verdict(*ranks) == [("memory_growth", None, culprits)] * bool(culprits)
+
+
+def swinging(seed, rate):
+    """Read once a second, at whatever point of a step: the activations hold up to 80 MiB."""
+    activations = random.Random(seed)
+    samples = [(30.0 - at, (500 + rate * at + activations.uniform(0, 80)) * MIB) for at in range(31)]
+    return {"memory": [Memory(samples, 20_000 * MIB, "cgroup")]}
+
+
+def test_memory_that_only_swings_within_each_step_is_no_leak():
+    assert [seed for seed in range(2000) if verdict(swinging(seed, rate=0), {})] == []
+
+
+def test_a_leak_is_found_beneath_the_swings():
+    assert all(verdict(swinging(seed, rate=30), {}) == [("memory_growth", None, [0])] for seed in range(50))

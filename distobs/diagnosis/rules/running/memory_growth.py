@@ -84,6 +84,12 @@ def _will_matter(state: RankState, growth: _Growth, rate: float, is_unlike_peers
     return free_bytes <= rate * growth.seconds * (UNLIKE_PEERS_HORIZON if is_unlike_peers else shared_horizon)
 
 
+def _has_left_its_range(sizes: list[float]) -> bool:
+    """Activations come and go within a step, so a few readings may line up by chance."""
+    third = len(sizes) // 3
+    return min(sizes[-third:]) > max(sizes[:third])
+
+
 def _growth(memory: Memory, least_seconds: float) -> _Growth | None:
     """Steady growth, over all samples or else over the shortest span that is long enough."""
     newest_age = memory.samples[-1][0]
@@ -92,7 +98,7 @@ def _growth(memory: Memory, least_seconds: float) -> _Growth | None:
         return None
     for start in sorted({starts[0], starts[-1]}):
         samples = memory.samples[start:]
-        if len(samples) <= PARTS:
+        if len(samples) <= PARTS or not _has_left_its_range([held for _, held in samples]):
             continue
         corners = [samples[round(part * (len(samples) - 1) / PARTS)] for part in range(PARTS + 1)]
         rates = [(later - held) / (age - later_age) for (age, held), (later_age, later) in pairwise(corners)]
