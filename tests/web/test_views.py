@@ -85,6 +85,8 @@ def tab(browser, job):
         if not route.request.url.startswith(f"{job.url}/prefix/"):
             trouble.append(route.request.url)
             return route.abort()
+        if route.request.url.endswith("/status/last"):  # the server holds this one until the job ends
+            return route.continue_(url=route.request.url.replace("/prefix/", "/"))
         reply = job.get(route.request.url.removeprefix(f"{job.url}/prefix"))
         return route.fulfill(status=reply.status_code, headers=dict(reply.headers), body=reply.content)
 

@@ -4,11 +4,12 @@
   const { root, refresh } = document.body.dataset;
   const PATIENCE_MS = 10000, OLD_MS = 60000, STATUS_MS = 3000, SLOW_MS = 10000, HELD_MS = 40000;
   const byId = (id) => document.getElementById(id);
+  const isOverview = Boolean(byId("verdict"));  // other pages may refresh too
   const clock = (time) => new Date(time).toLocaleTimeString();
   let { run, attempt } = document.body.dataset;
   let shownAt = Date.now(), paused = false, timer, latest = 0;
   let ended = document.body.dataset.ended, heardAt = Date.now();  // how the job has ended, if it has; and when that was said
-  let last;  // what the server said as it went
+  let last;  // what the server said when the job was over
 
   // Changes only what differs, so that focus, selection, scrolling and open details stay as they are.
   function morph(old, fresh) {
@@ -78,16 +79,16 @@
     if (ended) document.querySelectorAll("[data-once-ended]").forEach((each) => (each.textContent = each.dataset.onceEnded));
     fill("caveats", status.caveats.map((caveat) => paragraph(caveat.kind, caveat.text)));
     const badge = document.querySelector("#standing .badge");
-    if (badge) Object.assign(badge, { className: `badge ${status.status}`, textContent: status.status });
+    if (badge) Object.assign(badge, { className: `badge ${status.standing}`, textContent: status.standing });
     if (attempt !== String(status.attempt)) tell("stale", "The job has restarted since this page was made.", true);
     else if (paused) tell("old", `Paused. This is the job as of ${clock(shownAt)}.`);
     else if (Date.now() - shownAt > OLD_MS) tell("old", `This page shows the job as of ${clock(shownAt)}.`, true);
     else tell("", "");
   }
 
-  // The server has gone, or is about to.
+  // The server no longer answers.
   function showGone() {
-    if (last?.overview && byId("verdict") && !paused) {  // other pages refresh too
+    if (last?.overview && isOverview && !paused) {
       showPage(last.overview);
       last.overview = "";
     }
@@ -134,10 +135,10 @@
   function hearEnd(said) {
     if (said.run_id !== (run ?? said.run_id)) return;
     latest++;  // an answer that is still on its way is older
+    if (said.ended && !ended && isOverview && !paused) showPage(said.overview);
     showStatus(said);
     last = said;
     heardAt = Date.now();
-    showGone();
     clearTimeout(timer);
     timer = setTimeout(update, STATUS_MS);
   }
