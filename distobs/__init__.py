@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The classes are public too, but `from distobs import *` must not replace a script's `collections.Counter`.
 __all__ = ["counter", "gauge", "histogram", "knob", "span", "start", "step", "stop"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Bound at their first use. `knob` and `span` are too hot for a wrapper that imports on each call.
 _LOADED_ON_USE = {
