@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import tarfile
 
 import pytest
@@ -44,6 +45,26 @@ def rule_groups():
 def test_each_use_lints_and_needs_no_rbac(values):
     run("helm", "lint", "--strict", CHART, "-f", "-", given=json.dumps(values))
     assert not [each for each in render(values, *CRDS) if re.search("Role|ServiceAccount", each["kind"])]
+
+
+def test_the_readmes_install_commands_make_what_it_says(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    readme = (CHART / "README.md").read_text().replace("\\\n", "")
+    # `template` takes the arguments of `install`, and needs no cluster.
+    monitor, train = (
+        [each for each in yaml.safe_load_all(run("helm", "template", *shlex.split(arguments), *CRDS).stdout) if each]
+        for arguments in re.findall(r"^helm install (.*)", readme, re.MULTILINE)
+    )
+    assert {each["kind"] for each in monitor} == {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    for selected in of_kind("PodMonitor", monitor) + of_kind("PrometheusRule", monitor):
+        assert selected["metadata"]["labels"]["release"] == "kube-prometheus-stack"
+    (job,) = of_kind("Job", train)
+    pod = job["spec"]["template"]["spec"]
+    (trainer,) = pod["containers"]
+    assert (job["spec"]["completions"], trainer["resources"]["limits"]) == (2, {"nvidia.com/gpu": 8})
+    assert trainer["image"] == "your-training-image:latest"
+    assert pod["initContainers"][0]["image"].startswith("your-registry/distobs:")
+    assert [*trainer["command"], *trainer.get("args", [])][-1] == "train.py"
 
 
 def test_the_package_holds_the_projects_dashboards_and_rules(tmp_path):
