@@ -17,7 +17,7 @@ _PEER_TROUBLE = re.compile(
 )
 TOGETHER_SECONDS = 2.0  # a framework ends the workers of a job one after the other, within this time
 AT_ONCE_SECONDS = 0.5  # too soon for a driver to have heard of one's end, and to have ended the others
-_TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.I)
+TIMEOUT_WORDS = re.compile(r"timed? ?out|monitoredBarrier", re.I)
 
 
 def from_peer(error: Error | None) -> bool:
@@ -27,7 +27,9 @@ def from_peer(error: Error | None) -> bool:
 
 
 def timed_out(error: Error | None) -> bool:
-    return error is not None and from_peer(error) and bool(_TIMEOUT.search(" ".join((error.message, *error.causes))))
+    if error is None or not from_peer(error):
+        return False
+    return bool(TIMEOUT_WORDS.search(" ".join((error.message, *error.causes))))
 
 
 def interrupted(error: Error | None) -> bool:

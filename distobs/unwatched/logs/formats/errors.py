@@ -26,7 +26,6 @@ _PEER_TROUBLE = re.compile(
     r"|store based barrier|waiting for clients"
 )
 _OWN_TROUBLE = re.compile(r"server socket has failed to listen|[Aa]ddress already in use|no GPUs found")
-_TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.I)
 _WORKER_TERMINATED = re.compile(r"is killed by signal: (?:Terminated|Interrupt|Hangup)")
 _ECHOES = re.compile(
     r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError.*|(?:Ray)?Actor\w*Error"
@@ -50,7 +49,7 @@ def blame_of(error: Error) -> Blame:
     # A data set's server can reset a connection too.
     is_back_ends = _BACK_END.search(text) or (error.type == "RuntimeError" and _is_from_torch(error.frames))
     if is_back_ends and (endings.from_peer(error) or _PEER_TROUBLE.search(text)):
-        return Blame.TIMED_OUT if _TIMEOUT.search(text) else Blame.LOST_PEER
+        return Blame.TIMED_OUT if endings.TIMEOUT_WORDS.search(text) else Blame.LOST_PEER
     return Blame.OWN
 
 
