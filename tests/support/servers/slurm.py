@@ -11,12 +11,8 @@ import pytest
 from support.jobs import PATIENCE_SECONDS, PRELUDE, PYTHON_PATH, TESTS, Logged, need, until
 
 SCRIPT = Path(__file__).with_name("slurm.sh")
-NODES = ("node1", "node2")
-# For a batch script: one torchrun a node, and one task a rank.
+# For a batch script: one torchrun a node.
 TORCHRUN = "torchrun --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint node1:29400 train.py"
-AS_RANK = (
-    "bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=node1 MASTER_PORT=29500 exec python train.py'"
-)
 _ACTIVE = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED")
 
 
