@@ -129,8 +129,11 @@ class View:
 
     def stall_seconds(self, pace: float | None) -> float:
         """How long no progress must last before it means anything."""
-        by_pace = self.thresholds.stall_after or max(LEAST_STALL_SECONDS, STALL_STEPS * (pace or 0))
-        return min(by_pace, self.thresholds.hang_after)
+        return self.patience(max(LEAST_STALL_SECONDS, STALL_STEPS * (pace or 0)))
+
+    def patience(self, seconds: float) -> float:
+        """A rule's own time to wait, unless the user has set another, and never past the time for a hang."""
+        return min(self.thresholds.stall_after or seconds, self.thresholds.hang_after)
 
     def members(self, rank: int, group: str) -> list[int]:
         """The group's members as that rank knows them."""

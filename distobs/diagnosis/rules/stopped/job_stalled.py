@@ -62,7 +62,7 @@ def _find(facts: Facts) -> list[Finding]:
     least = AT_START_SECONDS if pace is None and not in_transit else 2 * view.stall_seconds(pace)
     if not in_transit and any(may_be_saving(view, rank) for rank in everyone):
         least = max(least, SAVING_SECONDS)
-    if not gave_up and idle < min(view.thresholds.stall_after or least, view.thresholds.hang_after):
+    if not gave_up and idle < view.patience(least):
         return []
     if not in_transit:
         return _stalled_by_themselves(view, graph, everyone, idle)

@@ -231,8 +231,7 @@ def _usual_seconds(view: View, ranks: list[int], waiting: list[int], awaited: li
 
 def _may_work_through_its_queue(view: View, state: RankState, waited: float) -> bool:
     """Between two of the probe's events, many kernels look like one that hangs."""
-    longest = min(view.thresholds.stall_after or LONG_KERNEL_SECONDS, view.thresholds.hang_after)
-    return not view.from_dumps and not state.sticky_error and waited < longest
+    return not view.from_dumps and not state.sticky_error and waited < view.patience(LONG_KERNEL_SECONDS)
 
 
 def _stack_rows(view: View, ranks: list[int], doing: str) -> list[tuple[str, str, str]]:

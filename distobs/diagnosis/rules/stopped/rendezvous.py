@@ -47,7 +47,7 @@ def _find(facts: Facts) -> list[Finding]:
     else:
         return []
     least = DIFFERENT_SECONDS if differ or ignored else UNCONNECTED_SECONDS
-    if waited < min(view.thresholds.stall_after or least, view.thresholds.hang_after):
+    if waited < view.patience(least):
         return []
     evidence = table(_rows(view, told))
     if ignored:

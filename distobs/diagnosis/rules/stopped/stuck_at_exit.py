@@ -46,7 +46,7 @@ def _find(facts: Facts) -> list[Finding]:
     sites = _sites(view, first.rank)
     sleeps = any("sleep(" in frames[0].text for _, frames in sites if frames)
     least = BLOCKED_SECONDS if is_exiting and doing[first.rank] is BLOCKED and not sleeps else OTHER_SECONDS
-    if seconds < min(view.thresholds.stall_after or least, view.thresholds.hang_after):
+    if seconds < view.patience(least):
         return []
     left = sorted(view.ranks.keys() - set(ranks))
     cause: Cause = doing[first.rank] if left else job_stalled.SHARED.get(doing[first.rank], job_stalled.UNKNOWN)
