@@ -70,9 +70,8 @@ def _linked_to(start: int, neighbours: Callable[[int], Iterable[int]]) -> set[in
     return linked
 
 
-def _circles(states: dict[int, RankState]) -> dict[int, int]:
-    """For each rank that shares a busy group with another, one number for all that such groups link."""
-    groups = {rank: _busy_groups(state) for rank, state in states.items()}
+def linked_by(groups: dict[int, list[Hashable]]) -> list[list[int]]:
+    """The sets of two or more ranks that share groups, directly or through others. `groups` has each rank's own."""
     members: dict[Hashable, list[int]] = {}
     for rank, own in groups.items():
         for group in own:
@@ -81,11 +80,15 @@ def _circles(states: dict[int, RankState]) -> dict[int, int]:
     def neighbours(rank: int) -> list[int]:
         return [member for group in groups[rank] for member in members.pop(group, ())]  # each group once
 
-    circle: dict[int, int] = {}
-    for start in states:
-        if start not in circle and len(linked := _linked_to(start, neighbours)) > 1:
-            circle |= dict.fromkeys(linked, start)
-    return circle
+    # A rank that is in an earlier set finds its groups used up, and stays alone.
+    sets = (_linked_to(start, neighbours) for start in sorted(groups))
+    return [sorted(linked) for linked in sets if len(linked) > 1]
+
+
+def _circles(states: dict[int, RankState]) -> dict[int, int]:
+    """For each rank that shares a busy group with another, one number for all that such groups link."""
+    circles = linked_by({rank: _busy_groups(state) for rank, state in states.items()})
+    return {rank: circle[0] for circle in circles for rank in circle}
 
 
 def _busy_groups(state: RankState) -> list[Hashable]:

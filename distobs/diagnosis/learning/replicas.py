@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from distobs.diagnosis.analysis.peers import linked_by
 from distobs.diagnosis.analysis.view import View, group_by
 from distobs.model.learning import Data
 from distobs.model.snapshot import RankState
@@ -18,22 +19,7 @@ class ReplicaSet(NamedTuple):
 def replica_sets(view: View, data: dict[int, Data]) -> list[ReplicaSet]:
     """Ranks that DDP's or FSDP's groups link, and else those that hold one model and average its gradients."""
     groups = {rank: _groups_of(view.ranks[rank], own) for rank, own in data.items()}
-    members: dict[Hashable, list[int]] = {}
-    for rank, own_groups in groups.items():
-        for group in own_groups:
-            members.setdefault(group, []).append(rank)
-    sets = []
-    seen: set[int] = set()
-    for start in sorted(data):
-        if start in seen or not groups[start]:
-            continue
-        seen.add(start)
-        linked = [start]
-        for rank in linked:
-            new = {each for group in groups[rank] for each in members.pop(group, ())} - seen
-            seen |= new
-            linked += new
-        sets.append(ReplicaSet(sorted(linked), is_declared=True))
+    sets = [ReplicaSet(ranks, is_declared=True) for ranks in linked_by(groups)]
     by_hand = [rank for rank in data if not groups[rank] and _averages_by_hand(view.ranks[rank], data[rank])]
     sets += [ReplicaSet(ranks, False) for ranks in group_by(by_hand, lambda rank: _first_weights(view.ranks[rank]))]
     return [each for each in sets if len(each.ranks) > 1]
