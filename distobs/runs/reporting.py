@@ -110,7 +110,7 @@ def _rates(record: RunRecord) -> Rates:
     def per_second(counts: list[float | None]) -> float | None:
         return None if None in counts else sum(filter(None, counts)) / seconds
 
-    flops = per_second([None if each.flops is None else each.flops / max(1, each.world_size) for each in attempts])
+    flops = per_second([each.flops_per_rank for each in attempts])
     return Rates(
         step_seconds=seconds / sum(attempt.steps for attempt in attempts),
         samples_per_second=per_second([attempt.samples for attempt in attempts]),

@@ -96,7 +96,7 @@ def _merged(first: Attempt, second: Attempt) -> Attempt:
     stepped = [each for each in (first, second) if each.steps]
     samples = [each.samples for each in stepped]
     tokens = [each.tokens for each in stepped]
-    flops = [None if each.flops is None else each.flops / max(1, each.world_size) for each in stepped]
+    flops = [each.flops_per_rank for each in stepped]
     repeated = first.repeated_steps + second.repeated_steps
     last = stepped[-1] if stepped else second
     steps = first.steps + second.steps

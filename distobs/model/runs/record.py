@@ -62,6 +62,10 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     first_weights: float | None = None  # a fingerprint
     traits: Traits = field(default_factory=Traits)
 
+    @property
+    def flops_per_rank(self) -> float | None:
+        return None if self.flops is None else self.flops / max(1, self.world_size)
+
 
 class Point(Struct, kw_only=True, omit_defaults=True):
     """The steps since the point before. An attempt's first step is in none."""
