@@ -29,7 +29,7 @@ spec:
                   securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
                   initContainers:  # distobs
                     - name: distobs  # distobs
-                      image: your-registry/distobs:0.1  # distobs
+                      image: your-registry/distobs:0.2  # distobs
                       command: [cp, -R, /distobs/., /volume]  # distobs
                       volumeMounts: [{name: distobs, mountPath: /volume}]  # distobs
                       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}  # distobs

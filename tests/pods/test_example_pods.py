@@ -31,7 +31,7 @@ def example(name, image="trainer"):
     text = text.replace("your-training-image", f"localhost/{image}:test").replace(
         "--nproc-per-node=gpu", "--nproc-per-node=1"
     )
-    return list(yaml.safe_load_all(text.replace("your-registry/distobs:0.1", "localhost/distobs:test")))
+    return list(yaml.safe_load_all(text.replace("your-registry/distobs:0.2", "localhost/distobs:test")))
 
 
 def team(node, volume):
