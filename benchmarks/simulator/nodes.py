@@ -66,6 +66,9 @@ class File:
     def events(self):
         return self.progress.events()
 
+    def steps(self):
+        return iter(())
+
 
 class RankProcess(SimpleNamespace):
     def __init__(self, pid):

@@ -18,7 +18,6 @@ from distobs.agent.rank.history_limits import detail_among
 from distobs.agent.rank.rank import Rank
 from distobs.agent.rank_tracker import RankTracker
 from distobs.agent.telemetry import Telemetry
-from distobs.agent.traces import timeline
 from distobs.export import request_spans
 from distobs.export.otlp import exporter
 from distobs.export.prometheus import Samples
@@ -27,7 +26,7 @@ from distobs.model.frames.stacks import StackGroup, group_stacks
 from distobs.model.masking import secrets
 from distobs.model.runs.ledger import RankWays
 from distobs.model.snapshot import Frames, RankDetail, RankState, Stacks
-from distobs.model.spans import MAX_TRACE_RANKS, RankSpans, StepIds
+from distobs.model.spans import MAX_TRACE_RANKS, RankSpans
 from distobs.protocol import control, requests
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.requests import BusyRank, RankEnvironment, StderrTail
@@ -69,7 +68,7 @@ class Node(RankTracker):
         digest = Digest(
             self.name, self.host, self.port, self.generation, self.world_size, states, job, run_id, self.cancelled
         )
-        digest.slow_steps = self.telemetry.slow_steps(self.ranks.values())
+        self.telemetry.add_slow_steps(digest, self.ranks.values())
         if with_evidence:
             digest.details = {number: detail_among(rank, self.world_size) for number, rank in self.ranks.items()}
             for number, detail in digest.details.items():
@@ -103,12 +102,11 @@ class Node(RankTracker):
 
     @_answers(requests.StepSpans)
     async def _spans(self, request: requests.StepSpans, ranks: list[Rank], timeout: float) -> list[RankSpans]:
-        ids = StepIds(*request.ids)
-        return await self.telemetry.spans(ranks, ids, set(request.steps), request.unended, request.export)
+        return await self.telemetry.spans(ranks, request, self.world_size)
 
     @_answers(requests.Busiest)
     async def _busiest(self, request: requests.Busiest, ranks: list[Rank], timeout: float) -> list[BusyRank]:
-        spent = {rank.number: timeline.busy_seconds(rank, request.step) for rank in ranks}
+        spent = {rank.number: self.telemetry.busy_seconds(rank, request.step) for rank in ranks}
         busy = [BusyRank(seconds, number) for number, seconds in spent.items() if seconds is not None]
         return sorted(busy)[-MAX_TRACE_RANKS:]
 

@@ -4,32 +4,39 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 
 from distobs.agent.metrics.collectors import Collectors
 from distobs.agent.rank.rank import Rank
-from distobs.agent.traces import timeline
+from distobs.agent.traces import steps, timeline
+from distobs.agent.traces.slow_steps import SlowStepKeeper
+from distobs.export import trace_size
 from distobs.export.otlp import exporter
 from distobs.export.points import points
 from distobs.export.prometheus import Samples
-from distobs.model.spans import Attributes, RankSpans, StepIds, epoch_offset, resource
-from distobs.protocol import layout
+from distobs.export.trace_size import SpanBudget
+from distobs.model.scale import policy_for
+from distobs.model.spans import Attributes, RankSpans, Span, StepIds, epoch_offset, has_ended, resource
+from distobs.protocol.requests import StepSpans
+from distobs.protocol.wire import Digest
 
-SLOW_STEPS_REPORTED = 8
+TRACED_FACTOR = 2.0  # a step that takes this many times the typical time becomes a trace
+
+
+def _export(rank: Rank, own: Attributes, spans: list[Span]) -> bool:
+    return exporter.spans(own, spans, partial(rank.exemplars.add, spans[0]) if has_ended(spans) else None)
 
 
 class Telemetry:
-    """Remembers the node's latest slow steps, and hands its spans and metrics to the exporter."""
+    """Owns the node's slowest steps, and hands its spans and metrics to the exporter."""
 
     def __init__(self, host: str, name: str) -> None:
         self._host = host
         self._name = name
         self._started = time.time_ns()
         self._offset = epoch_offset()  # taken once: a start time that moved would read as a reset
-        self._slow: deque[tuple[str, int]] = deque(maxlen=SLOW_STEPS_REPORTED)  # the rank's file, and the step
-        self._looked_until: dict[str, int] = {}
+        self._slow = SlowStepKeeper()
 
     def node_resource(self, run_id: str) -> Attributes:
         return resource(run_id, f"agent-{self._name}", host_name=self._host)
@@ -40,37 +47,38 @@ class Telemetry:
             run_id, f"rank-{number}", host_name=self._host, process_pid=rank.process.pid, distobs_rank=number
         )
 
-    def slow_steps(self, ranks: Iterable[Rank]) -> list[int]:
-        """The latest few slow steps. Of those since the last call, only the slowest counts."""
-        if not exporter.sends("traces"):
-            return []
-        found = []
-        earlier = self._looked_until
-        self._looked_until = {}
-        for rank in ranks:
-            name = rank.path.name
-            self._looked_until[name] = int(rank.cells[layout.STEPS]) if rank.pace.typical else 0
-            found += [(end.value, name, end.step) for end in timeline.slow_steps(rank, earlier.get(name, 0))]
-        if found:
-            _, name, step = max(found)
-            self._slow.append((name, step))
-        return [step for name, step in self._slow if name in self._looked_until]
+    def add_slow_steps(self, digest: Digest, ranks: Collection[Rank]) -> None:
+        self._slow.look(ranks, digest.generation)
+        # Each is repeated, since a large job does not send every digest.
+        peaks = self._slow.latest(3 * policy_for(digest.world_size).report_seconds + 2)
+        if peaks:
+            digest.peaks = peaks
+        if exporter.sends("traces"):
+            digest.slow_steps = [each.step for each in peaks if each.seconds >= TRACED_FACTOR * each.typical_seconds]
 
-    async def spans(
-        self, ranks: Iterable[Rank], ids: StepIds, steps: Collection[int], unended: str | None, export: bool
-    ) -> list[RankSpans]:
+    def busy_seconds(self, rank: Rank, number: int) -> float | None:
+        """How much of that step the rank did not spend waiting for peers."""
+        for step in self._slow.kept(rank, [number]):
+            waits = (each.attributes.get("distobs.wait.seconds", 0.0) for each in step.intervals)
+            return step.end - step.start - sum(map(float, waits))
+        return steps.busy_seconds(rank, number)
+
+    async def spans(self, ranks: Iterable[Rank], request: StepSpans, world_size: int) -> list[RankSpans]:
         """What is exported is not returned, but for each step's own span, from which the root is made."""
+        ids = StepIds(*request.ids)
+        wanted = set(request.steps)
+        settings = exporter.settings
+        most = request.most_bytes or trace_size.even_share(world_size)
         results = []
         for rank in ranks:
             own = self._rank_resource(ids.run_id, rank)
-            found = timeline.step_spans(rank, ids, steps, unended)
-            if export:
-                found = {
-                    step: spans[:1]
-                    for step, spans in found.items()
-                    if exporter.spans(own, spans, None if spans[0].error else partial(rank.exemplars.add, spans[0]))
-                }
-            results.append(RankSpans(rank.number, own, found))
+            budget = SpanBudget(most, trace_size.resource_bytes(settings, own), settings.batch_size, request.whole)
+            kept = self._slow.kept(rank, wanted)
+            found = timeline.step_spans(rank, ids, wanted, request.unended, request.blames, budget, kept)
+            size = budget.fixed + max((sum(map(budget.size, spans)) for spans in found.values()), default=0)
+            if request.export:
+                found = {step: spans[:1] for step, spans in found.items() if _export(rank, own, spans)}
+            results.append(RankSpans(rank.number, own, found, size))
             await asyncio.sleep(0)
         return results
 

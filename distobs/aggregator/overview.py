@@ -25,7 +25,8 @@ ENDINGS = {"finished": "finished", "failed": "failed", "cancelled": "was cancell
 
 
 def live_overview(job: Job, snapshot: Snapshot) -> Overview:
-    job.progress.note(snapshot, time.monotonic())  # an agent that is not the aggregator has no watch loop to do it
+    # An agent that is not the aggregator has no watch loop to do it.
+    job.progress.note(snapshot, time.monotonic(), job.roster.slowest.latest.values())
     shown = overview(job.verdict, snapshot)
     shown.caveats = caveats(job)
     shown.recent = job.progress.recent()

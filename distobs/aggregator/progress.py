@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import statistics
 import time
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
 from distobs.model.overview import ProgressPoint, Throughput
 from distobs.model.snapshot import RankState, Snapshot
+from distobs.model.spans import SlowStep
 from distobs.runs.work import JobWork, job_work
 
 KEPT_POINTS = 120
@@ -34,6 +37,7 @@ class _Noted(NamedTuple):
     at: float
     seconds: float  # that its steps took together
     point: ProgressPoint
+    first_step: int
 
 
 def _totals(states: list[RankState], work: JobWork) -> _Totals:
@@ -59,7 +63,7 @@ class Progress:
 
     def recent(self) -> list[ProgressPoint]:
         now = time.monotonic()
-        return [msgspec.structs.replace(point, age=round(now - at, 2)) for at, _, point in self._points]
+        return [msgspec.structs.replace(point, age=round(now - at, 2)) for at, _, point, _ in self._points]
 
     def throughput(self) -> Throughput | None:
         """Each point weighs as much as it took, so a pause lowers the figure by its share of the time."""
@@ -85,14 +89,31 @@ class Progress:
         lately = self.throughput()
         if lately is None or lately.mfu is None:
             return None
-        at, _, point = self._points[-1]
+        at, _, point, _ = self._points[-1]
         overdue = max(0.0, now - at - point.step_seconds - _LATE_SECONDS)
         return lately.mfu * max(0.0, 1 - overdue / max(THROUGHPUT_SECONDS, lately.seconds))
 
-    def note(self, snapshot: Snapshot, now: float) -> None:
-        if now < self._due_at:
-            return
-        self._due_at = now + max(SPACING_SECONDS, len(snapshot.ranks) / RANKS_PER_SECOND)
+    def note(self, snapshot: Snapshot, now: float, slow_steps: Iterable[SlowStep] = ()) -> None:
+        if now >= self._due_at:
+            self._due_at = now + max(SPACING_SECONDS, len(snapshot.ranks) / RANKS_PER_SECOND)
+            self._add_point(snapshot, now)
+            self._add_peaks(slow_steps)
+
+    def _add_peaks(self, slow_steps: Iterable[SlowStep]) -> None:
+        """A point is a mean over several steps, which would hide one that is slow. Its news may come a little later."""
+        own = [noted for noted in self._points if noted.point.attempt == self._attempt]
+        ends = [noted.point.step for noted in own]
+        for slow in slow_steps:
+            at = bisect_left(ends, slow.step)
+            if (
+                at < len(own)
+                and slow.step >= own[at].first_step
+                and slow.seconds > (own[at].point.slowest_seconds or 0)
+            ):
+                own[at].point.slowest_step = slow.step
+                own[at].point.slowest_seconds = slow.seconds
+
+    def _add_point(self, snapshot: Snapshot, now: float) -> None:
         states = list(snapshot.ranks.values())
         counts = {s.rank: (s.steps, s.uptime - s.step_age) for s in states if s.step_age is not None}
         if snapshot.attempt != self._attempt:
@@ -124,4 +145,6 @@ class Progress:
         loss = None if work.loss is None else f"{work.loss:.6g}"
         step = max(new[0] for _, new in moved)
         point = ProgressPoint(0.0, step, seconds, rate("samples"), loss, rate("tokens"), rate("peak_seconds"))
-        self._points.append(_Noted(now, statistics.median(new[1] - old[1] for old, new in moved), point))
+        point.attempt = self._attempt
+        together = statistics.median(new[1] - old[1] for old, new in moved)
+        self._points.append(_Noted(now, together, point, min(old[0] for old, _ in moved) + 1))

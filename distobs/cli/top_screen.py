@@ -76,8 +76,8 @@ def _figures(overview: Overview) -> list[Text]:
     ago = "" if overview.step_age is None else f", the last {duration(overview.step_age)} ago"
     out = wrapped(f"Steps       {steps}{ago}", hang=12)
     if recent := overview.recent:
-        times = [point.step_seconds for point in recent]
-        out.append(_charted("Step time", duration(times[-1]), times, floor=0.0))
+        times = [point.peak_seconds for point in recent]
+        out.append(_charted("Step time", duration(recent[-1].step_seconds), times, floor=0.0))
         rates = [point.samples_per_second for point in recent]
         lately = overview.throughput or recent[-1]
         out.append(_charted("Throughput", _rate(lately.samples_per_second, "samples"), rates, floor=0.0))

@@ -59,9 +59,9 @@ class Exporter:
         """Queues them, unless the queue is full. `receipt` is called, on another thread, once the first is accepted."""
         return self.sends("traces") and self._outboxes["traces"].put([(resource, span) for span in spans], receipt)
 
-    def root(self, resource: Attributes, span: Span) -> None:
-        """Queues a trace's root even if the queue is full: its children are on their way, and may have filled it."""
-        self._outboxes["traces"].put([(resource, span)], overdraw=True)
+    def roots(self, resource: Attributes, spans: Sequence[Span]) -> None:
+        """Queues a trace's outermost spans even if the queue is full: their children may be what has filled it."""
+        self._outboxes["traces"].put([(resource, span) for span in spans], overdraw=True)
 
     def points(self, resource: Attributes, points: Sequence[DataPoint]) -> None:
         self._outboxes["metrics"].put([(resource, point) for point in points])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distobs import __version__
-from distobs.model.spans import Attributes, RankSpans, Span
+from distobs.model.spans import CULPRIT, WAITING, Attributes, RankSpans, Span, has_ended
 
 _KINDS = {"internal": 1, "server": 2, "client": 3}
 _STATUS_ERROR = 2
@@ -82,15 +82,18 @@ def perfetto(ranks: Sequence[RankSpans]) -> dict[str, object]:
     events: list[dict[str, object]] = []
     for rank in ranks:
         pid = rank.rank + 1
-        name = f"rank {rank.rank} on {rank.resource.get('host.name')}"
+        roles = {str(spans[0].attributes.get("distobs.role")) for spans in rank.steps.values()}
+        role = next((role for role in (CULPRIT, WAITING) if role in roles), None)
+        name = f"rank {rank.rank}{f' ({role})' if role else ''} on {rank.resource.get('host.name')}"
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
         events.append({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": rank.rank}})
         for step, spans in rank.steps.items():
             for span, (lane, _) in zip(spans, lanes(spans), strict=True):
+                name = f"step {step}" if span is spans[0] else span.name
                 events.append(
                     {
                         "ph": "X",
-                        "name": f"step {step}" if span is spans[0] else span.name,
+                        "name": name if span is not spans[0] or has_ended(spans) else f"{name}, not ended",
                         "ts": (span.start - first) / 1000,
                         "dur": (span.end - span.start) / 1000,
                         "pid": pid,

@@ -47,6 +47,14 @@ class ProgressPoint(Struct):
     loss: str | None  # of a step, the ranks' mean; text, as JSON has no NaN
     tokens_per_second: float | None = None
     mfu: float | None = None
+    attempt: int = 0
+    # The slowest of those steps, if it was much slower than is typical, on the rank where it took longest.
+    slowest_step: int | None = None
+    slowest_seconds: float | None = None
+
+    @property
+    def peak_seconds(self) -> float:
+        return max(self.step_seconds, self.slowest_seconds or 0.0)
 
 
 class Throughput(Struct):

@@ -36,7 +36,7 @@ class DeltaEncoder:
         if not policy_for(digest.world_size).sends_deltas:
             return digest
         ranks = [(_identity_of(s), s.ending and s.ending.gone, list(s.groups)) for s in digest.ranks]
-        shape = (replace(digest, ranks=[], details={}, slow_steps=[]), list(digest.details), ranks)
+        shape = (replace(digest, ranks=[], details={}, slow_steps=[], peaks=[]), list(digest.details), ranks)
         if shape != self._shape:
             self._shape = shape
             return digest
@@ -45,7 +45,7 @@ class DeltaEncoder:
             return None
         self._skipped = 0
         positions = msgspec.msgpack.encode([_with_work(s) if s.work else _position_of(s) for s in digest.ranks])
-        return Delta(longest_idle(digest.ranks), msgspec.Raw(positions), digest.slow_steps)
+        return Delta(longest_idle(digest.ranks), msgspec.Raw(positions), digest.slow_steps, digest.peaks)
 
 
 def longest_idle(states: list[RankState]) -> float:

@@ -15,7 +15,7 @@ import msgspec
 from distobs.model.frames.stacks import StackGroup
 from distobs.model.runs.ledger import RankWays
 from distobs.model.snapshot import Frames, RankDetail, RankState
-from distobs.model.spans import RankSpans
+from distobs.model.spans import Blame, RankSpans
 from distobs.protocol import validation
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.validation import UnsoundError
@@ -284,7 +284,7 @@ class ListStore(NodeRequest[StoreKeys], frozen=True):
         return replies[0] if replies else None
 
 
-class StepSpans(ListRequest[RankSpans], frozen=True):
+class StepSpans(ListRequest[RankSpans], frozen=True, omit_defaults=True):
     """The spans of some steps."""
 
     method = "spans"
@@ -292,6 +292,9 @@ class StepSpans(ListRequest[RankSpans], frozen=True):
     steps: list[int]
     unended: str | None
     export: bool
+    blames: tuple[Blame, ...] = ()
+    most_bytes: int = 0  # for each rank and step; 0 for an even share of a trace
+    whole: bool = False  # only those bytes limit the ranks' spans
 
     def check(self, reply: list[RankSpans], asked: list[int]) -> None:
         if not all(spans for rank in reply for spans in rank.steps.values()):

@@ -8,6 +8,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType, field
 
 from distobs.model.runs.work import Work
 from distobs.model.snapshot import Channel, Ending, Frame, NonFinite, RankDetail, RankState
+from distobs.model.spans import SlowStep
 
 PROTOCOL = 1
 LINK_ROUTE = "/api/v1/link"
@@ -34,6 +35,7 @@ class Digest(Struct, tag=True):
     resumes: tuple[str, int] | None = None  # the run id and attempt that an aggregator last gave these ranks
     restarts: int | UnsetType = UNSET  # as the scheduler counts them; left out if there were none
     log: str | UnsetType = UNSET  # `own`, or `shared` with the other nodes; left out by agents that take no Verdict
+    peaks: list[SlowStep] | UnsetType = UNSET  # the slow steps of the last few seconds; left out if there were none
 
 
 class Position(Struct, array_like=True, gc=False):
@@ -63,6 +65,7 @@ class Delta(Struct, tag="Pulse"):  # the tag that released agents send
     longest_idle: float = field(name="stillness")  # the longest time for which one of its ranks has made no progress
     positions: Raw  # a list of Position, which is decoded only if someone looks at the ranks
     slow_steps: list[int] = []
+    peaks: list[SlowStep] | UnsetType = UNSET
 
 
 class Reply(Struct, tag=True):

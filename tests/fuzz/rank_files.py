@@ -14,6 +14,7 @@ import msgspec
 from distobs.agent.rank import history, state
 from distobs.agent.rank.rank import Rank
 from distobs.agent.traces import timeline
+from distobs.agent.traces.slow_steps import SlowStepKeeper
 from distobs.host import runtime
 from distobs.model.spans import StepIds
 from distobs.protocol import layout
@@ -113,5 +114,7 @@ def read_everything(rank):
     digest.details = {0: history.detail(rank, 100)}
     msgspec.msgpack.decode(msgspec.msgpack.encode(digest), type=Digest)
     timeline.step_spans(rank, StepIds("fuzz", 0, "optimizer"), range(1, 5), "")
-    timeline.slow_steps(rank, 0)
+    keeper = SlowStepKeeper()
+    keeper.look([rank], "")
+    keeper.kept(rank, range(1, 5))
     return digest

@@ -52,6 +52,7 @@ PAGES = (
     *("/metrics", "/stacks", "/stacks?raw=1", "/collectives", "/flame?duration=1&focus=0", "/fr_trace", "/compile"),
     *("/fr_trace_json", "/pyspy_dump", "/wait_counters", "/tcpstore", "/knobs", "/dumper", "/ranks/0"),
     *("/timeline?format=html", "/timeline?format=otlp", "/timeline?format=perfetto", "/api/v1/incident"),
+    "/timeline?format=html&step=3",
     *("/api/v1/stacks", "/api/v1/knobs", "/api/v1/handler/ping", "/ranks/0/handler/ping"),
 )
 HANDLERS = {path: each.handler for each in registry.endpoints() if "GET" in each.methods for path in each.paths}

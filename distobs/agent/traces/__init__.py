@@ -1,1 +1,1 @@
-"""A rank's steps as spans, made from its ring when they are asked for. Nothing here keeps state."""
+"""A rank's steps as spans, made from its ring when they are asked for. Only the slowest steps are kept beyond it."""

@@ -3,104 +3,109 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Collection, Iterator
-from itertools import takewhile
-from typing import NamedTuple
+import os
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
 
-from distobs.agent.rank.file import RawEvent
 from distobs.agent.rank.rank import Rank
-from distobs.agent.traces.step_intervals import StepInterval, intervals
-from distobs.model.spans import Attributes, Span, StepIds, epoch_offset, span_id
+from distobs.agent.traces import steps
+from distobs.agent.traces.step_intervals import StepInterval
+from distobs.agent.traces.steps import MAX_SPANS, SLIVER_SECONDS, RankStep
+from distobs.export.trace_size import SpanBudget
+from distobs.model.spans import CULPRIT, MAX_ERROR, WAITING, Attributes, Blame, Span, StepIds, epoch_offset, span_id
 from distobs.protocol import layout
 
-MAX_SPANS = 2000  # of one rank in one step; the longest are kept
-SLOW_FACTOR = 2.0
-SLOW_EXCESS_SECONDS = 0.02
-# What is left of `with span(...): optimizer.step()` in the next step is not worth showing.
-_SLIVER_SECONDS = 0.001
 
+def step_spans(
+    rank: Rank,
+    ids: StepIds,
+    wanted: Collection[int],
+    unended: str | None,
+    blames: Sequence[Blame] = (),
+    budget: SpanBudget | None = None,
+    kept: Iterable[RankStep] = (),
+) -> dict[int, list[Span]]:
+    """With `unended`, also the step in progress. It is that step's error, unless it is empty.
 
-class _Step(NamedTuple):
-    number: int
-    start: float
-    end: float
-    events: list[RawEvent]  # oldest first
-    ended: bool
-
-
-def _steps(rank: Rank, wanted: Collection[int], unended: bool) -> Iterator[_Step]:
-    file = rank.file
-    newest = None
-    first = min(wanted, default=math.inf)
-    for end in file.steps():
-        newest = newest or end
-        if end.step < first:
-            break
-        if end.step in wanted:
-            yield _Step(end.step, end.time, end.time + end.value, list(file.events(end.seq, end.number))[::-1], True)
-    cells = rank.cells
-    number = newest.step + 1 if newest else int(cells[layout.STEPS]) + 1
-    if unended and number in wanted:
-        start = cells[layout.STEP_AT] or cells[layout.FIRST_PHASE_AT] or rank.identity["started_at"]
-        events = list(file.events(newest.number if newest else 0))[::-1]
-        ending = rank.ending()
-        now = time.monotonic() - (ending.age if ending and ending.gone else 0.0)
-        if not any(event.kind == layout.STEP_EVENT and event.step == number for event in events):
-            yield _Step(number, start, max(start, now), [*events, *_current_phase(rank, events)], False)
-
-
-def _current_phase(rank: Rank, events: list[RawEvent]) -> list[RawEvent]:
-    cells = rank.cells
-    if cells[layout.PHASE] == layout.OTHER:
-        return []
-    # All time since the first phase has been given to some phase, but for the one that still lasts.
-    seconds = cells[layout.PHASE_SECONDS : layout.PHASE_SECONDS + len(layout.PHASES)]
-    since = cells[layout.FIRST_PHASE_AT] + sum(seconds) if cells[layout.FIRST_PHASE_AT] else cells[layout.PROGRESS_AT]
-    call = int(cells[layout.WAIT_CALL])
-    seq = int(cells[layout.WAIT_SEQ])
-    return [RawEvent(since, math.inf, layout.PHASE_EVENT, int(cells[layout.PHASE]), call, 0, 0, 0, seq, 0)]
-
-
-def step_spans(rank: Rank, ids: StepIds, wanted: Collection[int], unended: str | None) -> dict[int, list[Span]]:
-    """With `unended`, also the step in progress. It is that step's error, unless it is empty."""
+    `kept` stand in for the steps that the ring has lost.
+    """
     offset = epoch_offset()
     if layout.STEP_MODES[int(rank.cells[layout.STEP_MODE])] != ids.mode:
         return {}
-    steps = sorted(_steps(rank, wanted, unended is not None), key=lambda step: step.number)
-    return {step.number: _tree(rank, ids, step, offset, unended) for step in steps}
+    found = {step.number: step for step in steps.ended_steps(rank, wanted)}
+    for step in kept:
+        # The ring overwrites a step from its start, so it may hold only a part.
+        if step.number not in found or len(found[step.number].intervals) < len(step.intervals):
+            found[step.number] = step
+    is_waiting = any(blame.stops and blame.role(rank.number) == WAITING for blame in blames)
+    if unended is not None and (current := steps.unended_step(rank, wanted, is_waiting)):
+        found[current.number] = current
+    trees = {}
+    for number, step in sorted(found.items()):
+        blame = next((b for b in blames if b.covers(number, step.ended) and b.role(rank.number)), None)
+        top = _top(rank, ids, step, offset, unended, blame)
+        _mark(rank, step, top, blame)
+        step = _within(step, top, budget or SpanBudget())
+        if step.left_out:
+            top.attributes["distobs.spans.left_out"] = step.left_out
+        trees[number] = _tree(step, top, offset)
+    return trees
 
 
-def _tree(rank: Rank, ids: StepIds, step: _Step, offset: int, unended: str | None) -> list[Span]:
-    trace = ids.trace(step.number)
-    error = unended if unended and not step.ended else None
-    found = [each for each in intervals(rank.file, step.events) if _shows_in(each, step)]
+def _top(rank: Rank, ids: StepIds, step: RankStep, offset: int, unended: str | None, blame: Blame | None) -> Span:
     attributes: Attributes = {"distobs.rank": rank.number, "distobs.step": step.number}
-    if len(found) > MAX_SPANS:
-        attributes["distobs.spans.left_out"] = len(found) - MAX_SPANS
-        found = sorted(found, key=lambda each: each.start - each.end)[:MAX_SPANS]
+    role = blame.role(rank.number) if blame else ""
+    if role:
+        attributes["distobs.role"] = role
     if not step.ended:
         attributes["distobs.ended"] = False
+    # A viewer marks each error, so the ranks that only wait have none, and the culprit stands out.
+    error = unended[:MAX_ERROR] if unended and not step.ended and role != WAITING else None
     ending = rank.ending() if error else None
     if ending and (ending.error or ending.signal):
-        error = f"{error}; this rank ended with {ending.error or ending.signal}"
+        error = f"{error}; this rank ended with {str(ending.error or ending.signal)[:MAX_ERROR]}"
+    trace = ids.trace(step.number)
+    start = round(step.start * 1e9) + offset
+    end = round(step.end * 1e9) + offset
+    own_id = span_id(trace, rank.number)
+    return Span(f"rank {rank.number}", trace, own_id, ids.root(step.number), start, end, attributes, error)
 
+
+def _mark(rank: Rank, step: RankStep, top: Span, blame: Blame | None) -> None:
+    """Says of each interval whether it is cut or still lasts, and adds one for where a culprit has stopped."""
+    if blame and blame.stops and not step.ended and blame.role(rank.number) == CULPRIT:
+        since = max(step.start, rank.cells[layout.PROGRESS_AT])
+        stop = StepInterval(CULPRIT, since, math.inf, {"distobs.finding.kind": blame.kind}, holds_others=False)
+        if place := next((place for place in blame.where if place.rank == rank.number), None):
+            stop.name = f"{CULPRIT} at {os.path.basename(place.file)[:100]}:{place.line}"
+            stop.attributes |= {"code.file.path": place.file, "code.line.number": place.line}
+            stop.attributes["code.function.name"] = place.function
+        step.intervals.insert(0, stop)
+    for each in step.intervals:
+        if each.start < step.start or each.end > step.end + SLIVER_SECONDS:
+            each.attributes["distobs.cut"] = True
+        if each.end == math.inf and not step.ended:
+            each.attributes["distobs.ended"] = False
+            each.error = top.error
+
+
+def _within(step: RankStep, top: Span, budget: SpanBudget) -> RankStep:
+    """Leaves out the shortest intervals. Parents are chosen afterwards, so no span loses its own."""
+    if not (budget.is_whole or top.attributes.get("distobs.role") == CULPRIT):
+        step = step.shortened(MAX_SPANS)
+    room = budget.room - budget.size(top)
+    return step.shortened(sum(used <= room for used in accumulate(map(budget.size, step.intervals))))
+
+
+def _tree(step: RankStep, top: Span, offset: int) -> list[Span]:
     def nanoseconds(moment: float) -> int:
         return round(min(max(moment, step.start), step.end) * 1e9) + offset
 
-    own_id = span_id(trace, rank.number)
-    start = nanoseconds(step.start)
-    end = nanoseconds(step.end)
-    top = Span(f"rank {rank.number}", trace, own_id, ids.root(step.number), start, end, attributes, error)
-    for each in found:
-        if each.start < step.start or each.end > step.end + _SLIVER_SECONDS:
-            each.attributes["distobs.cut"] = True
-        if each.end == math.inf and not step.ended:
-            each.error = error
     spans = [top]
     holders: dict[int, list[Span]] = {}  # by thread: the spans that have begun and may hold the next
     outer_first = sorted(
-        found, key=lambda each: (nanoseconds(each.start), -nanoseconds(each.end), not each.holds_others, each.start)
+        step.intervals,
+        key=lambda each: (nanoseconds(each.start), -nanoseconds(each.end), not each.holds_others, each.start),
     )
     for each in outer_first:
         start = nanoseconds(each.start)
@@ -109,30 +114,7 @@ def _tree(rank: Rank, ids: StepIds, step: _Step, offset: int, unended: str | Non
         around[:] = [holder for holder in around if holder.end >= start]
         parent = next((holder for holder in reversed(around) if holder.end >= end), top)
         own_id = span_id(top.span_id, len(spans))
-        spans.append(Span(each.name, trace, own_id, parent.span_id, start, end, each.attributes, each.error))
+        spans.append(Span(each.name, top.trace_id, own_id, parent.span_id, start, end, each.attributes, each.error))
         if each.holds_others:
             around.append(spans[-1])
     return spans
-
-
-def _shows_in(interval: StepInterval, step: _Step) -> bool:
-    # The first step begins inside the blocks that are open at the first forward pass.
-    return interval.start >= step.start or interval.end - step.start >= (_SLIVER_SECONDS if step.number > 1 else 0)
-
-
-def busy_seconds(rank: Rank, number: int) -> float | None:
-    """How much of that step the rank did not spend waiting for peers."""
-    for step in _steps(rank, [number], unended=False):
-        waits = (e.value for e in step.events if e.kind == layout.PHASE_EVENT and e.ref == layout.WAIT)
-        return step.end - step.start - sum(waits)
-    return None
-
-
-def slow_steps(rank: Rank, after: int) -> list[RawEvent]:
-    """The ends of the later steps that took much longer than is typical."""
-    typical = rank.pace.typical
-    if typical is None or rank.cells[layout.STEPS] <= after:
-        return []
-    least = max(SLOW_FACTOR * typical, typical + SLOW_EXCESS_SECONDS)
-    ends = takewhile(lambda end: end.step > after, rank.file.steps())
-    return [end for end in ends if end.value >= least]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from distobs.aggregator.cluster import process_limits
 from distobs.aggregator.cluster.links import Link
+from distobs.aggregator.traces.slowest import Slowest
 from distobs.config import MAX_ATTEMPT
 from distobs.host.log import log
 from distobs.model.ranks import MAX_WORLD_SIZE, name_ranks
@@ -94,6 +95,7 @@ class Roster:
     def __init__(self, attempt: int = 0) -> None:
         self.attempt = attempt
         self.origin = ""  # names the first processes that reported in this attempt, which no other job has
+        self.slowest = Slowest()
         self._members: dict[str, Member] = {}
         self._holders: dict[int, str] = {}
         self._world_size: int | None = None
@@ -164,6 +166,7 @@ class Roster:
                     if self._holders.get(rank) == digest.node:
                         del self._holders[rank]
             self._holders |= dict.fromkeys(ranks, digest.node)
+            self.slowest.note(digest.peaks or ())
         longest_idle = deltas.longest_idle(digest.ranks)
         now = time.monotonic()
         cancelled_at = known.cancelled_at if known and known.digest.cancelled else now
@@ -182,6 +185,8 @@ class Roster:
         member.longest_idle = delta.longest_idle
         member.heard_at = time.monotonic()
         member.digest.slow_steps = delta.slow_steps
+        if delta.peaks and member.attempt == self.attempt:
+            self.slowest.note(delta.peaks)
         return True
 
     def renumber(self, attempt: int) -> None:
@@ -196,6 +201,7 @@ class Roster:
         early = [m for m in self.members if m.is_running and m.digest.world_size == first.world_size]
         self.attempt = max(self.attempt + 1, first.restarts or 0)
         self.origin = ""
+        self.slowest = Slowest()
         self._world_size = None
         self._holders = {rank: member.digest.node for member in early for rank in member.ranks}
         for member in early:

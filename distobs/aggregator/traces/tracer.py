@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from distobs.aggregator.job import Job
 from distobs.aggregator.traces import step_traces
+from distobs.aggregator.traces.blames import AROUND_A_FINDING
 from distobs.aggregator.watch.episodes import Episode
 from distobs.diagnosis import job_state
 from distobs.diagnosis.rule import Category
@@ -18,11 +19,10 @@ from distobs.export.otlp import exporter
 from distobs.export.otlp_settings import BOUNDED
 from distobs.model.findings import CRITICAL
 from distobs.model.snapshot import RankState, Snapshot
-from distobs.model.spans import MAX_TRACE_RANKS, StepIds, attempt_key
+from distobs.model.spans import MAX_ERROR, MAX_TRACE_RANKS, StepIds, attempt_key
 
 FIRST_STEPS = 3
 SAMPLE_SECONDS = 10.0
-AROUND_A_FINDING = 2
 SLOW_STEPS_PER_MINUTE = 12
 MAX_BACKLOG = 8192  # no ring holds more steps
 STEPS_PER_FETCH = 100
@@ -140,22 +140,30 @@ class Tracer:
         job = self._job
         ids = self._ids
         steps = list(reasons)
-        size = STEPS_PER_FETCH
-        if len(ranks) > MAX_TRACE_RANKS:  # each step then has ranks of its own
+        is_large = len(ranks) > MAX_TRACE_RANKS
+        if is_large:
             steps = sorted(steps, key=lambda step: reasons[step] == "sampled")[:LARGE_JOB_STEPS_PER_ROUND]
-            size = 1
+        # Each of these has ranks of its own to choose, or to send whole.
+        batches = [[step] for step in steps if is_large or reasons[step] == "slow"]
+        others = [step for step in steps if not is_large and reasons[step] != "slow"]
+        batches += [others[at : at + STEPS_PER_FETCH] for at in range(0, len(others), STEPS_PER_FETCH)]
         made = 0
-        for at in range(0, len(steps), size):
-            chosen = await step_traces.informative_ranks(job, ranks, steps[at], timeout)
+        for asked in batches:
+            chosen = await step_traces.informative_ranks(job, ranks, asked[0], timeout)
+            is_slow = reasons[asked[0]] == "slow"
+            suspects = await step_traces.busiest_rank(job, chosen, asked[0], timeout) if is_slow else []
             if attempt_key(job.roster.origin, job.roster.attempt) != ids.attempt_key:
                 break
-            asked = steps[at : at + size]
-            found, failures = await step_traces.fetch_spans(job, ids, chosen, asked, timeout, unended, export=True)
+            found, failures = await step_traces.fetch_spans(
+                job, ids, chosen, asked, timeout, unended, export=True, suspects=suspects
+            )
             roots = step_traces.roots(job, ids, found)
             made += len(roots)
             if any(failure.reason == "timeout" for failure in failures.values()):  # it may yet send its spans
                 roots = {step: roots.get(step) or step_traces.unanswered_root(ids, step) for step in asked}
             for step, root in roots.items():
                 root.attributes["distobs.reason"] = reasons[step]
-                exporter.root(job.resource, root)
+                if unended and "distobs.ended" in root.attributes:  # also where all of its ranks only wait
+                    root.error = root.error or unended[:MAX_ERROR]
+                exporter.roots(job.resource, [step_traces.title(root), root])
         job.trace_steps_lost += len(reasons) - made

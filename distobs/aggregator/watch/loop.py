@@ -71,7 +71,7 @@ class Watch:
             if not final and not await self._schedule.is_due():
                 return
             digests = self._job.snapshot()
-            self._job.progress.note(digests, time.monotonic())
+            self._job.progress.note(digests, time.monotonic(), self._job.roster.slowest.latest.values())
             states = digests.ranks.values()
             # What ended may only have been a helper that a wrapper script ran before the real rank.
             processes = {(state.node, state.pid) for state in states}

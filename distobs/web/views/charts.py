@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distobs.model.overview import Overview
+from distobs.model.overview import Overview, ProgressPoint
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration
 from distobs.runs.work import job_work
@@ -15,6 +16,9 @@ from distobs.runs.work import job_work
 WIDTH = 240
 HEIGHT = 48
 MARGIN = 4
+PEAK_FACTOR = 1.5  # times the chart's median
+MOST_PEAKS = 6
+PEAK_SPACING = 8  # in percent of the width, so that a finger can tell two apart
 Series = list[tuple[float, float]]  # age and value, oldest first
 
 
@@ -23,6 +27,15 @@ class ChartNote(NamedTuple):
 
     text: str
     hint: str
+
+
+class ChartPeak(NamedTuple):
+    """A slow step, which links to the timeline."""
+
+    step: int
+    seconds: float
+    left: float  # like `top`, in percent of the chart
+    top: float
 
 
 @dataclass
@@ -38,6 +51,7 @@ class Chart:
     extremes: str = ""
     hint: str = ""
     notes: list[ChartNote] = field(default_factory=list)
+    peaks: list[ChartPeak] = field(default_factory=list)
 
 
 def _rate(value: float) -> str:
@@ -50,7 +64,7 @@ def say_loss(value: float) -> str:
 
 def charts(overview: Overview, snapshot: Snapshot) -> list[Chart]:
     recent = overview.recent
-    paces = [(point.age, point.step_seconds) for point in recent]
+    paces = [(point.age, point.peak_seconds) for point in recent]
     rates = [(point.age, point.samples_per_second) for point in recent if point.samples_per_second is not None]
     losses = [(point.age, float(point.loss)) for point in recent if point.loss is not None]
     if not recent:  # a bundle has no past, and neither has a job that hung in its first seconds
@@ -65,7 +79,12 @@ def charts(overview: Overview, snapshot: Snapshot) -> list[Chart]:
         if paces and paces[0][1] and samples:
             rates = [(0.0, samples / paces[0][1])]
     throughput = _chart(Chart("Throughput", unit="samples/s"), rates, _rate, from_zero=True)
-    shown = [_chart(Chart("Step time"), paces, duration, from_zero=True), throughput]
+    step_time = _chart(Chart("Step time"), paces, duration, from_zero=True)
+    if recent and recent[-1].peak_seconds < PEAK_FACTOR * recent[-1].step_seconds:
+        step_time.value = duration(recent[-1].step_seconds)
+    if step_time.line:
+        step_time.peaks = _peaks(recent, snapshot.attempt)
+    shown = [step_time, throughput]
     if lately := overview.throughput:
         throughput.hint = f"Over the last {duration(lately.seconds)}, with any evaluation and checkpoints."
         if lately.samples_per_second:
@@ -75,6 +94,20 @@ def charts(overview: Overview, snapshot: Snapshot) -> list[Chart]:
         if lately.mfu:
             throughput.notes.append(ChartNote(f"MFU {100 * lately.mfu:.3g}% (estimate)", lately.mfu_method))
     return [*shown, _chart(Chart("Loss"), losses, say_loss, from_zero=False)]
+
+
+def _peaks(recent: list[ProgressPoint], attempt: int) -> list[ChartPeak]:
+    """The highest first. The steps of an earlier attempt are gone with its ranks."""
+    least = PEAK_FACTOR * statistics.median(point.step_seconds for point in recent)
+    most = max(point.peak_seconds for point in recent)
+    peaks: list[ChartPeak] = []
+    for point in sorted(recent, key=lambda point: -point.peak_seconds):
+        left = 100 * (WIDTH - MARGIN) * (1 - point.age / recent[0].age) / WIDTH
+        is_apart = all(abs(left - other.left) >= PEAK_SPACING for other in peaks)
+        if point.slowest_step and point.peak_seconds >= least and point.attempt == attempt and is_apart:
+            top = 100 * (HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * point.peak_seconds / most) / HEIGHT
+            peaks.append(ChartPeak(point.slowest_step, point.peak_seconds, left, top))
+    return peaks[:MOST_PEAKS]
 
 
 def _chart(chart: Chart, series: Series, say: Callable[[float], str], from_zero: bool) -> Chart:
