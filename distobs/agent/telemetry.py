@@ -21,8 +21,6 @@ from distobs.model.spans import Attributes, RankSpans, Span, StepIds, epoch_offs
 from distobs.protocol.requests import StepSpans
 from distobs.protocol.wire import Digest
 
-TRACED_FACTOR = 2.0  # a step that takes this many times the typical time becomes a trace
-
 
 def _export(rank: Rank, own: Attributes, spans: list[Span]) -> bool:
     return exporter.spans(own, spans, partial(rank.exemplars.add, spans[0]) if has_ended(spans) else None)
@@ -54,7 +52,7 @@ class Telemetry:
         if peaks:
             digest.peaks = peaks
         if exporter.sends("traces"):
-            digest.slow_steps = [each.step for each in peaks if each.seconds >= TRACED_FACTOR * each.typical_seconds]
+            digest.slow_steps = list(self._slow.traced)
 
     def busy_seconds(self, rank: Rank, number: int) -> float | None:
         """How much of that step the rank did not spend waiting for peers."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distobs import __version__
-from distobs.model.spans import CULPRIT, WAITING, Attributes, RankSpans, Span, has_ended
+from distobs.model.spans import CULPRIT, WAITING, Attributes, RankSpans, Span
 
 _KINDS = {"internal": 1, "server": 2, "client": 3}
 _STATUS_ERROR = 2
@@ -81,24 +81,35 @@ def perfetto(ranks: Sequence[RankSpans]) -> dict[str, object]:
     first = min((spans[0].start for rank in ranks for spans in rank.steps.values()), default=0)
     events: list[dict[str, object]] = []
     for rank in ranks:
-        pid = rank.rank + 1
-        roles = {str(spans[0].attributes.get("distobs.role")) for spans in rank.steps.values()}
-        role = next((role for role in (CULPRIT, WAITING) if role in roles), None)
-        name = f"rank {rank.rank}{f' ({role})' if role else ''} on {rank.resource.get('host.name')}"
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
-        events.append({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": rank.rank}})
-        for step, spans in rank.steps.items():
-            for span, (lane, _) in zip(spans, lanes(spans), strict=True):
-                name = f"step {step}" if span is spans[0] else span.name
-                events.append(
-                    {
-                        "ph": "X",
-                        "name": name if span is not spans[0] or has_ended(spans) else f"{name}, not ended",
-                        "ts": (span.start - first) / 1000,
-                        "dur": (span.end - span.start) / 1000,
-                        "pid": pid,
-                        "tid": lane + 1,
-                        "args": {**span.attributes, "error": span.error} if span.error else span.attributes,
-                    }
-                )
+        events += _rank_events(rank, first)
     return {"displayTimeUnit": "ms", "otherData": {"start_unix_nano": str(first)}, "traceEvents": events}
+
+
+def _rank_events(rank: RankSpans, first: int) -> list[dict[str, object]]:
+    pid = rank.rank + 1
+    roles = {str(spans[0].attributes.get("distobs.role")) for spans in rank.steps.values()}
+    role = next((f" ({role})" for role in (CULPRIT, WAITING) if role in roles), "")
+    # Perfetto writes the pid after the name, where it would read as a part of the host's.
+    name = f"rank {rank.rank}{role} on {rank.resource.get('host.name')}, track"
+    events: list[dict[str, object]] = [
+        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}},
+        {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": rank.rank}},
+    ]
+    threads: set[int] = set()
+    for step, spans in rank.steps.items():
+        for span, (lane, _) in zip(spans, lanes(spans), strict=True):
+            threads.add(lane + 1)
+            events.append(
+                {
+                    "ph": "X",
+                    "name": f"step {step}" if span is spans[0] else span.name,
+                    "ts": (span.start - first) / 1000,
+                    "dur": (span.end - span.start) / 1000,
+                    "pid": pid,
+                    "tid": lane + 1,
+                    "args": {**span.attributes, "error": span.error} if span.error else span.attributes,
+                }
+            )
+    return events + [
+        {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": "lane"}} for tid in sorted(threads)
+    ]

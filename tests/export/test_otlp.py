@@ -95,6 +95,7 @@ def test_each_step_is_one_trace_with_every_rank(run):
     assert sorted(roots.values()) == list(range(1, STEPS + 1))
     under_roots = Counter((roots[span.parent], span.name) for span in spans if span.parent in roots)
     assert under_roots == {(step, f"rank {rank}"): 1 for step in range(1, STEPS + 1) for rank in range(4)}
+    assert len({span.name for span in spans if not span.parent}) == STEPS
     assert not any(span.error for span in spans)
     assert not [line for job in run.jobs for line in job.warnings()]
 
@@ -278,13 +279,17 @@ def test_by_default_few_steps_are_sent_but_a_slow_one_and_one_that_never_ends_ar
         if span.trace == roots[501].trace and span.error
     }
     assert unended == {
+        (None, "step 501, not ended, culprit: rank 1"),
         (None, "step"),
-        (0, "rank 0"),
-        (0, "stuck here"),
-        (0, "backward"),
         (1, "rank 1"),
         (1, "stuck here"),
+        *((1, span.name) for span in spans if span.attributes.get("distobs.finding.kind") == "rank_stuck"),
     }
+    hung = {span.name: span for span in spans if span.trace == roots[501].trace}
+    assert [hung[f"rank {rank}"].attributes["distobs.role"] for rank in (0, 1)] == ["waiting", "culprit"]
+    assert hung["all_reduce"].start < hung["all_reduce"].end == hung["rank 0"].end
+    assert [name for name in hung if name.startswith("culprit")]
+    assert {"step 1", "step 401, slow"} <= {span.name for span in spans if not span.parent}
     assert [span.name for span in spans if span.trace == failed[0].trace and span.error and span.name != "fan-out"] == [
         "rank 1"
     ]

@@ -23,6 +23,8 @@ SLOW_FACTOR = 1.25
 SLOW_EXCESS_SECONDS = 0.02
 KEPT_STEPS = SLOWEST_STEPS + 6  # more than the job lists, as nodes differ a little on the order
 MOST_REPORTED = 16
+TRACED_FACTOR = 2.0
+MOST_TRACED = 8
 _SEARCHED_STEPS = 64  # for a typical one
 
 
@@ -51,6 +53,7 @@ class SlowStepKeeper:
         self._looked: dict[Rank, _Looked] = {}
         self._slowest: dict[int, SlowStep] = {}
         self._latest: deque[_Found] = deque(maxlen=MOST_REPORTED)
+        self.traced: deque[int] = deque(maxlen=MOST_TRACED)  # the latest that deserve a trace, one of each look
         self._copies: dict[Rank, dict[int, bytes]] = {}  # empty bytes for a step that the ring had lost
 
     def look(self, ranks: Collection[Rank], generation: str) -> None:
@@ -104,6 +107,8 @@ class SlowStepKeeper:
         beside = known.typical_step if known else _typical_step(rank, number, typical)
         step = SlowStep(number, seconds, typical, beside, rank.number, layout.STEP_MODES[self._counting[1]])
         self._latest.append(_Found(time.monotonic(), step))
+        if is_peak and seconds >= TRACED_FACTOR * typical:
+            self.traced.append(number)
         ranked = sorted((self._slowest | {number: step}).values(), key=lambda each: -each.seconds)
         self._slowest = {each.step: each for each in ranked[:KEPT_STEPS]}
 

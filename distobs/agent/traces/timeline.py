@@ -77,7 +77,7 @@ def _mark(rank: Rank, step: RankStep, top: Span, blame: Blame | None) -> None:
         since = max(step.start, rank.cells[layout.PROGRESS_AT])
         stop = StepInterval(CULPRIT, since, math.inf, {"distobs.finding.kind": blame.kind}, holds_others=False)
         if place := next((place for place in blame.where if place.rank == rank.number), None):
-            stop.name = f"{CULPRIT} at {os.path.basename(place.file)[:100]}:{place.line}"
+            stop.name = f"{CULPRIT}: {os.path.basename(place.file)[:100]}:{place.line}"
             stop.attributes |= {"code.file.path": place.file, "code.line.number": place.line}
             stop.attributes["code.function.name"] = place.function
         step.intervals.insert(0, stop)

@@ -103,6 +103,9 @@ def step_charts(ranks: list[RankSpans], chosen: int | None = None, typical: int 
     roles = {step: _roles(steps[step], {} if step == typical else usual) for step in order}
     opened = _opened([rank.rank for rank in ranks], [roles[step] for step in order])
     scale = max((_length(own) for own in steps.values()), default=1)
+    ended = [_length(own) for own in steps.values() if all(map(has_ended, own.values()))]
+    if chosen is None and ended:  # a long pause must not squeeze the steps before it out of sight
+        scale = min(scale, 2 * max(ended))
     charts = []
     drawn = 0
     for step in order:
