@@ -71,6 +71,9 @@ def test_a_stuck_host_a_blocked_launch_and_a_hung_kernel_are_told_apart(launch):
     job.open_gate("kernel")
     job.finding("rank_stuck", cause="device", ranks=[1], waiting_ranks=[0])
     assert not job.warnings() and "network" not in job.log
+    events = job.get("/timeline?format=perfetto&steps=1").json()["traceEvents"]
+    lasting = {(each["pid"] - 1, each["name"].split(":")[0]) for each in events if "distobs.ended" in each["args"]}
+    assert {(0, "all_reduce"), (1, "culprit")} <= lasting and (1, "all_reduce") not in lasting
 
 
 def test_a_host_that_holds_up_a_gpu_in_unseen_communication_is_named_and_no_gpu_is(launch):
