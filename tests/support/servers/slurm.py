@@ -8,15 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from support.jobs import PATIENCE_SECONDS, PRELUDE, PYTHON_PATH, TESTS, need, until
+from support.jobs import PATIENCE_SECONDS, PRELUDE, PYTHON_PATH, TESTS, Logged, need, until
 
 SCRIPT = Path(__file__).with_name("slurm.sh")
-NODES = ("node1", "node2")
-# For a batch script: one torchrun a node, and one task a rank.
+# For a batch script: one torchrun a node.
 TORCHRUN = "torchrun --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint node1:29400 train.py"
-AS_RANK = (
-    "bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=node1 MASTER_PORT=29500 exec python train.py'"
-)
 _ACTIVE = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED")
 
 
@@ -90,7 +86,7 @@ class Project:
         return sorted(self.state_dir.rglob("*.zip"))
 
 
-class BatchJob:
+class BatchJob(Logged):
     def __init__(self, project, job_id):
         self.project, self.id = project, job_id
 
@@ -103,16 +99,6 @@ class BatchJob:
     @property
     def state(self):
         return self.project.run("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", self.id).stdout.strip()
-
-    def until(self, condition, what="the condition"):
-        try:
-            return until(condition, what)
-        except AssertionError:
-            print(self.log)
-            raise
-
-    def logged(self, text, count=1):
-        self.until(lambda: self.log.count(text) >= count, repr(text))
 
     def reached(self, name, count=1):
         """Waits until that many processes have called `reached(name)`."""
