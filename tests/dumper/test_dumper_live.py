@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from distobs.dumper.live.module_names import matches
 from distobs.model.dump_format import INDEX_PATTERN, read_index
 from support.jobs import Job, http, torchrun
 from support.ports import free_port
+from support.servers.browser import chromium, visit
 
 # The twin is hidden from distobs, and takes the same steps: what it computes is what should be captured.
 TRAINING = """
@@ -219,6 +221,45 @@ def test_a_chosen_step_and_a_module_that_only_one_rank_has(job, capture):
     assert "only_here" in done["notes"][0]
     found = [(r["step"], r["name"], r["file"]) for r in records(job.folder / "dumps" / done["name"])[0]]
     assert found == [(at, "root.inputs.0", None), (at, "root.output", None)]
+
+
+def test_the_form_keeps_what_was_refused_and_takes_a_double_click_as_one(job, capture):
+    def captures():
+        return job.get("/api/v1/captures").json()["captures"]
+
+    before = len(captures())
+    address = f"{job.url}/dumper?token={job.state()['control_token']}"
+    with chromium() as browser, visit(browser, address, within=job.url, expected=("400",)) as tab:
+        tab.fill("[name=modules]", 'layers.*.atn "<b>')
+        tab.fill("[name=steps]", "3")
+        tab.check("[name=stats_only]")
+        tab.click("button[value=capture]")
+        tab.get_by_text("matches no module").wait_for()
+        entered = [tab.input_value(f"[name={name}]") for name in ("modules", "steps", "at")]
+        assert entered == ['layers.*.atn "<b>', "3", ""]
+        assert tab.is_checked("[name=stats_only]") and not tab.is_checked("[name=grads]")
+        tab.fill("[name=modules]", "embed")
+        # Playwright's own double click is so quick that the browser sends the form once.
+        tab.eval_on_selector("button[value=capture]", "it => { it.click(); setTimeout(() => it.click(), 10) }")
+        tab.locator("tr", has_text="embed").get_by_text("Captured steps").wait_for()
+        assert not tab.get_by_text("Refused").count()
+    assert len(captures()) == before + 1
+
+
+def test_forms_that_arrive_together_start_and_cancel_one_capture(job, capture):
+    headers = {"Authorization": f"Bearer {job.state()['control_token']}"}
+
+    def send(form):
+        return http(f"{job.url}/dumper", "POST", data=form, headers=headers, allow_redirects=False)
+
+    with ThreadPoolExecutor() as pool:
+        assert [each.status_code for each in pool.map(send, [{"do": "capture", "at": "90001"}] * 2)] == [303, 303]
+    (name,) = [each["name"] for each in job.get("/api/v1/captures").json()["captures"] if each["state"] == "waiting"]
+    other = send({"do": "capture", "at": "90002"})
+    assert other.status_code == 400 and "is not over yet" in other.text and 'http-equiv="refresh"' in other.text
+    assert send({"do": "cancel", "name": name}).status_code == 303
+    job.until(lambda: job.get("/api/v1/captures").json()["captures"][0]["state"] == "cancelled")
+    assert [send({"do": "cancel", "name": each}).status_code for each in (name, "unknown")] == [303, 400]
 
 
 def test_a_job_that_hangs_is_told_so_and_was_never_harmed(job, capture):

@@ -51,6 +51,10 @@ class StartedCapture(NamedTuple):
     notes: list[str]  # what the user should know about it
 
 
+class RepeatedError(RefusedError):
+    """What is asked for has just been done, as by the first half of a double click."""
+
+
 class _Stall(NamedTuple):
     seconds: float
     reason: str
@@ -68,13 +72,16 @@ async def start(job: Job, coordinator: Coordinator, request: CaptureRequest) -> 
         answers = await coordinator.ask(control.CAPTURE_MATCHES, request["modules"])
     except SilenceError as error:
         raise SilenceError(f"the job cannot reach the step: {error}.{_verdict(job)}") from None
-    if busy := await _open_captures(job, coordinator):
-        raise RefusedError(f"the capture {busy[0]} is not over yet. To end it: distobs dump --cancel")
-    if blind := [rank for rank, each in answers.items() if not each.position["mode"]]:
-        raise RefusedError(f"a capture needs the steps source, which is off on {name_ranks(blind)}")
-    notes = _check_patterns(job, request, [each.answer for each in answers.values() if each.answer])
-    later = f" for step {request['at']}" if request["at"] else ""
-    change = await coordinator.propose(control.CAPTURE, request, f"capture {name}{later}", now=bool(later))
+    async with coordinator.starting_capture:
+        if busy := await _open_captures(job, coordinator):
+            begun = _started(coordinator).get(busy[0])
+            refusal = RepeatedError if begun and begun.payload | {"name": name} == request else RefusedError
+            raise refusal(f"the capture {busy[0]} is not over yet. To end it: distobs dump --cancel")
+        if blind := [rank for rank, each in answers.items() if not each.position["mode"]]:
+            raise RefusedError(f"a capture needs the steps source, which is off on {name_ranks(blind)}")
+        notes = _check_patterns(job, request, [each.answer for each in answers.values() if each.answer])
+        later = f" for step {request['at']}" if request["at"] else ""
+        change = await coordinator.propose(control.CAPTURE, request, f"capture {name}{later}", now=bool(later))
     return StartedCapture(change, notes)
 
 
@@ -112,7 +119,8 @@ async def cancel(job: Job, coordinator: Coordinator, name: str | None) -> str:
     """That capture, or whichever is open. What it has written stays."""
     names = await _open_captures(job, coordinator)
     if not names or (name and name not in names):
-        raise RefusedError(f"no capture called {name:.100} is open" if name else "no capture is open")
+        refusal = RepeatedError if name in _started(coordinator) else RefusedError
+        raise refusal(f"no capture called {name:.100} is open" if name else "no capture is open")
     name = name or names[0]
     begun = _started(coordinator).get(name)
     if begun:

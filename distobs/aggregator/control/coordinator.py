@@ -121,6 +121,7 @@ class Coordinator:
         self.roster = fan_out.roster
         self.say = say
         self.knobs_set: dict[int, set[str]] = {}  # names, by attempt
+        self.starting_capture = asyncio.Lock()  # from the check that none is open until the new one is
         self._fan_out = fan_out
         self._turn = asyncio.Lock()
         self._waiting = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Final
 
 import msgspec
@@ -155,16 +156,27 @@ async def _post_sglang(request: web.Request) -> web.Response:
 async def _post_form(request: web.Request) -> web.Response:
     try:
         form = {key: str(value).strip() for key, value in (await request.post()).items()}
-        wanted = form["do"]
-        modules = form.get("modules", "").split() or "*"
-        at = int(form["at"]) if form.get("at") else None
-        capture = _CaptureBody(modules, int(form.get("steps") or 1), "grads" in form, "stats_only" in form, at)
     except (LookupError, ValueError):
-        text = "distobs: the form needs `do`, and whole numbers for `steps` and `at`\n"
-        raise web.HTTPBadRequest(text=text) from None
-    job = job_to_change(request)
+        raise web.HTTPBadRequest(text="distobs: the form cannot be read\n") from None
+    # A browser shows the reply to the second click, which must be that to the first.
+    with contextlib.suppress(captures.RepeatedError):
+        await _obey(job_to_change(request), form)
+    raise web.HTTPSeeOther("./dumper")
+
+
+def _capture_in(form: dict[str, str]) -> _CaptureBody:
+    try:
+        steps = int(form.get("steps") or 1)
+        at = int(form["at"]) if form.get("at") else None
+    except ValueError:
+        raise RefusedError("the number of steps and the first step must be whole numbers") from None
+    return _CaptureBody(form.get("modules", "").split() or "*", steps, "grads" in form, "stats_only" in form, at)
+
+
+async def _obey(job: Job, form: dict[str, str]) -> None:
+    wanted = form.get("do")
     if wanted == "capture":
-        await _start(job, capture)
+        await _start(job, _capture_in(form))
     elif wanted == "cancel":
         await captures.cancel(job, job.coordinator, form.get("name"))
     elif wanted in ("enable", "disable"):
@@ -173,7 +185,6 @@ async def _post_form(request: web.Request) -> web.Response:
         await _change(job, "reset", {}, _FORM_WAIT_SECONDS)
     else:
         raise RefusedError("the form can capture, cancel, enable, disable or reset")
-    raise web.HTTPSeeOther("./dumper")
 
 
 _MENU = MenuEntry(Heading.CONTROL, "Dumper", "tensors of the running job")

@@ -129,6 +129,7 @@ class Page:
         if wants_json:
             return as_json({"run_id": job.run_id, "left_out": left_out, **result.document()})
         values = {"page": self.name, "title": self.title, "json_link": self.json_link, "rank": rank, "refusal": refusal}
+        values["entered"] = await request.post() if refusal else {}  # for the form to show again
         return render(
             request, result.template, result=result, data=result.data, left_out=left_out, **values, **result.shown
         )
