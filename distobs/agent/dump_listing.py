@@ -10,7 +10,7 @@ from pathlib import Path
 from distobs.agent.rank.rank import Rank
 from distobs.host import storage
 from distobs.host.log import log
-from distobs.model.dump_format import index_name
+from distobs.model.dump_format import index_name, without_baseless_norm
 from distobs.protocol import slots
 from distobs.protocol.dump_listing import DumpListing, DumpRow
 
@@ -60,7 +60,7 @@ def _read(path: Path, containing: str) -> DumpListing:
 def _row(line: bytes) -> DumpRow | None:
     try:
         record = json.loads(line)
-        stats = record["stats"]
+        stats = record["stats"] and without_baseless_norm(record["stats"])
         return {
             "step": int(record["step"]),
             "dump_index": int(record["dump_index"]),

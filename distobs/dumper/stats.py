@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from distobs.model.dump_format import TensorStats
+from distobs.model.dump_format import TensorStats, without_baseless_norm
 
 # The hash is part of the format. Each row of 32-bit words is multiplied by fixed 64-bit keys and summed, which
 # every device does exactly and in any order; the host digests the sums.
@@ -42,7 +42,7 @@ class Measured(NamedTuple):
             extremes = whole if self.dtype in _INTEGERS else real
             stats["min"] = _finite(min(extremes[0:end:4]))
             stats["max"] = _finite(max(extremes[1:end:4]))
-        return stats
+        return without_baseless_norm(stats)
 
 
 def stats_of(value: object) -> TensorStats | None:

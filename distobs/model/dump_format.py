@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,7 +43,7 @@ Tags = dict[str, Any]  # the script's own
 
 
 class TensorStats(TypedDict, total=False):
-    """`norm`, `min` and `max` are those of the finite values. None is for what was not computed."""
+    """`norm`, `min` and `max` are those of the finite values. None if there is none, or nothing was computed."""
 
     shape: list[int] | None
     dtype: str
@@ -159,6 +160,14 @@ def read_index(path: str | Path) -> DumpIndex:
             raise OtherVersion(path, header.get("version"))
         lines = [cast(IndexLine, line) for line in map(_object, file) if line is not None]
     return DumpIndex(cast(IndexHeader, header), lines)
+
+
+def without_baseless_norm(stats: TensorStats) -> TensorStats:
+    """Over no finite values the norm is 0, which reads as a tensor of zeros. Older indexes hold that 0."""
+    shape = stats.get("shape")
+    if stats.get("norm") != 0 or not isinstance(shape, list) or not all(isinstance(size, int) for size in shape):
+        return stats
+    return stats | {"norm": None} if stats.get("non_finite") == math.prod(shape) else stats
 
 
 def _object(line: bytes) -> dict[str, Any] | None:

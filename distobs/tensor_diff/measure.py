@@ -74,6 +74,11 @@ class Outcome:
         self.max_rel = max_rel
         self.cosine = cosine
 
+    def settle_identical(self, finite_values: int) -> None:
+        self.status = "identical"
+        if finite_values:
+            self.settle("identical", max_abs=0.0, max_rel=0.0, cosine=1.0)
+
 
 def plain(tensor: Tensor) -> Tensor:
     if tensor.requires_grad:
@@ -101,7 +106,7 @@ def compare_tensors(a: Tensor, b: Tensor, tolerance: Tolerance) -> Outcome:
     if x.dtype == y.dtype and _same_bits(x, y):
         count = _count_non_finite(x)
         result.non_finite = (count, count)
-        result.settle("identical", max_abs=0.0, max_rel=0.0, cosine=1.0)
+        result.settle_identical(x.numel() - count)
         return result
     if dtypes[0] != dtypes[1]:
         result.note = f"{dtypes[0]} against {dtypes[1]}"
@@ -222,8 +227,11 @@ def _measure_any(x: Tensor, y: Tensor, result: Outcome, rtol: float, atol: float
 
     first_clash = 0
     clashes = 0
+    finite_pairs = 0
     for number, (a, b) in enumerate(pairs()):
-        unlike = ~(a.isfinite() & b.isfinite()) & (a != b) & ~(a.isnan() & b.isnan())
+        finite = a.isfinite() & b.isfinite()
+        finite_pairs += int(finite.sum())
+        unlike = ~finite & (a != b) & ~(a.isnan() & b.isnan())
         if not clashes and unlike.any():
             first_clash = number * _BLOCK + int(unlike.to(torch.uint8).argmax())
         clashes += int(unlike.sum())
@@ -253,8 +261,9 @@ def _measure_any(x: Tensor, y: Tensor, result: Outcome, rtol: float, atol: float
         candidates.append((fails, relative[within].item(), number * _BLOCK + within))
     fails, _, worst = max(candidates, key=lambda candidate: candidate[:2])
     result.non_finite = (_count_non_finite(x), _count_non_finite(y))
-    if clashes < x.numel():  # else it stays different, with no figures
-        result.settle("differs" if clashes or fails else "close", max_abs, max_rel, sums.cosine())
+    result.status = "differs" if clashes or fails else "close"
+    if finite_pairs:
+        result.settle(result.status, max_abs, max_rel, sums.cosine())
     if clashes:
         result.add_note(f"NaN or infinity against another value in {clashes} of {x.numel()} elements")
     return first_clash if clashes else worst

@@ -67,7 +67,9 @@ class SavedRecord:
         if not isinstance(stats, dict) or not isinstance(stats.get("shape"), list):
             return None
         figures = (stats.get(key) for key in ("norm", "min", "max", "non_finite"))
-        return stats if all(figure is None or isinstance(figure, int | float) for figure in figures) else None
+        if not all(figure is None or isinstance(figure, int | float) for figure in figures):
+            return None
+        return dump_format.without_baseless_norm(stats)
 
     def identity(self) -> TensorIdentity:
         return {"name": self.name, "tags": self.tags, "kind": self.kind, "module": self.module}

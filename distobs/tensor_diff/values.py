@@ -103,13 +103,15 @@ def _compare_stats(a: TensorStats | None, b: TensorStats | None, tolerance: Tole
     from_python = not a["shape"] and "float64" in dtypes  # which is how a float is recorded
     rtol, atol = tolerance.of(*dtypes, "float32") if from_python else tolerance.of(*dtypes)
     counts = (a.get("non_finite") or 0, b.get("non_finite") or 0)
-    result = Outcome("differs", non_finite=counts, shapes=(a["shape"], b["shape"]), dtypes=dtypes, rtol=rtol, atol=atol)
+    result = Outcome("differs", shapes=(a["shape"], b["shape"]), dtypes=dtypes, rtol=rtol, atol=atol)
+    if None not in (a.get("non_finite"), b.get("non_finite")):
+        result.non_finite = counts
     other_bits = dtypes[0] == dtypes[1] and a.get("hash") and b.get("hash")
     if without_leading_ones(a["shape"]) != without_leading_ones(b["shape"]):
         result.note = f"the shapes differ: {a['shape']} and {b['shape']}"
     elif other_bits and a["hash"] == b["hash"]:
-        result.settle("identical", max_abs=0.0, max_rel=0.0, cosine=1.0)
-    elif counts[0] != counts[1] and None not in (a.get("non_finite"), b.get("non_finite")):
+        result.settle_identical(math.prod(a["shape"]) - counts[0])
+    elif result.non_finite and counts[0] != counts[1]:
         result.note = "the counts of non-finite values differ"
     elif apart := _figure_apart(a, b, rtol, atol):
         result.note = f"by statistics: {apart}"

@@ -140,10 +140,10 @@ def _joined_stats(parts: list[dict[str, Any]], recipe: Recipe) -> OnlyStats:
     joined: TensorStats = {
         "shape": recipe.shape([part["shape"] for part in parts]),
         "dtype": str(parts[0].get("dtype")),
-        "norm": math.hypot(*figures("norm")),
+        "norm": math.hypot(*figures("norm")) if figures("norm") else None,
         "min": min(figures("min"), default=None),
         "max": max(figures("max"), default=None),
-        "non_finite": sum(figures("non_finite")),
+        "non_finite": sum(figures("non_finite")) if figures("non_finite") else None,
     }
     return OnlyStats(joined)
 

@@ -19,6 +19,7 @@ from playwright.sync_api import sync_playwright
 from rich.cells import cell_len
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
+from distobs.agent import dump_listing
 from distobs.cli.main import main
 from distobs.dumper.stats import stats_of
 from distobs.model import dump_format
@@ -48,6 +49,7 @@ class Folder:
             file = dump_format.file_name(fields) if self.layout == "ours" else None
             meta["distobs"] = {"version": 1, "tags": tags, "shard": shard}
             entry = {"file": file, "name": name, "step": step, "rank": rank, "dump_index": index, "tags": tags}
+            entry |= {"kind": None, "bytes": 0}
             entry |= {"dims": meta.get("dims"), "shard": shard, "stats": None if file else stats_of(value)}
             header = {"format": "distobs-dump", "version": 1, "rank": rank, "world_size": self.world_size}
             with (self.path / dump_format.index_name(rank, 1)).open("a") as lines:
@@ -564,3 +566,26 @@ def test_the_report_is_one_file_with_a_plot_in_light_and_dark(new, tmp_path):
         heights = [float(dot.get_attribute("cy")) for dot in tab.query_selector_all("#plot circle")][1:]
         assert len(heights) == 5 and heights == sorted(set(heights), reverse=True)
         assert (trouble, requested, len(backgrounds)) == ([], [report.as_uri()], 2)
+
+
+@pytest.mark.parametrize("layout", ["new", "stats"])
+@pytest.mark.parametrize("values", [[NAN, NAN], [INF, -INF], []])
+def test_figures_that_have_no_finite_value_to_stand_on_are_missing(new, layout, values):
+    run = new(layout).add("x", torch.tensor(values))
+    (listed,) = document("dump", "show", run)["records"]
+    assert pick(listed, "norm", "min", "max", "non_finite") == (None, None, None, len(values))
+    (row,) = diff(run, run)["tensors"]
+    assert pick(row, "status", "max_abs", "max_rel", "cosine") == ("identical", None, None, None)
+
+
+def test_no_error_is_given_where_no_pair_of_values_is_finite(new):
+    (row,) = diff(new().add("x", torch.tensor([NAN, 1])), new().add("x", torch.tensor([NAN, NAN])))["tensors"]
+    assert pick(row, "status", "max_abs", "max_rel", "cosine") == ("differs", None, None, None)
+
+
+def test_a_norm_of_0_in_an_earlier_releases_index_stays_only_if_it_is_true(new):
+    run = new("stats").add("nan", torch.tensor([NAN, NAN])).add("zero", torch.tensor([NAN, 0]))
+    (index,) = run.path.iterdir()
+    index.write_text(index.read_text().replace('"norm": null', '"norm": 0.0'))
+    assert [each["norm"] for each in document("dump", "show", run)["records"]] == [None, 0]
+    assert [row["stats"]["norm"] for row in dump_listing._read(index, "")["rows"]] == [None, 0]
