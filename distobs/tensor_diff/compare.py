@@ -46,7 +46,7 @@ class Comparer:
                 return [ResultRow(group, ranks, Outcome("only_in_a" if ranks[0] else "only_in_b"))]
             return list(self._across_runs(group))
         except (CannotJoin, UnreadableRecord) as error:
-            return [ResultRow(group, ranks, _unchecked(error))]
+            return [ResultRow(group, ranks, unchecked(error))]
 
     def _across_runs(self, group: TensorGroup) -> Iterator[ResultRow]:
         a, b = (RunShards(run, side, self.overrides) for run, side in zip(self.runs, group.sides, strict=True))
@@ -120,7 +120,7 @@ class Comparer:
             named = sides[0].dims_text != sides[1].dims_text and all(isinstance(value, Tensor) for value in values)
             aligned = dims.align(values, [side.dims for side in sides]) if named else values
         except (CannotJoin, UnreadableRecord) as error:
-            return ResultRow(group, ranks, _unchecked(error))
+            return ResultRow(group, ranks, unchecked(error))
         outcome = compare_values(aligned[0], aligned[1], self.tolerance)
         if outcome.status == "differs" and outcome.worst and isinstance(values[0], Tensor):
             which = 1 if len(ranks[1]) > 1 else 0
@@ -142,6 +142,6 @@ def _as_implied(row: ResultRow, dim: int) -> ResultRow:
     return row
 
 
-def _unchecked(error: Exception) -> Outcome:
+def unchecked(error: Exception) -> Outcome:
     note = f"a file cannot be read: {error}" if isinstance(error, UnreadableRecord) else str(error)
     return Outcome("unchecked", note)

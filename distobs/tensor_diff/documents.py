@@ -102,6 +102,7 @@ class DiffReport(FileProblems):
     compared: int
     counts: dict[Status, int]
     across_ranks: bool
+    aligned: Literal["tokens", "steps"] | None
     runs: list[RunOutline]
     notes: list[str]
     tensors: list[TensorComparison]

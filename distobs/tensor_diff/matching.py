@@ -34,6 +34,7 @@ class TensorGroup:
 
     step: int
     sides: tuple[list[SavedRecord], list[SavedRecord]]
+    key_in_step: object = None  # equal for the same tensor in other steps
 
     @property
     def record(self) -> SavedRecord:
@@ -56,10 +57,10 @@ def groups_of(runs: Sequence[DumpRun], selection: Selection) -> list[TensorGroup
             if not selection.takes(record, step):
                 continue
             keys = (shared_tags.get(record.name, record.tags.keys()) & record.tags.keys()) - selection.ignored_tags
-            tensor = (step, record.name, tuple((key, record.tags[key]) for key in sorted(keys)))
-            seen[tensor, record.rank] += 1
-            key = (tensor, seen[tensor, record.rank])
-            group = groups.setdefault(key, TensorGroup(step, ([], [])))
+            tensor = (record.name, tuple((key, record.tags[key]) for key in sorted(keys)))
+            seen[step, tensor, record.rank] += 1
+            key = (tensor, seen[step, tensor, record.rank])
+            group = groups.setdefault((step, key), TensorGroup(step, ([], []), key))
             group.sides[side].append(record)
             orders[step][side, record.rank].append(group)
     for group in groups.values():

@@ -35,13 +35,14 @@ def render(document: DiffReport) -> str:
 def _plot(document: DiffReport) -> dict[str, object] | None:
     """The geometry that the template draws, on a logarithmic scale."""
     first = document["first_divergence"]
-    # After the first divergence every layer is wrong, which would hide where it began.
+    # After the first divergence every layer is wrong, which would hide where it began. An aligned row has all steps.
+    step = first["step"] if first and not document["aligned"] else None
     tensors = [
         tensor
         for tensor in document["tensors"]
         if (tensor["max_rel"] is not None or tensor["status"] == "differs")
         and tensor["status"] != "unchecked"
-        and (not first or tensor["step"] == first["step"])
+        and step in (None, tensor["step"])
     ]
     if not tensors:
         return None
@@ -83,7 +84,7 @@ def _plot(document: DiffReport) -> dict[str, object] | None:
         levels.append((y(math.inf), "off scale"))
     return {
         "frame": _FRAME,
-        "step": first["step"] if first else None,
+        "step": step,
         "series": series,
         "levels": levels,
         "columns": labels[::every],

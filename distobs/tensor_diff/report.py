@@ -13,6 +13,7 @@ from distobs.tensor_diff.documents import DiffReport, FirstDivergence, Status, T
 from distobs.tensor_diff.matching import Selection, Track, groups_of
 from distobs.tensor_diff.measure import Tolerance
 from distobs.tensor_diff.runs import open_run, problems
+from distobs.tensor_diff.tokens.aligner import Aligner
 from distobs.tensor_diff.whole_tensors import Overrides
 
 
@@ -21,13 +22,19 @@ class Options(NamedTuple):
     tolerance: Tolerance
     overrides: Overrides
     allow_missing: bool
+    align: Literal["tokens", "steps"] | None = None
 
 
 def diff(folders: Sequence[str], options: Options, track: Track) -> DiffReport:
     """Compares two runs, or the replicas within one."""
     runs = [open_run(folder) for folder in folders]
     comparer = Comparer(runs, options.tolerance, options.overrides)
-    rows = [row for group in track(groups_of(runs, options.selection)) for row in comparer.rows(group)]
+    aligner = Aligner(comparer, by_ids=options.align == "tokens")
+    if options.align:
+        rows = aligner.rows(options.selection, track)
+    else:
+        rows = [row for group in track(groups_of(runs, options.selection)) for row in comparer.rows(group)]
+    notes = [*aligner.notes, *_notes(comparer, options, rows), *(note for run in runs for note in run.notes)]
     tensors = [_tensor(row) for row in rows]
     found = Counter(row.outcome.status for row in rows)
     counts: dict[Status, int] = {status: found[status] for status in get_args(Status)}
@@ -41,8 +48,9 @@ def diff(folders: Sequence[str], options: Options, track: Track) -> DiffReport:
         "compared": compared,
         "counts": counts,
         "across_ranks": len(runs) == 1,
+        "aligned": options.align,
         "runs": [run.describe() for run in runs],
-        "notes": [*_notes(comparer, options.selection, rows), *(note for run in runs for note in run.notes)],
+        "notes": notes,
         **problems(runs),
         "tensors": tensors,
     }
@@ -92,19 +100,26 @@ def _first(rows: list[ResultRow], tensors: list[TensorComparison]) -> FirstDiver
     }
 
 
-def _notes(comparer: Comparer, selection: Selection, rows: list[ResultRow]) -> Iterable[str]:
+def _are_other_tokens(row: ResultRow) -> bool:
+    return row.outcome.status == "differs" and row.group.record.name == "input_ids"
+
+
+def _notes(comparer: Comparer, options: Options, rows: list[ResultRow]) -> Iterable[str]:
     runs = comparer.runs
-    if runs[0].old_layout != runs[-1].old_layout and selection.step_offset is None:
+    by_step = not options.align
+    if by_step and runs[0].old_layout != runs[-1].old_layout and options.selection.step_offset is None:
         yield "The older layout counts passes from 1, and the newer steps from 0. Steps are given as A counts them."
     if len(runs) == 2 and rows and not any(all(row.group.sides) for row in rows):
         steps = [sorted({record.step for record in run.records}) for run in runs]
-        if all(steps) and steps[0][0] != steps[1][0] and runs[0].old_layout == runs[1].old_layout:
+        if by_step and all(steps) and steps[0][0] != steps[1][0] and runs[0].old_layout == runs[1].old_layout:
             a, b = (format_ranks(each, most=4) for each in steps)
             yield f"A has steps {a}, and B has {b}. To pair them: --step-offset {steps[1][0] - steps[0][0]}"
         else:
             yield "No tensor has the same step, name and tags in both runs. --ignore-tag leaves a tag out."
-    if not rows and not (comparer.without_data or comparer.without_replica):
+    if by_step and not rows and not (comparer.without_data or comparer.without_replica):
         yield "No record matches the filters." if any(run.records for run in runs) else "There are no records."
+    if by_step and len(runs) == 2 and any(map(_are_other_tokens, rows)):
+        yield "The input_ids differ. If the runs batch the same sequences in other ways, try --align tokens."
     if comparer.without_data:
         yield f"Left out: {plural(comparer.without_data, 'record')} with neither a saved value nor statistics."
     if comparer.without_replica:

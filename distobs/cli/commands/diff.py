@@ -75,6 +75,11 @@ def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report with a plot.")
 @reading_options
 @click.option("--step-offset", type=int, metavar="N", help="Pair step S of A with step S+N of B.")
+@click.option(
+    "--align",
+    type=click.Choice(["tokens", "steps"]),
+    help="For runs that batch differently: pair tokens by their input_ids, or put the steps end to end.",
+)
 @click.option("--ignore-tag", multiple=True, metavar="TAG", help="Pair tensors whatever this tag says.")
 @click.option("--dims", nargs=2, multiple=True, metavar="REGEX DIMS", help="How these names are sharded: 'b h[tp]'.")
 @click.option("--allow-missing", is_flag=True, help="Pass though some tensors are in one run only.")
@@ -91,6 +96,8 @@ def diff(a: str, b: str | None, across_ranks: bool, html: Path | None, **flags: 
     """
     if across_ranks == (b is not None):
         raise click.UsageError("Give two runs, or one run and --across-ranks.")
+    if flags["align"] and (across_ranks or flags["steps"] or flags["step_offset"] is not None):
+        raise click.UsageError("--align takes all steps of two runs: leave out --across-ranks, --steps, --step-offset.")
     if html and not html.parent.is_dir():
         raise CannotTell(f"cannot write {html}: there is no folder {html.parent}")
     require_torch("diff")
@@ -106,7 +113,7 @@ def diff(a: str, b: str | None, across_ranks: bool, html: Path | None, **flags: 
         flags["only"], flags["exclude"], flags["steps"], frozenset(flags["ignore_tag"]), flags["step_offset"]
     )
     tolerance = measure.Tolerance(flags["rtol"], flags["atol"])
-    options = report.Options(selection, tolerance, overrides, flags["allow_missing"])
+    options = report.Options(selection, tolerance, overrides, flags["allow_missing"], flags["align"])
     with exit_on(files.CannotCompare):
         document = report.diff([a] if b is None else [a, b], options, terminal.track)
     if flags["as_json"]:

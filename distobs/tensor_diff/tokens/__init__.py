@@ -1,0 +1,1 @@
+"""Compares runs that put the same tokens into other batches or steps."""
