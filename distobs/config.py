@@ -214,6 +214,9 @@ class Settings:
         None, number(_flops, 1e6, 1e21), "a million FLOP/s or more, such as 989e12 or 989 TFLOPS",
         "One device's peak, for [MFU](figures.md#mfu). Unset: by the GPU's name.",
     )  # fmt: skip
+    cuda_core_dir: str | None = _setting(
+        None, _folder, "a folder", "Turns [CUDA core dumps](dumper.md#cuda-core-dumps) on, and keeps them here."
+    )
     keep_incidents: int = _setting(20, number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
     keep_dumps: int = _setting(100, number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
     registry: bool = _setting(False, *SWITCH, "Also export what the script keeps in `prometheus_client`'s registry.")
@@ -254,6 +257,8 @@ class DumperConfig:
     enable_http_server: bool = True
     non_intrusive_mode: str = "core"
     include_parallel_rank_in_filename: bool = False
+    cuda_graph_enable: bool = False
+    cuda_graph_budget_mb: int = 4096
     # Not SGLang's.
     stats_only: bool = False
     sync: bool = False

@@ -16,6 +16,7 @@ from distobs.config import DumperConfig
 from distobs.dumper import metrics, settings
 from distobs.dumper.compiled import eagerly
 from distobs.dumper.context import ThreadTags
+from distobs.dumper.cuda_graphs import graphs
 from distobs.dumper.gradients import Gradients
 from distobs.dumper.settings import Setup
 from distobs.dumper.sglang import frameworks
@@ -48,7 +49,7 @@ class Dumper:
         self._step = 0
         self._context = ThreadTags()
         self._recording = Recording()
-        self._gradients = Gradients(lambda call, gradient: self._recording.add(self._setup, call, gradient))
+        self._gradients = Gradients(lambda call, gradient: self._add(self._setup, call, gradient))
         self._hooks: list[ModuleHooks] = []
         self._setup = settings.from_variables(self._environ)
         given = dataclasses.asdict(config) if isinstance(config, DumperConfig) else config
@@ -130,12 +131,16 @@ class Dumper:
 
         return decorate
 
-    def register_non_intrusive_dumper(self, model: torch.nn.Module) -> ModuleHooks | None:
-        """Dump what `non_intrusive_mode` names from each module, until `remove()` is called on the result."""
+    def register_non_intrusive_dumper(self, model: torch.nn.Module, spec_role: str | None = None) -> ModuleHooks | None:
+        """Dump what `non_intrusive_mode` names from each module, until `remove()` is called on the result.
+
+        `spec_role` becomes a tag of these dumps, to tell the draft model of speculative decoding from the target.
+        """
         self._wake()
         if self._config.non_intrusive_mode == "off":
             return None
-        self._hooks.append(ModuleHooks(self, model, everything=self._config.non_intrusive_mode == "all"))
+        tags = {"spec_role": spec_role} if spec_role else {}
+        self._hooks.append(ModuleHooks(self, model, tags, everything=self._config.non_intrusive_mode == "all"))
         return self._hooks[-1]
 
     @contextlib.contextmanager
@@ -223,7 +228,10 @@ class Dumper:
             self._recording.folder = None
         if not (setup.config.enable and setup.config.enable_grad):
             self._gradients.forget()
-        self._awake = setup.config.enable
+        if setup.config.cuda_graph_enable:
+            graphs.serve(self)
+        # A server captures its graphs as it starts, long before anyone turns the dumper on.
+        self._awake = setup.config.enable or setup.config.cuda_graph_enable
 
     def _remove_hooks(self) -> None:
         while self._hooks:
@@ -233,11 +241,14 @@ class Dumper:
         self._apply(self._setup.changed({}, older=True))
 
     def _wake(self) -> bool:
-        """Whether it is enabled. Every call that has something to do asks this first."""
-        return self._config.enable
+        """Whether values are wanted. Every call that has something to do asks this first."""
+        return self._config.enable or self._is_in_graph()
+
+    def _is_in_graph(self) -> bool:
+        return self._config.cuda_graph_enable and graphs.is_capturing()
 
     def _advance(self) -> None:
-        if self._wake():
+        if self._wake() and self._config.enable:
             self._step += 1
             metrics.STEPS.add()
             with self._harmless("a step"):
@@ -267,7 +278,7 @@ class Dumper:
     ) -> DumpCall | None:
         """None if the step is not sampled or the filter refuses."""
         first_step = 1 if setup.older else 0
-        if (step - first_step) % setup.config.every_n_steps:
+        if (step - first_step) % setup.config.every_n_steps and not self._is_in_graph():
             return None
         recompute_status = "disabled" if setup.older else frameworks.recompute_status()
         call = DumpCall(str(name), kind, step, tags, self._context.get(), module, save, recompute_status)
@@ -282,6 +293,28 @@ class Dumper:
                 return None
         call.tags = {key: plain(value) for key, value in tags.items()}
         return call
+
+    def _add(self, setup: Setup, call: DumpCall, value: object) -> None:
+        """Never raises."""
+        if not setup.config.cuda_graph_enable:
+            self._recording.add(setup, call, value)
+            return
+        try:
+            if not graphs.keep(self, call, value, setup.config.cuda_graph_budget_mb << 20) and setup.config.enable:
+                self._recording.add(setup, call, value)
+        except Exception as error:
+            self._recording.counts.fail_with("capture", f"the CUDA graph's replays will lack {call.name!r}", error)
+
+    def _replayed(self, call: DumpCall, value: torch.Tensor) -> None:
+        """Dumps a graph's copy under the step, the filter and the outer tags that hold now."""
+        setup = self._setup
+        if not (setup.config.enable and setup.config.cuda_graph_enable):
+            return
+        with self._harmless(repr(call.name)):
+            name = call.name.removeprefix("grad__") if call.kind in ("grad", "param_grad") else call.name
+            # A gradient follows its value through the filter.
+            if now := self._admit(setup, name, call.kind, self._step, call.all_tags, call.module):
+                self._add(setup, dataclasses.replace(call, step=now.step, context=now.context | call.context), value)
 
     def _dump(
         self, name: str, value: object, save: bool, dims: object, dims_grad: object, tags: Tags,
@@ -301,7 +334,7 @@ class Dumper:
             if isinstance(value, LAZY):
                 value = value()
             if setup.config.enable_value:
-                self._recording.add(setup, call, value)
+                self._add(setup, call, value)
             if setup.config.enable_grad and isinstance(value, torch.Tensor) and value.requires_grad:
                 gradient = DumpCall(f"grad__{call.name}", "grad", call.step, call.tags, call.context, module, save)
                 gradient.dims = call.dims if call.dims_grad is None else call.dims_grad
@@ -329,13 +362,13 @@ class Dumper:
                 path = frameworks.renumbered(local_path, offset)
                 call = self._admit(setup, f"{prefix}__{path}", "param", step, tags, path.rpartition(".")[0], save)
                 if call and setup.config.enable_model_value:
-                    self._recording.add(setup, call, parameter)
+                    self._add(setup, call, parameter)
                 if call and setup.config.enable_model_grad:
                     with self._harmless(f"the gradient of {path!r}"):
                         gradient = get_grad(parameter) if get_grad else parameter.grad
                         if gradient is not None and gradient is not False:
                             call = dataclasses.replace(call, name=f"grad__{call.name}", kind="param_grad")
-                            self._recording.add(setup, call, gradient)
+                            self._add(setup, call, gradient)
 
     def _record(self, name: str, value: object, step: int, kind: str, module: str | None, tags: Tags) -> None:
         with self._harmless(repr(name)):
@@ -344,4 +377,4 @@ class Dumper:
             if call := self._admit(self._setup, name, kind, int(step), tags, plain(module)):
                 if kind == "grad":  # named as the backward hooks name theirs
                     call.recompute_status = None
-                self._recording.add(self._setup, call, value() if isinstance(value, LAZY) else value)
+                self._add(self._setup, call, value() if isinstance(value, LAZY) else value)

@@ -75,9 +75,9 @@ class ScriptDumper(Dumper):
         port = self._setup.port if self._may_serve else None
         if port:
             self._may_serve = False
-            self._awake = self._config.enable
+            self._awake = self._config.enable or self._config.cuda_graph_enable
             _serve(port)
-        return self._config.enable
+        return super()._wake()
 
     def _between_steps(self) -> None:
         if not clock.is_counting:

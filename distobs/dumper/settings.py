@@ -76,7 +76,7 @@ _RUN_NAME = ValueParser(_run_name, f"a name of up to {MAX_RUN_NAME_BYTES} bytes 
 # Numbers that `configure` also takes as text.
 _WITH_UNITS = {"max_memory": _SIZE, "max_disk": _SIZE, "collective_timeout": _DURATION}
 _CHECKS = {
-    **dict.fromkeys((*_WITH_UNITS, "every_n_steps"), _POSITIVE),
+    **dict.fromkeys((*_WITH_UNITS, "every_n_steps", "cuda_graph_budget_mb"), _POSITIVE),
     **dict.fromkeys(("exp_name", "partial_name"), _RUN_NAME),
     "non_intrusive_mode": ValueParser(config.matching("core|all|off"), "core, all or off"),
     "server_port": ValueParser(_port, "a port, -1 or reuse"),

@@ -209,6 +209,7 @@ class Ending(Struct, omit_defaults=True):
     # Of a worker that was ended from outside. If it was idle, `code` is 0, and this has the real signal or status.
     dismissed_by: str = ""
     mid_call: bool = False
+    cuda_core: str = ""  # of a rank that aborted with CUDA's core dumps on: where the file is, if a kernel failed
 
 
 class WorkerState(Struct, frozen=True, omit_defaults=True):

@@ -15,7 +15,7 @@ from typing import Any
 from distobs import config
 from distobs.host import launchers, runtime
 from distobs.host.launchers import RankPosition
-from distobs.probe import identity, launcher_exit
+from distobs.probe import cuda_cores, identity, launcher_exit
 from distobs.probe.agent_process import AgentProcess, announce
 from distobs.probe.attachment import attachment
 from distobs.probe.hooks import hidden_threads, interrupts
@@ -158,6 +158,8 @@ class Session:
         attachment.settings = settings
         self._variables = variables
         self._parent = parent
+        if settings.cuda_core_dir and not parent:  # a rank's children have inherited the variables
+            cuda_cores.ask_for(settings.cuda_core_dir)
         self._armed = True
         if not self._fork_hook_set:
             self._fork_hook_set = True
@@ -244,7 +246,7 @@ class Session:
             can_import = self._torch_ready or not listed.imports_torch
             if can_import and (attachment.folder or listed.while_dormant):
                 self._turn_on(listed)
-        attachment.publish_identity()
+        attachment.publish_identity({"cuda_core": cuda_cores.expected_file()})
 
     def _turn_on(self, listed: ListedSource) -> None:
         if listed.name in attachment.settings.disable:

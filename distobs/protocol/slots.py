@@ -51,6 +51,7 @@ class IdentityFacts(TypedDict, total=False):
     absent: dict[str, str]  # why its torch lacks a feature
     setup: dict[str, str]  # versions and settings that should be the same on every rank
     capturing: bool  # a CUDA graph
+    cuda_core: str  # the file to which CUDA would dump its core, with `*` for the time; empty if it would not
     model: RawModel
     timeouts: dict[str, Seconds]  # by group
     ray: RayGroup

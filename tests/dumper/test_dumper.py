@@ -266,6 +266,17 @@ def test_module_hooks(make):
     assert "forward" not in vars(model) and not model.layers[0]._forward_hooks
 
 
+def test_the_hooks_of_two_models_tag_their_own_role(make):
+    dumper = make()
+    models = {role: Model() for role in ("draft", "target", None)}
+    for role, model in models.items():
+        dumper.register_non_intrusive_dumper(model, spec_role=role)
+    for model in models.values():
+        model(input_ids=torch.ones(2))
+    assert [entry["tags"] for entry in index(dumper)] == [{"spec_role": "draft"}, {"spec_role": "target"}, {}]
+    assert next(iter(files(dumper))).endswith("___name=input_ids___recompute_status=disabled___spec_role=draft.pt")
+
+
 def test_a_loaded_framework_is_asked(make, monkeypatch):
     """Megatron is not installed: a module of its name stands in, with one of its functions."""
     state = types.SimpleNamespace(get_tensor_model_parallel_rank=lambda: 1)

@@ -275,6 +275,7 @@ class Rank:
                 ending.code = None
                 ending.signal = crash.signal
             if ending.signal == "SIGABRT":
+                ending.cuda_core = secrets.mask_text(self.identity.get("cuda_core", ""), self.secrets)
                 self.stderr_file.find_watchdogs_reason(self.number, partial(self._note_watchdogs_reason, ending))
             has_exited = bool(own_code) and own_code == ending.code
             if self._worker_kind == layout.KEPT_ALIVE and not has_exited:

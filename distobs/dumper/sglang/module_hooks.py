@@ -30,8 +30,9 @@ class _HookOwner(Protocol):
 class ModuleHooks:
     """Owns the hooks on one model, which run on whichever thread calls it."""
 
-    def __init__(self, dumper: _HookOwner, model: torch.nn.Module, everything: bool) -> None:
+    def __init__(self, dumper: _HookOwner, model: torch.nn.Module, tags: Tags, everything: bool) -> None:
         self._dumper = dumper
+        self._tags = tags
         self._everything = everything
         self._removed = False
         self._undo: list[Callable[[], None]] = []
@@ -109,7 +110,7 @@ class ModuleHooks:
                 if not self._everything:
                     continue
                 name = "non_intrusive__" + ".".join(filter(None, (path, place, key)))
-            self._dumper._dump(name, part, True, None, None, {}, path)
+            self._dumper._dump(name, part, True, None, None, self._tags, path)
 
 
 def _parts(value: object, with_batch: bool) -> dict[str, Any]:

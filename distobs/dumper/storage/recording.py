@@ -65,7 +65,7 @@ class Recording:
         if call.save and captured is not None:
             with value_copies.unobserved():
                 copied = record.dress(value_copies.cloned(value))
-                captured[call.name] = {"value": copied, "meta": record.meta(place_of(value))}
+                captured[call.name] = {"value": copied, "meta": record.meta(place_of(value) or call.shard)}
         to_disk = call.save and config.enable_output_file and captured is None
         if to_disk and folder.stopped:
             self.counts.drop()

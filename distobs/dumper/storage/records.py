@@ -40,6 +40,7 @@ class DumpCall:
     recompute_status: str | None = None  # None for a gradient from a backward hook
     dims: str | None = None
     dims_grad: str | None = None
+    shard: ShardPlace | None = None  # where the value is a graph's copy of a DTensor's local part
 
     @property
     def all_tags(self) -> Tags:
@@ -128,7 +129,9 @@ class PendingRecord:
             if stats_only or (to_disk and isinstance(value, torch.Tensor)):
                 stats = self._stats(copy, value)
             if to_disk:
-                self._store(None if stats_only else name, self.dress(value), copy.shard, stats, began)
+                self._store(
+                    None if stats_only else name, self.dress(value), copy.shard or self.call.shard, stats, began
+                )
             if self.setup.config.enable_output_console:
                 self._print(name, f"stats={stats}" if stats_only else f"sample_value={console.sample(value)}")
         except Exception as error:

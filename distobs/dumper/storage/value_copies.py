@@ -93,12 +93,18 @@ def unobserved() -> contextlib.AbstractContextManager[object]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
-def _readable(tensor: torch.Tensor) -> torch.Tensor:
+def cloned_in_graph(tensor: torch.Tensor) -> torch.Tensor:
+    """During a capture: a copy that the graph fills anew in each replay."""
+    with unobserved():
+        return _readable(tensor, in_graph=True).clone()
+
+
+def _readable(tensor: torch.Tensor, in_graph: bool = False) -> torch.Tensor:
     local = local_part(tensor)
     if torch._C._functorch.is_functorch_wrapped_tensor(local) or isinstance(local, torch._subclasses.FakeTensor):
         raise ValueError("it has no values of its own while it is being traced or transformed")
-    if local.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError("a CUDA graph is being captured")
+    if local.is_cuda and not in_graph and torch.cuda.is_current_stream_capturing():
+        raise ValueError("a CUDA graph is being captured. To dump plain tensors at its replays, set cuda_graph_enable")
     if not stats.is_dense(local):
         return local.detach()
     if local.numel() and not local.untyped_storage().nbytes() and not local._is_zerotensor():

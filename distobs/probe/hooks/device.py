@@ -70,7 +70,7 @@ class Runtime:
         return torch.cuda.memory_stats(device)
 
     def current_stream(self, device: torch.device) -> Any:
-        """This thread's. Two results for one stream are equal."""
+        """This thread's; for a device without an index, on the current one. Two results for one stream are equal."""
         return torch.cuda.current_stream(device)
 
     def as_own_stream(self, stream: Any) -> Any:
@@ -120,7 +120,7 @@ class DriverRuntime(Runtime):
         return self._driver.devices_in_use()
 
     def current_stream(self, device: torch.device) -> RawStream:
-        return _current_stream(device.index)
+        return _current_stream(torch.cuda.current_device() if device.index is None else device.index)
 
     def as_own_stream(self, stream: Any) -> RawStream:
         return RawStream(stream.device_index, stream.cuda_stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Hashable
 
 from distobs.diagnosis.analysis import endings
@@ -243,6 +244,11 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
         evidence.append(f"Its memory had grown to {size(first.memory[0].latest_bytes)}.")
     if ending.watchdog_said and not device_error(first):
         evidence.append(f"torch's watchdog said: {ending.watchdog_said}")
+    if ending.cuda_core:
+        quoted = "*".join(shlex.quote(part) if part else "" for part in ending.cuda_core.split("*"))
+        evidence.append(
+            f"CUDA's core dumps were on. If a kernel failed, run this on {first.host}: cuda-gdb -c {quoted}"
+        )
     others = sorted(view.ranks.keys() - set(culprits))
     if ending.error and first.worker and first.worker.error:
         evidence.append("The exception left a call, and the process lived on: whatever made the call was given it.")
