@@ -175,6 +175,8 @@ def test_steps_are_put_end_to_end_without_ids(record):
     assert (row["status"], row["note"]) == ("identical", "4 of 5 tokens were compared")
     wrong = record({"hidden": (part + step, {"dims": "b s h"})} for step, part in enumerate(parts))
     assert diff(whole, wrong, align="steps")["first_divergence"]["step_b"] == 1
+    (row,) = diff(whole, record([{"hidden": hidden}]), align="steps")["tensors"]
+    assert row["status"] == "unchecked" and "--dims" in row["note"]
     refused = cli(whole, wrong, "--align", "tokens")
     assert refused.exit_code == 2 and "has no input_ids" in refused.stderr
     assert cli(whole, wrong, "--align", "steps", "--step-offset", 1).exit_code == 2

@@ -102,7 +102,7 @@ class Aligner:
         shared: TensorGroup | None = None
         for number in range(count):
             chosen = [{batch: each[number * len(each) // count] for batch, each in side.items()} for side in sides]
-            row = self._row(chosen, pairs, may_be_shards=count > 1)
+            row = self._row(chosen, pairs, is_guess=count > 1 or not self._by_ids)
             if _tokens(pairs) < total:
                 row.outcome.add_note(f"{_tokens(pairs)} of {total} tokens were compared")
             if row.outcome.status == "differs":  # the report names the ranks of all that differ in one group
@@ -170,12 +170,13 @@ class Aligner:
                     found.setdefault(batch, []).append(_StepCopy(rows, [shards.records[r] for r in recipe.ranks]))
         return found
 
-    def _row(self, sides: list[dict[TokenBatch, _StepCopy]], pairs: list[SlicePair], may_be_shards: bool) -> ResultRow:
+    def _row(self, sides: list[dict[TokenBatch, _StepCopy]], pairs: list[SlicePair], is_guess: bool) -> ResultRow:
+        """With `is_guess`, other shapes prove nothing: they may be shards, or have their tokens elsewhere."""
         joined = [_joined(side, [pair.slices[number] for pair in pairs]) for number, side in enumerate(sides)]
         a, b = dims.align(joined, [next(iter(side.values())).rows.dims for side in sides])
         if a.shape != b.shape and a.squeeze().shape == b.squeeze().shape:
             b = b.reshape(a.shape)
-        if a.shape != b.shape and may_be_shards:
+        if a.shape != b.shape and is_guess:
             raise CannotJoin(f"a token has the shapes {list(a.shape[1:])} and {list(b.shape[1:])} (see --dims)")
         outcome = compare_values(a, b, self._comparer.tolerance)
         pair, within = _locate(pairs, outcome.worst["index"][0] if outcome.worst else 0)
