@@ -7,7 +7,7 @@ import re
 from distobs.diagnosis.analysis.device_errors import is_own_trouble, texts_of
 from distobs.model.snapshot import Ending, Error, Snapshot
 
-_ASKED_TO_END = {"SIGTERM": 143, "SIGINT": 130, "SIGHUP": 129, "SIGQUIT": 131}
+ASKED_TO_END = {"SIGTERM": 143, "SIGINT": 130, "SIGHUP": 129, "SIGQUIT": 131}
 _PEER_TROUBLE = re.compile(
     r"^Dist(Backend|Network|Store)?Error\b"
     r"|^\w*(Runtime|Timeout)Error\b.*(gloo/transport|Gloo connect|NCCL "
@@ -17,7 +17,7 @@ _PEER_TROUBLE = re.compile(
 )
 TOGETHER_SECONDS = 2.0  # a framework ends the workers of a job one after the other, within this time
 AT_ONCE_SECONDS = 0.5  # too soon for a driver to have heard of one's end, and to have ended the others
-_TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.I)
+TIMEOUT_WORDS = re.compile(r"timed? ?out|monitoredBarrier", re.I)
 
 
 def from_peer(error: Error | None) -> bool:
@@ -27,7 +27,9 @@ def from_peer(error: Error | None) -> bool:
 
 
 def timed_out(error: Error | None) -> bool:
-    return error is not None and from_peer(error) and bool(_TIMEOUT.search(" ".join((error.message, *error.causes))))
+    if error is None or not from_peer(error):
+        return False
+    return bool(TIMEOUT_WORDS.search(" ".join((error.message, *error.causes))))
 
 
 def interrupted(error: Error | None) -> bool:
@@ -37,7 +39,7 @@ def interrupted(error: Error | None) -> bool:
 def was_asked_to_end(ending: Ending) -> bool:
     if ending.mid_call and ending.signal != "SIGKILL":  # as by `ray.kill`, or when its driver has ended
         return True
-    return interrupted(ending.error) or ending.signal in _ASKED_TO_END or ending.code in _ASKED_TO_END.values()
+    return interrupted(ending.error) or ending.signal in ASKED_TO_END or ending.code in ASKED_TO_END.values()
 
 
 def failed(ending: Ending | None) -> bool:
