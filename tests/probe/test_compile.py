@@ -8,6 +8,7 @@ import pytest
 from distobs.agent.rank.file import RankFile
 from distobs.protocol import layout, records
 from support.jobs import Job, need, torchrun
+from support.servers.browser import assert_fits_a_phone, chromium, visit
 
 MARKUP = "<script>alert(1)</script>"
 SCRIPT = f"""
@@ -149,6 +150,12 @@ def test_a_failure_is_shown_as_text(job):
     html = job.get("/compile").text
     assert MARKUP not in html
     assert all(text in html for text in ("&lt;script&gt;", "# breaks here", "# needs the tag", "ranks differ"))
+
+
+def test_the_page_fits_a_phone(job):
+    with chromium() as browser, visit(browser, f"{job.url}/compile", job.url) as tab:
+        assert tab.locator("table").count() > 1
+        assert_fits_a_phone(tab)
 
 
 def test_metrics_count_the_same_and_the_phases_add_up(job):

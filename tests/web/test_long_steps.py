@@ -119,10 +119,24 @@ def test_a_real_profile_of_many_steps_has_no_note(job):
     job.until(lambda: job.get("/profile?duration=0.5&format=json").json()["ranks"]["0"]["note"] == "")
 
 
+def test_the_dumpers_tables_fit_a_phone_and_its_forms_and_links_keep_the_chosen_ranks(job, browser):
+    (job.folder / "hold").unlink(missing_ok=True)
+    with visit(browser, f"{job.url}/dumper?ranks=0&token={job.state()['control_token']}", job.url) as tab:
+        tab.click("button >> text=Capture")
+        tab.wait_for_selector("td >> text=done")
+        for target in ("td a", "button >> text=Filter"):
+            with tab.expect_navigation():
+                tab.click(target)
+            assert "ranks=0" in tab.url
+        assert tab.locator("details table").count() == 1
+        assert_fits_a_phone(tab)
+
+
 def test_downloads_are_named_after_the_run_whatever_its_id(job):
     job.get("/profile?duration=0.1")
     names = {
         "/report?format=file": "report.html",
+        "/timeline?format=perfetto": "timeline.trace.json",
         "/api/v1/incident": "incident.zip",
         "/ranks/0/profile.json": "rank0.pt.trace.json",
     }

@@ -74,7 +74,8 @@ def test_the_file_stands_alone_fits_a_phone_and_keeps_names_as_text(tmp_path, br
 
 
 def test_the_tables_of_a_comparison_can_be_read_on_a_phone(tmp_path, browser):
-    made = eventful("llama-7b-finetune-0412")
+    made = record("llama-7b-finetune-0412", points=60, input=0.3)
+    made.versions["torch"] = "2.14.0.dev20260901+cu128"
     report = report_of(made, 0)
     earlier = report_of(record("llama-7b-finetune-0411", points=60), 0)
     (path := tmp_path / "report.html").write_text(report_page(made, report, compare(report, earlier)))

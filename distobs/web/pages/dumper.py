@@ -18,7 +18,7 @@ from distobs.protocol.requests import ListDumps
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint, Heading, MenuEntry
-from distobs.web.pages.page import Page, PageRequest, PageResult
+from distobs.web.pages.page import Page, PageRequest, PageResult, ranks_query
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
 from distobs.web.routes.control import command, decode, job_to_change
@@ -161,7 +161,7 @@ async def _post_form(request: web.Request) -> web.Response:
     # A browser shows the reply to the second click, which must be that to the first.
     with contextlib.suppress(captures.RepeatedError):
         await _obey(job_to_change(request), form)
-    raise web.HTTPSeeOther("./dumper")
+    raise web.HTTPSeeOther(f"./dumper{ranks_query(request)}")
 
 
 def _capture_in(form: dict[str, str]) -> _CaptureBody:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from typing import NamedTuple
-from urllib.parse import urlencode
 
 import msgspec
 from aiohttp import web
@@ -18,7 +17,7 @@ from distobs.model.text import duration
 from distobs.protocol import control
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
-from distobs.web.pages.page import Page, PageRequest, PageResult, refresh_seconds
+from distobs.web.pages.page import Page, PageRequest, PageResult, ranks_query, refresh_seconds
 from distobs.web.query import MAX_TIMEOUT_SECONDS, Query
 from distobs.web.responses import as_json
 from distobs.web.routes.control import command, decode, job_to_change
@@ -98,8 +97,7 @@ async def _post_form(request: web.Request) -> web.Response:
     except (LookupError, ValueError):
         raise web.HTTPBadRequest(text="distobs: the form needs a name and a value\n") from None
     await _change(job_to_change(request), body, _FORM_WAIT_SECONDS)
-    ranks = request.query.get("ranks")
-    raise web.HTTPSeeOther(f"./knobs?{urlencode({'ranks': ranks})}" if ranks else "./knobs")
+    raise web.HTTPSeeOther(f"./knobs{ranks_query(request)}")
 
 
 _MENU = MenuEntry(Heading.CONTROL, "Knobs", "settings that change at run time")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from urllib.parse import urlencode
 
 from aiohttp import web
 
@@ -137,6 +138,7 @@ class Page:
         if wants_json:
             return as_json({"run_id": job.run_id, "left_out": left_out, **result.document()})
         values = {"page": self.name, "title": self.title, "json_link": self.json_link, "rank": rank, "refusal": refusal}
+        values["ranks_query"] = ranks_query(request)
         values["entered"] = await request.post() if refusal else {}  # for the form to show again
         return render(
             request, result.template, result=result, data=result.data, left_out=left_out, **values, **result.shown
@@ -146,6 +148,12 @@ class Page:
         """The page as a part of a periodic dump."""
         result = await self.build(PageRequest(job, job.all_ranks[: self.most_ranks], Query({}, ()), timeout))
         return f"##### {self.title} #####\n{result.as_text()}"
+
+
+def ranks_query(request: web.Request) -> str:
+    """`?ranks=0-3` if the request is for some ranks only, else empty. A form's address keeps it."""
+    chosen = request.match_info.get("rank") or request.query.get("ranks")
+    return f"?{urlencode({'ranks': chosen})}" if chosen else ""
 
 
 def refresh_seconds(ranks: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import msgspec
 from aiohttp import web
 
 from distobs.aggregator.job import Job
@@ -17,7 +18,7 @@ from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint, Heading, MenuEntry
 from distobs.web.pages.page import PageResult
 from distobs.web.query import Query, bad, fetch_timeout, rank_in_path
-from distobs.web.responses import as_json, render
+from distobs.web.responses import as_json, download, render
 from distobs.web.views.span_charts import step_charts
 
 DEFAULT_STEPS = 3
@@ -87,8 +88,8 @@ async def timeline(request: web.Request) -> web.Response:
 
 def _file(job: Job, ids: StepIds, found: list[RankSpans], form: str, result: PageResult) -> web.Response:
     if form == "perfetto":
-        response = as_json(trace_files.perfetto(found))
-        response.headers["Content-Disposition"] = 'attachment; filename="timeline.trace.json"'
+        content = msgspec.json.encode(trace_files.perfetto(found))
+        response = download(content, "application/json", "timeline.trace.json", job.run_id)
     else:
         groups = [(each.resource, [span for spans in each.steps.values() for span in spans]) for each in found]
         roots = [
