@@ -40,7 +40,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("long_steps")
     (folder / "hold").touch()
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    job = Job(folder, SCRIPT, DISTOBS_RUN_ID=RUN_ID, **alone, **PATIENT)
+    job = Job(folder, SCRIPT, DISTOBS_RUN_ID=RUN_ID, DUMPER_DIR=str(folder / "dumps"), **alone, **PATIENT)
     try:
         job.pid = job.reached("held")[0]["pid"]
         job.verdict()
