@@ -56,7 +56,8 @@ def install(timeout=600):
     Stream()
     nccl = Nccl(timeout)
     nccl.take_over_operators()
-    if hasattr(c10d, "_register_handler"):  # from torch 2.10 on
+    # Handlers can be added from torch 2.10 on. A build with NCCL has this one, which cannot be replaced.
+    if hasattr(c10d, "_register_handler") and not torch.distributed.is_nccl_available():
         nccl.serve_flight_recorder()
     threading.Thread(target=nccl.watch, daemon=True).start()
     _give_autograd_a_thread()
