@@ -305,6 +305,16 @@ def test_an_agent_of_an_earlier_release_still_gives_its_spans(ring):
     assert not failures and [(each.rank, list(each.steps)) for each in found] == [(0, [2]), (1, [2])]
 
 
+def test_a_finding_about_the_whole_job_marks_no_culprit(ring, monkeypatch):
+    own = ring()
+    own.step()
+    job = job_of(2, lambda _: own)
+    blame(job, [0, 1])
+    _, spans = exported(job, monkeypatch, 2, "unended")
+    assert sorted(span.name for span in spans if span.error) == ["rank 0", "rank 1", "step", "step 2, not ended"]
+    assert not any("distobs.role" in span.attributes for span in spans)
+
+
 def page(job, arguments):
     return asyncio.run(replies.ask(job, f"/timeline?format=html&{arguments}")).text
 

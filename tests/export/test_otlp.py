@@ -221,8 +221,8 @@ def test_the_timeline_gives_the_same_spans_as_otlp_json(run):
 
 def test_the_perfetto_file_has_a_process_for_each_rank(run):
     events = run.files["perfetto"]["traceEvents"]
-    assert [e["args"]["name"].split(" on ")[0] for e in events if e["name"] == "process_name"] == [
-        f"rank {n}" for n in range(4)
+    assert [e["args"]["name"].split()[:2] for e in events if e["name"] == "process_name"] == [
+        ["rank", str(n)] for n in range(4)
     ]
     assert Counter(e["name"] for e in events)["optimizer"] == 4 * 4
 

@@ -18,9 +18,8 @@ def stops_the_job(finding: Finding) -> bool:
 
 
 def culprits(job: Job, finding: Finding) -> list[int]:
-    """None of a finding about the whole job, unless each rank has a line at which it has stopped."""
-    is_everyone = len(finding.ranks) >= job.roster.world_size
-    return [] if is_everyone and not (stops_the_job(finding) and finding.where) else finding.ranks
+    """A finding about the whole job names all of its ranks, and sets none apart."""
+    return finding.ranks if len(finding.ranks) < job.roster.world_size else []
 
 
 def blame(job: Job, finding: Finding, ranks: list[int]) -> Blame:
