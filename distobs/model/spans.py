@@ -54,7 +54,7 @@ class SlowStep(Struct, frozen=True, array_like=True):
     mode: str  # by which the steps were counted
 
 
-class Blame(Struct, frozen=True):
+class StepBlame(Struct, frozen=True):
     """What one finding says of the ranks in a trace."""
 
     kind: str

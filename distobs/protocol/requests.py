@@ -15,7 +15,7 @@ import msgspec
 from distobs.model.frames.stacks import StackGroup
 from distobs.model.runs.ledger import RankWays
 from distobs.model.snapshot import Frames, RankDetail, RankState
-from distobs.model.spans import Blame, RankSpans
+from distobs.model.spans import RankSpans, StepBlame
 from distobs.protocol import validation
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.validation import UnsoundError
@@ -292,7 +292,7 @@ class StepSpans(ListRequest[RankSpans], frozen=True, omit_defaults=True):
     steps: list[int]
     unended: str | None
     export: bool
-    blames: tuple[Blame, ...] = ()
+    blames: tuple[StepBlame, ...] = ()
     most_bytes: int = 0  # for each rank and step; 0 for an even share of a trace
     whole: bool = False  # only those bytes limit the ranks' spans
 

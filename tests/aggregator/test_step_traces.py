@@ -26,7 +26,7 @@ from distobs.export.otlp_settings import OtlpSettings
 from distobs.model.findings import Finding, Place
 from distobs.model.overview import Overview
 from distobs.model.snapshot import RankState, Snapshot
-from distobs.model.spans import SLOWEST_STEPS, Blame, SlowStep, StepIds
+from distobs.model.spans import SLOWEST_STEPS, SlowStep, StepBlame, StepIds
 from distobs.probe.shm.recorder import Recorder
 from distobs.protocol import deltas, layout, records, requests, slots
 from distobs.protocol.wire import Digest, Upward
@@ -34,7 +34,7 @@ from distobs.web.views.charts import charts
 from support.servers import otlp
 
 IDS = StepIds("run", 0, "forward")
-VICTIM = Blame("rank_stuck", 0, True, [1], [0], [])
+VICTIM = StepBlame("rank_stuck", 0, True, [1], [0], [])
 
 
 class Ring:

@@ -12,7 +12,7 @@ from distobs.agent.traces import steps
 from distobs.agent.traces.step_intervals import StepInterval
 from distobs.agent.traces.steps import MAX_SPANS, SLIVER_SECONDS, RankStep
 from distobs.export.trace_size import SpanBudget
-from distobs.model.spans import CULPRIT, MAX_ERROR, WAITING, Attributes, Blame, Span, StepIds, epoch_offset, span_id
+from distobs.model.spans import CULPRIT, MAX_ERROR, WAITING, Attributes, Span, StepBlame, StepIds, epoch_offset, span_id
 from distobs.protocol import layout
 
 
@@ -21,7 +21,7 @@ def step_spans(
     ids: StepIds,
     wanted: Collection[int],
     unended: str | None,
-    blames: Sequence[Blame] = (),
+    blames: Sequence[StepBlame] = (),
     budget: SpanBudget | None = None,
     kept: Iterable[RankStep] = (),
 ) -> dict[int, list[Span]]:
@@ -52,7 +52,7 @@ def step_spans(
     return trees
 
 
-def _top(rank: Rank, ids: StepIds, step: RankStep, offset: int, unended: str | None, blame: Blame | None) -> Span:
+def _top(rank: Rank, ids: StepIds, step: RankStep, offset: int, unended: str | None, blame: StepBlame | None) -> Span:
     attributes: Attributes = {"distobs.rank": rank.number, "distobs.step": step.number}
     role = blame.role(rank.number) if blame else ""
     if role:
@@ -71,7 +71,7 @@ def _top(rank: Rank, ids: StepIds, step: RankStep, offset: int, unended: str | N
     return Span(f"rank {rank.number}", trace, own_id, ids.root(step.number), start, end, attributes, error)
 
 
-def _mark(rank: Rank, step: RankStep, top: Span, blame: Blame | None) -> None:
+def _mark(rank: Rank, step: RankStep, top: Span, blame: StepBlame | None) -> None:
     """Says of each interval whether it is cut or still lasts, and adds one for where a culprit has stopped."""
     if blame and blame.stops and not step.ended and blame.role(rank.number) == CULPRIT:
         since = max(step.start, rank.cells[layout.PROGRESS_AT])

@@ -8,7 +8,7 @@ from distobs.aggregator.job import Job
 from distobs.diagnosis.rule import Category
 from distobs.diagnosis.rules import kind_of
 from distobs.model.findings import Finding, Place
-from distobs.model.spans import Blame
+from distobs.model.spans import StepBlame
 
 AROUND_A_FINDING = 2
 
@@ -22,7 +22,7 @@ def culprits(job: Job, finding: Finding) -> list[int]:
     return finding.ranks if len(finding.ranks) < job.roster.world_size else []
 
 
-def blame(job: Job, finding: Finding, ranks: list[int]) -> Blame:
+def blame(job: Job, finding: Finding, ranks: list[int]) -> StepBlame:
     """For these ranks only, so that its size does not grow with the job."""
     asked = set(ranks)
     stops = stops_the_job(finding)
@@ -34,10 +34,10 @@ def blame(job: Job, finding: Finding, ranks: list[int]) -> Blame:
     named = [rank for rank in culprits(job, finding) if rank in asked]
     waiting = [rank for rank in finding.waiting_ranks if rank in asked]
     where = [Place(each.rank, each.file, each.line, each.function) for each in finding.where if each.rank in named]
-    return Blame(finding.kind, first, stops, named, waiting, where)
+    return StepBlame(finding.kind, first, stops, named, waiting, where)
 
 
-def blames(job: Job, ranks: list[int]) -> list[Blame]:
+def blames(job: Job, ranks: list[int]) -> list[StepBlame]:
     """The gravest first."""
     made = (blame(job, finding, ranks) for finding in job.verdict.findings)
     return [each for each in made if (each.culprits or each.waiting) and (each.stops or each.first_step)]

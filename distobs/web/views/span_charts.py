@@ -76,7 +76,7 @@ class StepPart(NamedTuple):
     typical: float
 
 
-class Difference(NamedTuple):
+class StepDifference(NamedTuple):
     """Where one rank's time went in a step and in the typical one, with the part that grew most first."""
 
     rank: int
@@ -88,7 +88,7 @@ class StepCharts(NamedTuple):
     charts: list[StepChart]
     ticks: list[AxisTick]
     legend: dict[str, str]
-    difference: Difference | None
+    difference: StepDifference | None
     steps_left_out: int
 
 
@@ -190,7 +190,7 @@ def _opened(ranks: list[int], roles: list[dict[int, str]]) -> set[int]:
 
 def _difference(
     step: int, own: dict[int, list[Span]], usual: dict[int, list[Span]], roles: dict[int, str]
-) -> Difference | None:
+) -> StepDifference | None:
     """Of a rank that stands out, or else of the one whose own work grew most."""
     pairs = {rank: (_parts(spans), _parts(usual[rank])) for rank, spans in own.items() if rank in usual}
     if not pairs:
@@ -199,7 +199,7 @@ def _difference(
     now, before = pairs[rank]
     parts = [StepPart(name, now[name] / 1e9, before[name] / 1e9) for name in now | before]
     parts = [part for part in parts if max(part.seconds, part.typical) >= _LEAST_PART_SECONDS]
-    return Difference(rank, step, sorted(parts, key=lambda part: part.typical - part.seconds)[:LISTED_SPANS])
+    return StepDifference(rank, step, sorted(parts, key=lambda part: part.typical - part.seconds)[:LISTED_SPANS])
 
 
 def _row(rank: int, role: str, spans: list[Span], start: int, scale: int, most: int) -> RankRow:
