@@ -9,8 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from distobs.aggregator.incidents import bundle, saving
-from distobs.cli.commands.doctor import doctor
-from distobs.cli.commands.stacks import stacks
+from distobs.cli.main import main
 from distobs.diagnosis import diagnose
 from distobs.model.frames.last_stacks import shown_stacks, with_ending
 from distobs.model.frames.stacks import group_stacks
@@ -34,10 +33,10 @@ def test_a_rank_that_was_exiting_has_its_exceptions_frames_in_the_ticket_and_the
     error = snapshot.ranks[rank].ending.error
     assert snapshot.details[rank].stacks.training_frames != error.frames
     assert shown_stacks(snapshot)[rank].training_frames == error.frames
-    CliRunner().invoke(doctor, [str(path), "--html", str(tmp_path / "ticket.html")])
+    CliRunner().invoke(main, ["doctor", str(path), "--html", str(tmp_path / "ticket.html")])
     ticket = (tmp_path / "ticket.html").read_text()
     assert f"Traceback of its {error.type}" in ticket
-    assert f"Traceback of its {error.type}" in CliRunner().invoke(stacks, [str(path)]).output
+    assert f"Traceback of its {error.type}" in CliRunner().invoke(main, ["stacks", str(path)]).output
 
 
 def test_the_threads_that_keep_a_failed_rank_from_exiting_stay_beside_its_traceback():
@@ -64,7 +63,7 @@ def test_a_rank_without_a_stack_is_named_with_the_reason():
 
 
 def test_a_bundle_from_before_the_end_does_not_say_that_the_run_is_running():
-    heading = CliRunner().invoke(doctor, [str(BUNDLES / "extra_barrier.zip")]).output.splitlines()[0]
+    heading = CliRunner().invoke(main, ["doctor", str(BUNDLES / "extra_barrier.zip")]).output.splitlines()[0]
     assert "ranks, while it was still running, as saved at" in heading
 
 
