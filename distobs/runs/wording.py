@@ -118,9 +118,15 @@ def work(report: Report) -> list[str]:
     return [steps, *(counted(count, noun) for count, noun in counts if count is not None)]
 
 
+def with_stalls(report: Report) -> str:
+    """To follow a step's time, which a hang can make many times the usual one."""
+    stepping = (report.step_seconds or 0.0) * (report.steps + report.repeated_steps)
+    return " with the stalls" if report.seconds.get("stalled", 0.0) > 0.1 * stepping else ""
+
+
 def pace(report: Report) -> list[str]:
     rates = ((report.samples_per_second, "samples/s"), (report.tokens_per_second, "tokens/s"))
-    step = [] if report.step_seconds is None else [f"{duration(report.step_seconds)} a step"]
+    step = [] if report.step_seconds is None else [f"{duration(report.step_seconds)} a step{with_stalls(report)}"]
     return [*step, *(f"{amount(rate)} {unit}" for rate, unit in rates if rate is not None)]
 
 

@@ -16,6 +16,7 @@ from distobs.model.runs.parts import LABELS
 from distobs.model.runs.report import Report
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, plural, printable
+from distobs.runs import wording
 from distobs.runs.reporting import report_of
 
 MAX_FINDINGS = 3
@@ -40,7 +41,7 @@ def _pace_line(report: Report, snapshot: Snapshot) -> str:
         return f"{plural(max(counts), 'step')}." if any(counts) else "No step was seen."
     is_ragged = report.attempts == 1 and len(set(counts)) > 1
     steps = f"{min(counts)} to {max(counts)} steps" if is_ragged else plural(report.steps, "step")
-    figures = [steps, f"{duration(report.step_seconds)} each"]
+    figures = [steps, f"{duration(report.step_seconds)} each{wording.with_stalls(report)}"]
     if report.samples_per_second:
         figures.append(f"{report.samples_per_second:,.{0 if report.samples_per_second >= 10 else 2}f} samples/s")
     if report.tokens_per_second:
