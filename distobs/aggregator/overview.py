@@ -49,9 +49,9 @@ def overview(diagnosis: Diagnosis, snapshot: Snapshot) -> Overview:
     )
 
 
-def _state(state: RankState, waits: bool) -> str:
+def _state(state: RankState, waits: bool, is_cancelled: bool) -> str:
     if state.ending is not None and endings.failed(state.ending):
-        return model.FAILED
+        return model.ENDED if is_cancelled else model.FAILED
     if not state.alive:
         return model.ENDED
     if state.stopped_for:
@@ -75,7 +75,7 @@ def rank_letters(diagnosis: Diagnosis, snapshot: Snapshot) -> dict[int, str]:
         if rank in named:
             letters[rank] = model.NAMED
         else:
-            letters[rank] = _state(state, rank in waiting) if state else model.SILENT
+            letters[rank] = _state(state, rank in waiting, diagnosis.state == "cancelled") if state else model.SILENT
     return letters
 
 
@@ -115,15 +115,25 @@ def phase_shares(states: list[RankState], with_asides: bool = True) -> dict[str,
     return {phase: seconds / total for phase, seconds in spent.items()} if total > 0 else {}
 
 
+def how_it_ended(job: Job) -> str:
+    """As in `The job failed`. Empty while any rank lives."""
+    members = job.roster.members
+    if not members or not all(member.has_ended for member in members):
+        return ""
+    what = job.role.describe_end(ENDINGS.get(job.verdict.state, "ended"))
+    if job.relayed and job.relayed.state in ENDINGS:
+        return f"{what}, and the job {ENDINGS[job.relayed.state]}"
+    return what
+
+
 def caveats(job: Job) -> list[Caveat]:
     members = job.roster.members
     now = time.monotonic()
-    if members and all(member.has_ended for member in members):
+    if what := how_it_ended(job):
         age = min(
             (s.ending.age + now - member.heard_at for member in members for s in member.states if s.ending),
             default=0.0,
         )
-        what = job.role.describe_end(ENDINGS.get(job.verdict.state, "ended"))
         return [Caveat("ended", f"{what} {duration(max(1.0, age))} ago. This is the last that was seen of it.")]
     found = []
     policy = policy_for(job.roster.world_size)
