@@ -9,7 +9,7 @@ from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as model
 
 from generator.panels import SOURCE, Panel, colour_of, link
-from generator.promql import RUN, Selection, of_run, of_runs
+from generator.promql import RUN, Selection, of_run, of_runs, pages_url, standing
 
 TAG = "distobs"
 GRID_WIDTH = 24
@@ -18,7 +18,7 @@ _REPORTING = '{__name__=~"distobs_world_size|distobs_aggregator_connected"}'
 RANK_PAGE = link("This rank's page", "${pages:raw}/ranks/${__value.raw}")
 ROWS_RUN = (  # the query of a link from a table's row to its run
     "${__url_time_range}&${datasource:queryparam}&var-run=${__value.raw:percentencode}"
-    "&var-namespace=${__data.fields.Namespace}"
+    "&var-namespace=${__data.fields.Namespace}&${address:queryparam}"
 )
 Sections = Mapping[str, Sequence[Sequence[Panel]]]  # heading: lines of panels, which share a line's width equally
 
@@ -41,7 +41,27 @@ def _variable(name: str, title: str, text: str, series: str, label: str, many: b
     return variable
 
 
-def _variables(of: Selection) -> list[dashboard.QueryVariable]:
+def _address() -> dashboard.TextBoxVariable:
+    """A text box, because a query's variable drops a typed value at the next refresh."""
+    text = (
+        "Where the links to a job's pages lead, such as http://localhost:8080 for a tunnel. "
+        "In it, ${run} stands for the run's id. Empty: the address that the job announces."
+    )
+    return dashboard.TextBoxVariable("address").label("Pages at").description(text).default_value("")
+
+
+def _pages() -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable("pages")
+        .datasource(SOURCE)
+        .query(f"query_result({pages_url(of_run)})")
+        .regex('/[{ ]url="([^"]+)"/')
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .hide(model.VariableHide.HIDE_VARIABLE)
+    )
+
+
+def _variables(of: Selection) -> list[dashboard.QueryVariable | dashboard.TextBoxVariable]:
     runs = 'distobs_world_size{job=~"$job"}'
     job = _variable("job", "Scrape job", "Prometheus's job label.", _REPORTING, "job", many=True)
     if of is of_runs:
@@ -50,22 +70,23 @@ def _variables(of: Selection) -> list[dashboard.QueryVariable]:
             job,
             _variable("namespaces", "Namespaces", "Those of Kubernetes.", runs, "namespace", many=True),
             _variable("runs", "Runs", "The runs to list.", chosen, "run_id", many=True),
+            _address(),
         ]
     # After the run, so that a link which names only a run still finds it. Without a value it matches no namespace.
     namesakes = 'distobs_world_size{job=~"$job", run_id="$run"}'
-    pages = "Where the links to the job's pages lead. Type another address if you reach them through a proxy."
     return [
         job,
         _variable("run", "Run", "The run to show.", runs, "run_id", many=False),
         _variable("namespace", "Namespace", "Tells runs of one name apart.", namesakes, "namespace", many=False),
         _variable("rank", "Ranks", "For panels that show ranks.", of("rank_up").selector, "rank", many=True),
-        _variable("pages", "Pages", pages, of("job_info").selector, "url", many=False),
+        _address(),
+        _pages(),
     ]
 
 
 def _annotation(of: Selection, severity: str) -> dashboard.AnnotationQuery:
     """One region for a finding, however many ranks it names. The rank is given where there is only one."""
-    finding = of("finding", f'severity="{severity}"').now
+    finding = standing(of, f'severity="{severity}"')
     labels = f"{RUN}, kind, cause, severity"
     several = f"count by ({labels}) ({finding}) > 1"
     annotation = (

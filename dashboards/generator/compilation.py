@@ -1,10 +1,10 @@
-"""torch.compile and the tensor dumper. Rare events are shown as running totals: a rate would miss the first."""
+"""torch.compile and the tensor dumper. Rare events are shown as running totals, which stay in sight."""
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from generator.board import board
 from generator.panels import NOTHING, Column, Panel, figure, graph, listing
-from generator.promql import TOP, of_ranks, quantile, total, worst
+from generator.promql import TOP, counted, of_ranks, quantile, total, worst
 from generator.ranks import highest
 
 _OF_WORST = "On the chosen rank that has the most, since it began."
@@ -16,7 +16,7 @@ def _compilation() -> list[list[Panel]]:
 
     def by(title: str, unit: str, name: str, *labels: str) -> Panel:
         legend = " ".join(f"{{{{{label}}}}}" for label in labels)
-        return graph(title, _OF_WORST, unit, {legend: worst(of_ranks(name).now, *labels)}, empty=NOTHING)
+        return graph(title, _OF_WORST, unit, {legend: worst(counted(of_ranks(name)), *labels)}, empty=NOTHING)
 
     breaks = f"topk({TOP}, {worst(of_ranks('compile_graph_breaks_total').last, 'reason')})"
     return [
@@ -64,7 +64,7 @@ def _dumps() -> list[list[Panel]]:
 
     writes = of_ranks("dumper_write_duration_seconds", part="bucket")
     troubles = {
-        "error: {{reason}}": total(of_ranks("dumper_errors_total").now, "reason"),
+        "error: {{reason}}": total(counted(of_ranks("dumper_errors_total")), "reason"),
         "dropped": total(of_ranks("dumper_dropped_total").now),
     }
     return [
@@ -73,7 +73,7 @@ def _dumps() -> list[list[Panel]]:
                 "Records written",
                 "Since the run began.",
                 "none",
-                {"{{kind}}": total(of_ranks("dumper_dumps_total").now, "kind")},
+                {"{{kind}}": total(counted(of_ranks("dumper_dumps_total")), "kind")},
             ),
             together(
                 "Bytes written",

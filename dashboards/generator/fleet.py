@@ -67,7 +67,7 @@ def build() -> Dashboard:
             Column("Step time", worst(pace.last, RUN), "s"),
             Column("Samples/s", samples.rate, "short"),
             Column("Lost time", promql.lost_seconds(of_runs), "s"),
-            Column("", f"topk by ({RUN}) (1, {of_runs('job_info').now} or 0 * {of_runs('job_info').last})"),
+            Column("", promql.pages_url(of_runs)),
         ],
         {"Run": _OPEN_RUN, "Pages": link("Open the job's pages", "${__value.raw:raw}")},
     ).height(10)
@@ -80,7 +80,7 @@ def build() -> Dashboard:
             Column("Ranks", f"count by ({RUN}, severity, kind, cause) ({promql.findings(of_runs)})"),
         ],
         {"Run": _OPEN_RUN},
-    )
+    ).height(14)
     gravity = " or ".join(
         f"""{of_runs("job_status", f'status="{status}"').over_range("max_over_time")} * {2**at}"""
         for at, status in enumerate(STATUSES)
@@ -91,7 +91,8 @@ def build() -> Dashboard:
         RUN_LEGEND,
         top(promql.live_status(of_runs), gravity, RUN, MOST_TIME_LINES),
         STATUSES,
-    ).height(8)
+        MOST_TIME_LINES,
+    )
     trends = [
         graph(
             "Step time",
@@ -109,7 +110,7 @@ def build() -> Dashboard:
             "Lost time by cause",
             "What findings have cost the runs that report, since each began.",
             "s",
-            {"{{cause}}": total(lost.now, "cause")},
+            {"{{cause}}": total(promql.counted(lost), "cause")},
             stacked=True,
             empty=NOTHING,
         ),

@@ -151,7 +151,7 @@ def of_fleet() -> Dashboard:
         "short",
         total(_by_ranks(_share(spent.rate, spent.rate, RUN), ranks.now), "category"),
     )
-    whole_runs = _share_of_run(training.over_range("last_over_time"), spent.over_range("last_over_time"))
+    whole_runs = _share_of_run(training.final, spent.final)
     trends = [
         graph(
             "Goodput by run",

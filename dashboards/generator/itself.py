@@ -4,7 +4,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from generator.board import board
 from generator.panels import NOTHING, figure, graph
-from generator.promql import of_ranks, of_run, quantile, total, worst
+from generator.promql import counted, of_ranks, of_run, quantile, total, worst
 from generator.ranks import highest
 
 _NO_EXPORT = "Nothing is exported"
@@ -46,8 +46,9 @@ def build() -> Dashboard:
             {"{{collector}}": worst(of_run("collector_duration_seconds").now, "collector")},
         ),
     ]
-    latency = quantile(0.95, of_run("fetch_duration_seconds", part="bucket"), "endpoint")
-    sizes = of_run("dump_size_bytes", part="sum").now
+    # The comparison leaves out endpoints that were not asked, whose quantile is NaN.
+    latency = quantile(0.95, of_run("fetch_duration_seconds", part="bucket"), "endpoint") + " >= 0"
+    sizes = f"({counted(of_run('dump_size_bytes', part='sum'))})"
     dumps = of_run("dump_size_bytes", part="count").now
     fetches = [
         graph(
@@ -61,7 +62,7 @@ def build() -> Dashboard:
             "Failed fetches",
             "Ranks that a fetch got nothing from, since the run began.",
             "none",
-            {"{{endpoint}}: {{reason}}": of_run("fetch_failures_total").now},
+            {"{{endpoint}}: {{reason}}": counted(of_run("fetch_failures_total"))},
             empty=NOTHING,
         ),
     ]

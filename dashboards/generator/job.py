@@ -100,7 +100,7 @@ def build() -> Dashboard:
             "Lost time by cause",
             "What findings have cost since the run began.",
             "s",
-            {"{{cause}}": of_run("lost_seconds_total").now},
+            {"{{cause}}": promql.counted(of_run("lost_seconds_total"))},
             stacked=True,
             empty=NOTHING,
         ),
@@ -113,6 +113,7 @@ def build() -> Dashboard:
         "rank {{rank}}",
         top(state.now, state.over_range("max_over_time"), count=MAX_LISTED_RANKS),
         RANK_STATES,
+        MAX_LISTED_RANKS,
     )
     counts = graph(
         "Ranks by state",

@@ -97,10 +97,12 @@ def graph(
     return panel.no_value(empty) if empty else panel
 
 
-def time_line(title: str, text: str, legend: str, expression: str, words: Sequence[str]) -> Panel:
+def time_line(title: str, text: str, legend: str, expression: str, words: Sequence[str], rows: int) -> Panel:
+    """`rows` is the most that the query returns. All are on one page, since the one that matters may be the last."""
     return (
         _panel(statetimeline.Panel(), title, text, "none", [_query(expression, legend).range()])
-        .height(10)
+        .height(14)
+        .per_page(rows)
         .mappings(_words(words))
         .color_scheme(_fixed("gray"))  # under the default, thresholds, Grafana would merge the states into one
         .merge_values(True)

@@ -5,10 +5,11 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from generator.board import RANK_PAGE, board
 from generator.job import findings, spread
 from generator.panels import NOTHING, Column, Panel, graph, heat_map, listing
-from generator.promql import TOP, of_ranks, top, total, worst
+from generator.promql import TOP, of_ranks, of_run, top, total, worst
 
 _RANK = "rank {{rank}}"
 _NO_GPU = "No GPU figures"
+_HOST = worst(of_ranks("rank_info").newest("rank"), "run_id", "rank", "rank_host")
 
 
 def highest(title: str, text: str, unit: str, expression: str, empty: str = "") -> Panel:
@@ -17,25 +18,27 @@ def highest(title: str, text: str, unit: str, expression: str, empty: str = "") 
 
 def _stragglers() -> list[list[Panel]]:
     waited_for = of_ranks("job_waited_for_ratio")
-    # Summed, not averaged: in a large job a rank has this series only while it stands out.
-    weight = waited_for.over_range("sum_over_time")
+    # Divided by all of the job's reports: in a large job a rank has this series only while it stands out.
+    reports = of_run("job_wait_ratio", 'stat="median"').selector
+    summed = total(f"sum_over_time({waited_for.selector}[$__range] @ end())", "run_id", "rank")
+    mean = f"{summed} / scalar({total(f'count_over_time({reports}[$__range] @ end())')})"
     meaning = (
         "The share of its time that the typical rank spends waiting for this one. "
         "Of completed steps: for a hang, see the findings. Stages of a pipeline may rightly differ."
     )
 
     def of_listed(expression: str) -> str:
-        return top(expression, weight)
+        return top(expression, mean)
 
     table = listing(
         "Most waited for",
-        f"The {TOP} ranks that were waited for most in the time range, with their last figures.",
+        f"The {TOP} ranks that were waited for most in the time range: the mean share, then their last figures.",
         {"rank": "Rank", "rank_host": "Host"},
         [
-            Column("Waited for", of_listed(waited_for.last), "percentunit"),
+            Column("Waited for", of_listed(mean), "percentunit"),
             Column("Steps", of_listed(of_ranks("steps_total").last), "locale"),
             Column("Memory", of_listed(of_ranks("resident_memory_bytes").last), "bytes"),
-            Column("", of_listed(worst(of_ranks("rank_info").last, "run_id", "rank", "rank_host"))),
+            Column("", of_listed(_HOST)),
         ],
         {"Rank": RANK_PAGE},
     )
@@ -164,8 +167,7 @@ def _gpu_health() -> list[list[Panel]]:
     # The label keeps the three apart, as `or` would else drop all but a rank's first.
     apart = (f'label_replace({count}, "fault", "{title}", "", "")' for title, count in counts.items())
     weight = f"({' or '.join(apart)}) > 0"
-    host = worst(of_ranks("rank_info").last, "run_id", "rank", "rank_host")
-    place = f"{of_ranks('gpu_info').last} * on (run_id, rank) group_left (rank_host) {host}"
+    place = f"{of_ranks('gpu_info').newest('rank')} * on (run_id, rank) group_left (rank_host) {_HOST}"
 
     def errors(title: str, text: str, name: str, label: str = "kind") -> Panel:
         text += " Of the chosen ranks together, since they began."

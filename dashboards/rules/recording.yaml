@@ -19,11 +19,15 @@ groups:
             and min by (namespace, run_id) (last_over_time(distobs_ranks_up[1h] offset 15m)) == 0
           )
 
-      # The findings of that same scrape.
+      # The findings of that same scrape. OTLP needs the further conditions: a store may turn the end of a series into
+      # a 0, and the Collector's exporter goes on serving one whose end it was not told.
       - record: run_rank:distobs_finding:scraped_at
         expr: |
           max by (namespace, run_id, kind, cause, severity, rank) (
-            max_over_time(timestamp(distobs_finding)[2m:1s])
+            max_over_time((
+              timestamp(distobs_finding) and distobs_finding == 1
+              unless ignoring (kind, cause, severity, rank, status) distobs_job_status{status="healthy"} == 1
+            )[2m:1s])
             or last_over_time(run_rank:distobs_finding:scraped_at[15m])
           )
           >= on (namespace, run_id) group_left () run:distobs_job_state:scraped_at
@@ -63,8 +67,8 @@ groups:
               or group by (namespace, run_id, kind, cause, severity, rank) (
                 run_rank:distobs_finding:scraped_at{kind="node_unreachable", severity="warning"}
                 or run_rank:distobs_finding:scraped_at{kind=~"collective_mismatch|job_stalled", cause!~"transport|input|io|blocked|rendezvous"}
-                or last_over_time(distobs_finding{kind="not_learning", severity="warning"}[2m])
-                or last_over_time(distobs_finding{kind=~"straggler|memory_growth|recompile_storm|gpu_fault|job_slowed|loss_spike|duplicate_data"}[2m])
+                or max_over_time(distobs_finding{kind="not_learning", severity="warning"}[2m]) == 1
+                or max_over_time(distobs_finding{kind=~"straggler|memory_growth|recompile_storm|gpu_fault|job_slowed|loss_spike|duplicate_data"}[2m]) == 1
               ) and on (namespace, run_id) run:distobs_job:active,
               "fault", "$1", "kind", "(.+)"
             ),

@@ -99,6 +99,7 @@ _add("node", "aggregator_connected", "1 while this agent is the aggregator or is
 _add("job", "world_size", "Ranks in the job.")
 _add("job", "job_state", "1 for the job's current state, 0 for the others.", "state")
 _add("job", "job_status", "1 for the status of the current verdict, 0 for the others.", "status")
+_add("job", "job_report_timestamp_seconds", "When the aggregator worked out the job's series, in Unix time.")
 _add("job", "job_info", "The address of the job's pages.", "url")
 _add("job", "job_ranks", "Ranks in each state. A rank that a finding names is `named`, whatever else it is.", "state")
 _add(

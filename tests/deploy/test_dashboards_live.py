@@ -73,7 +73,7 @@ UNKNOWN_SERIES = re.compile("job_tokens_total|job_mfu_ratio")
 UNKNOWN_PANELS = [name for name in PANELS if re.search("goodput/.*(Tokens|MFU)", name)]
 # Read from a clock at each scrape, and the two ways are scraped at different moments.
 MOMENTARY = re.compile(
-    r"rate\(|age_seconds|collector_duration|otlp_|(lost|job)_seconds|memory_bytes|overhead|fetch_failures"
+    r"rate\(|age_seconds|collector_duration|otlp_|(lost|job)_seconds|memory_bytes|overhead|fetch_failures|sum_over"
 )
 
 
@@ -372,6 +372,8 @@ def test_a_run_that_was_seen_to_end_keeps_its_verdict_and_one_annotation(run):
 def test_variables_and_annotations_find_the_run(run, way):
     seen, offered = run.viewer(run.stuck, job=way), {}
     for variable in BOARDS["job"]["templating"]["list"][1:] + BOARDS["fleet"]["templating"]["list"][2:]:
+        if variable["name"] in ("address", "pages"):
+            continue
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         match = {"match[]": filled(selector, **seen.variables)}
         offered[variable["name"]] = run.query("", f"label/{label}/values", wait=False, **match)
@@ -382,8 +384,8 @@ def test_variables_and_annotations_find_the_run(run, way):
         "namespace": [],
         "namespaces": [],
         "rank": ["0", "1", "2"],
-        "pages": [run.job.url],
     }
+    assert seen.pages() == [run.job.url]
     for board in BOARDS.values():
         critical, warning = (
             {(series["metric"]["kind"], series["metric"]["rank"]) for series in seen.ask(annotation["expr"])}

@@ -15,7 +15,7 @@ PANELS = {
 
 
 def filled(expression, **variables):
-    return re.sub(r"\$(\w+)", lambda match: variables[match[1]], expression)
+    return re.sub(r"\$([a-z_]+)", lambda match: variables[match[1]], expression)
 
 
 def word(settings, code):
@@ -34,7 +34,7 @@ class Viewer:
     def __init__(self, query, start, end, **variables):
         self._query, self._start, self._end = query, start, end
         self.variables = {"job": ".+", "runs": ".+", "rank": ".+", "__rate_interval": "8s"}
-        self.variables |= {"namespaces": ".*", "namespace": ""} | variables
+        self.variables |= {"namespaces": ".*", "namespace": "", "address": "", "__interval": "15s"} | variables
         self.variables["__range"] = f"{end - start:.0f}s"
 
     def ask(self, expression, api="query_range"):
@@ -43,6 +43,12 @@ class Viewer:
 
     def answer(self, target):
         return self.ask(target["expr"], "query" if target.get("instant") else "query_range")
+
+    def pages(self):
+        """The values of the variable that the links to a run's pages begin with."""
+        (variable,) = (each for each in BOARDS["job"]["templating"]["list"] if each["name"] == "pages")
+        answer = self.ask(variable["query"].removeprefix("query_result"), "query")
+        return [series["metric"]["url"] for series in answer]
 
     def figure(self, name):
         (series,), settings = self.answer(PANELS[name]["targets"][0]), PANELS[name]["fieldConfig"]["defaults"]

@@ -30,6 +30,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     state = job.state(snapshot)
     failed = [each for each in states if endings.failed(each.ending)] if state != "cancelled" else []
     samples.add("world_size", snapshot.world_size)
+    samples.add("job_report_timestamp_seconds", time.time())
     samples.add("ranks_up", sum(1 for each in states if each.alive))
     samples.add("failed_ranks", len(failed) + sum(len(node.ranks) for node in snapshot.lost))
     samples.add("restarts_total", job.books.restart_count)
