@@ -217,6 +217,9 @@ class Settings:
     keep_incidents: int = _setting(20, number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
     keep_dumps: int = _setting(100, number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
     registry: bool = _setting(False, *SWITCH, "Also export what the script keeps in `prometheus_client`'s registry.")
+    extra_metrics: bool = _setting(
+        True, *SWITCH, "Export the [metrics that no dashboard or alert reads](metrics.md#how-many-series)."
+    )
     knobs: str | None = _setting(None, _folder, "a file", "A TOML file with the values of knobs.")
     disable: frozenset[str] = _setting(
         frozenset(), _sources, f"all, or any of {', '.join(OPTIONAL_SOURCES)}",

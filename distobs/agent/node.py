@@ -54,6 +54,7 @@ class Node(RankTracker):
         self.port = 0
         self.run_id = "unknown"
         self.connected = False
+        self.with_extra_metrics = True
         self.telemetry = Telemetry(self.host, self.name)
         self._collectors = Collectors(self.host)
         self._profiling = asyncio.Lock()
@@ -81,7 +82,7 @@ class Node(RankTracker):
         return f"{self.host}:{self.port}"
 
     def _own_samples(self) -> Samples:
-        samples = Samples(self.run_id)
+        samples = Samples(self.run_id, self.with_extra_metrics)
         samples.add("aggregator_connected", self.connected, agent=self._agent)
         exporter.add_counters(samples, self._agent)
         return samples
@@ -97,7 +98,7 @@ class Node(RankTracker):
 
     @_answers(requests.Metrics)
     async def _metrics(self, request: requests.Metrics, ranks: list[Rank], timeout: float) -> list[Piece]:
-        samples = self._own_samples() if request.node else Samples(self.run_id)
+        samples = self._own_samples() if request.node else Samples(self.run_id, self.with_extra_metrics)
         await self._collectors.collect(ranks, samples.of, samples, self._agent if request.node else None, timeout)
         return samples.render(request.openmetrics)
 

@@ -12,7 +12,6 @@ from distobs.agent.metrics.collectors import Collectors
 from distobs.agent.rank.rank import Rank
 from distobs.agent.traces import timeline
 from distobs.export.otlp import exporter
-from distobs.export.points import points
 from distobs.export.prometheus import Samples
 from distobs.model.spans import Attributes, RankSpans, StepIds, epoch_offset, resource
 from distobs.protocol import layout
@@ -78,10 +77,9 @@ class Telemetry:
         self, ranks: list[Rank], collectors: Collectors, own: Samples, run_id: str, agent: str
     ) -> None:
         """`own` has the node's series. A rank's go to that rank's resource."""
-        by_rank = {rank.number: Samples(run_id).of(rank.number) for rank in ranks}
+        by_rank = {rank.number: Samples(run_id, own.with_extras).of(rank.number) for rank in ranks}
         await collectors.collect(ranks, by_rank.__getitem__, own, agent, timeout=0.6)
-        now = time.time_ns()
         for rank in ranks:
             started = int(rank.identity["started_at"] * 1e9) + self._offset
-            exporter.points(self._rank_resource(run_id, rank), list(points(by_rank[rank.number], started, now)))
-        exporter.points(self.node_resource(run_id), list(points(own, self._started, now)))
+            exporter.metrics(self._rank_resource(run_id, rank), by_rank[rank.number], started)
+        exporter.metrics(self.node_resource(run_id), own, self._started)

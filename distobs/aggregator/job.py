@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -62,7 +62,7 @@ class Job:
         self.books = Books(run_id, self.roster, self.fan_out, self.episodes)
         self.profiles = Profiles()
         self.coordinator = Coordinator(self.fan_out, lambda line: say([line], [0]))
-        self.dump_sizes: dict[str, BucketCounts] = {}
+        self.dump_sizes = {"incident": BucketCounts(SIZE_BUCKETS)}
         self.started = time.time_ns()
         self.trace_steps_lost = 0
         self.ranks_being_scraped = 0  # summed over the scrapes whose replies have not been sent
@@ -167,8 +167,14 @@ class Job:
         finally:
             self.ranks_being_scraped -= len(ranks)
 
+    def expect_dumps(self, kinds: Iterable[str]) -> None:
+        """Starts their series at 0."""
+        for kind in kinds:
+            self.dump_sizes.setdefault(kind, BucketCounts(SIZE_BUCKETS))
+
     def count_dump(self, kind: str, size: int) -> None:
-        self.dump_sizes.setdefault(kind, BucketCounts(SIZE_BUCKETS)).add(size)
+        self.expect_dumps([kind])
+        self.dump_sizes[kind].add(size)
 
 
 def _needs_recorder(state: RankState) -> bool:

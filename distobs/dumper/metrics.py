@@ -1,6 +1,7 @@
 """The tensor dumper's metrics."""
 
 from distobs.model.catalogue import SIZE_BUCKETS
+from distobs.model.dump_format import KINDS
 from distobs.probe.shm.metrics import RankMetric
 
 STEPS = RankMetric("dumper_forward_passes_total", "Passes that the script counted while the tensor dumper was enabled.")
@@ -19,3 +20,14 @@ DROPPED = RankMetric(
     "dumper_dropped_total", "Records not written because a full disk, the quota or an error stopped the run."
 )
 ALL = (STEPS, DUMPS, WRITTEN, FILE_SIZES, WRITE_SECONDS, QUEUE_DEPTH, WAITED, ERRORS, DROPPED)
+ERROR_REASONS = ("capture", "filter", "save", "stats", "cleanup", "quota", "disk_full", "write")
+
+
+def start_at_zero() -> None:
+    """Once the dumper is used. Prometheus's `increase()` cannot see the first value of a series."""
+    for counter in (WRITTEN, WAITED, DROPPED):
+        counter.add(0)
+    for kind in KINDS:
+        DUMPS.add(0, kind=kind)
+    for reason in ERROR_REASONS:
+        ERRORS.add(0, reason=reason)

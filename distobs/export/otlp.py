@@ -11,11 +11,12 @@ from functools import partial
 from distobs.export.finding_logs import LogEntry
 from distobs.export.otlp_settings import Destination, OtlpSettings
 from distobs.export.outbox import Outbox, Receipt, Send
-from distobs.export.points import DataPoint
+from distobs.export.points import DataPoint, ended, points
 from distobs.export.prometheus import Samples
 from distobs.model.masking.secrets import mask_text
 from distobs.model.spans import Attributes, Span
 
+MAX_REMEMBERED_RESOURCES = 256  # a node's ranks, its agent and the job; `distobs serve` has one job after another
 _loading = threading.Lock()
 
 
@@ -24,7 +25,7 @@ def _connect(signal: str, destination: Destination, resource: Mapping[str, str])
         from distobs.export.otlp_messages import encode
         from distobs.export.otlp_transport import deliver, over_grpc, over_http
 
-        post = over_grpc(signal, destination) if destination.grpc else over_http(destination)
+        post = over_grpc(signal, destination) if destination.grpc else over_http(signal, destination)
     return lambda batch: deliver(post, encode(signal, resource, batch), destination.timeout)
 
 
@@ -34,17 +35,19 @@ class Exporter:
     def __init__(self) -> None:
         self.settings = OtlpSettings({}, print)
         self._outboxes: dict[str, Outbox] = {}
+        self._gauges: dict[object, list[DataPoint]] = {}  # those last queued, by the resource's instance
 
     def start(self, environ: Mapping[str, str], warn: Callable[[str], None]) -> None:
         self.settings = OtlpSettings(environ, warn)
         loop = asyncio.get_running_loop()
-        failed = threading.Event()
+        warned: set[str] = set()
 
         def on_failure(signal: str, reason: str) -> None:
-            if not failed.is_set():
-                failed.set()
+            if signal not in warned:
+                warned.add(signal)
                 where = self.settings.destinations[signal].endpoint
-                message = f"{signal} for {where} are being dropped: {reason[:300].rstrip('.')}. Training goes on."
+                why = mask_text(reason)[:400].rstrip(".")
+                message = f"OTLP {signal} are being dropped: {why}. They go to {where}. Training goes on."
                 loop.call_soon_threadsafe(warn, mask_text(message))
 
         for signal, destination in self.settings.destinations.items():
@@ -63,8 +66,19 @@ class Exporter:
         """Queues a trace's root even if the queue is full: its children are on their way, and may have filled it."""
         self._outboxes["traces"].put([(resource, span)], overdraw=True)
 
-    def points(self, resource: Attributes, points: Sequence[DataPoint]) -> None:
-        self._outboxes["metrics"].put([(resource, point) for point in points])
+    def metrics(self, resource: Attributes, samples: Samples, start: int) -> None:
+        """Queues all series of one resource, and the ends of the gauges that it had last time and has no more."""
+        now = time.time_ns()
+        # A scrape gets this label from its target. Dashboards and alerts tell two runs of one name apart by it.
+        namespace = self.settings.resource.get("k8s.namespace.name")
+        current = list(points(samples, start, now, {"namespace": namespace} if namespace else {}))
+        instance = resource["service.instance.id"]
+        gauges = [point for point in current if point.kind == "gauge"]
+        earlier = self._gauges.pop(instance, [])
+        is_queued = self._outboxes["metrics"].put([(resource, each) for each in current + ended(earlier, gauges, now)])
+        self._gauges[instance] = gauges if is_queued else earlier
+        if len(self._gauges) > MAX_REMEMBERED_RESOURCES:
+            del self._gauges[next(iter(self._gauges))]
 
     def log(self, resource: Attributes, entry: LogEntry) -> None:
         if self.sends("logs"):

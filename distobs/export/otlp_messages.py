@@ -37,6 +37,7 @@ _SEVERITIES = {
     "critical": logs.SEVERITY_NUMBER_ERROR,
 }
 _CUMULATIVE = metrics.AGGREGATION_TEMPORALITY_CUMULATIVE
+_NO_RECORDED_VALUE = 1  # of a data point's flags; Prometheus makes it a stale marker
 _SAMPLED = 1  # of W3C's trace flags
 
 
@@ -113,10 +114,18 @@ def _log(entry: LogEntry) -> logs.LogRecord:
 
 
 def _metrics(points: list[DataPoint]) -> list[metrics.Metric]:
+    """An end is a message of its own, as the Collector's Prometheus exporter skips the points that follow one."""
+    groups: list[list[DataPoint]] = []
     by_name: dict[str, list[DataPoint]] = {}
     for point in points:
-        by_name.setdefault(point.name, []).append(point)
-    return list(map(_metric, by_name.values()))
+        if point.has_ended:
+            groups.append([point])
+            by_name.pop(point.name, None)  # if the series comes back in this batch, that must follow its end
+        elif point.name in by_name:
+            by_name[point.name].append(point)
+        else:
+            groups.append(by_name.setdefault(point.name, [point]))
+    return list(map(_metric, groups))
 
 
 def _metric(points: list[DataPoint]) -> metrics.Metric:
@@ -140,6 +149,7 @@ def _number_point(point: DataPoint) -> metrics.NumberDataPoint:
         start_time_unix_nano=point.start,
         time_unix_nano=point.time,
         as_double=point.value or 0.0,
+        flags=_NO_RECORDED_VALUE if point.has_ended else 0,
     )
 
 

@@ -49,7 +49,8 @@ class OtlpSettings:
         self.sampler = sampler.removeprefix("parentbased_")
         self.follows_parent = sampler not in _OWN_SAMPLERS
         self.ratio = self._number("TRACES_SAMPLER_ARG", 1, 0, 1) if self.sampler == "traceidratio" else 1.0
-        self.metric_interval = self._number("METRIC_EXPORT_INTERVAL", 60_000, 100, 1e9) / 1000
+        # Not the SDK's minute: Grafana takes rates over a minute, and a rate needs two points at least.
+        self.metric_interval = self._number("METRIC_EXPORT_INTERVAL", 15_000, 100, 1e9) / 1000
         self.queue_size = int(self._number("BSP_MAX_QUEUE_SIZE", 32768, 1, 1 << 20))
         self.batch_size = int(self._number("BSP_MAX_EXPORT_BATCH_SIZE", 512, 1, 2048))
 

@@ -12,23 +12,21 @@ from urllib.parse import urlsplit
 import requests
 
 from distobs import __version__
+from distobs.export.otlp_replies import read_status, retry_after
 from distobs.export.otlp_settings import Destination
+from distobs.export.outbox import RetryableError
+from distobs.model.masking.secrets import mask_text
+from distobs.model.text import printable
 
 MAX_TRIES = 6
+MAX_QUOTED_CHARACTERS = 200  # of a refusal
+_MAX_READ_BYTES = 1 << 16
 _USER_AGENT = f"distobs/{__version__}"
 _RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
 _RETRYABLE_CODES = "CANCELLED DEADLINE_EXCEEDED RESOURCE_EXHAUSTED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS".split()
 _SERVICES = {"traces": "trace.v1.TraceService", "metrics": "metrics.v1.MetricsService", "logs": "logs.v1.LogsService"}
 
 Post = Callable[[bytes, float], None]  # a request, and the seconds that it may take
-
-
-class _RetryableError(ConnectionError):
-    """The collector may take the same request later, and may have said when."""
-
-    def __init__(self, reason: str, pause: float | None = None) -> None:
-        super().__init__(reason)
-        self.pause = pause
 
 
 def deliver(post: Post, request: bytes, timeout: float) -> None:
@@ -38,7 +36,7 @@ def deliver(post: Post, request: bytes, timeout: float) -> None:
         try:
             post(request, max(0.001, deadline - time.monotonic()))
             return
-        except _RetryableError as error:
+        except RetryableError as error:
             # The jitter keeps a job's agents from all coming back at once.
             pause = error.pause or 2 ** (tries - 1) * random.uniform(0.8, 1.2)
             if tries == MAX_TRIES or time.monotonic() + pause >= deadline:
@@ -46,7 +44,19 @@ def deliver(post: Post, request: bytes, timeout: float) -> None:
         time.sleep(pause)
 
 
-def over_http(destination: Destination) -> Post:
+def _quoted(said: str, destination: Destination) -> str:
+    """The collector's words as one line. They may repeat a credential from the headers."""
+    secrets = [word for value in destination.headers.values() for word in value.split() if len(word) >= 8]
+    line = printable(" ".join(mask_text(said[:_MAX_READ_BYTES], secrets).split()))
+    return f" ({line[:MAX_QUOTED_CHARACTERS]})" if line else ""
+
+
+def _if_unsupported(signal: str) -> str:
+    """Jaeger, for one, takes only traces."""
+    return f". If it takes no {signal}, set OTEL_{signal.upper()}_EXPORTER=none"
+
+
+def over_http(signal: str, destination: Destination) -> Post:
     session = requests.Session()
     session.trust_env = False  # no proxy
     session.verify = destination.certificate or True
@@ -64,16 +74,19 @@ def over_http(destination: Destination) -> Post:
         try:
             reply = session.post(destination.endpoint, body, timeout=seconds, allow_redirects=False)
         except requests.ConnectionError as error:
-            raise _RetryableError(str(error)) from None
+            raise RetryableError(str(error)) from None
         status = reply.status_code
-        reason = f"the collector answers {status} {reply.reason}"
-        if status in _RETRYABLE_STATUSES:
-            pause = reply.headers.get("Retry-After", "")
-            raise _RetryableError(reason, float(pause) if pause.isdecimal() else None)
-        if status >= 400:
-            raise ConnectionError(reason)
-        if status >= 300:
+        if status < 300:
+            return
+        if status < 400:
             raise ConnectionError(f"the endpoint redirects ({status}); give the collector's own address")
+        content = reply.content[:_MAX_READ_BYTES]
+        is_protobuf = "protobuf" in reply.headers.get("Content-Type", "")
+        said = read_status(content).message if is_protobuf else content.decode(errors="replace")
+        reason = f"the collector answers {status} {reply.reason}{_quoted(said, destination)}"
+        if status in _RETRYABLE_STATUSES:
+            raise RetryableError(reason, retry_after(reply.headers.get("Retry-After", "")))
+        raise ConnectionError(reason + (_if_unsupported(signal) if status == 404 else ""))
 
     return post
 
@@ -102,7 +115,11 @@ def over_grpc(signal: str, destination: Destination) -> Post:
         try:
             export(request, timeout=seconds, metadata=tuple(destination.headers.items()))
         except grpc.RpcError as error:
-            kind = _RetryableError if error.code().name in _RETRYABLE_CODES else ConnectionError
-            raise kind(f"{error.code().name}: {error.details()}") from None
+            code = error.code().name
+            reason = code + _quoted(error.details() or "", destination)
+            if code in _RETRYABLE_CODES:
+                status = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b"")
+                raise RetryableError(reason, read_status(status).pause) from None
+            raise ConnectionError(reason + (_if_unsupported(signal) if code == "UNIMPLEMENTED" else "")) from None
 
     return post

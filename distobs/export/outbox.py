@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,15 @@ from distobs.host.log import log, tolerating
 
 Send = Callable[[list[Any]], None]  # raises if the batch was not accepted
 Receipt = Callable[[], None]
+LONGEST_PAUSE_SECONDS = 300.0
+
+
+class RetryableError(ConnectionError):
+    """The collector may take the same request later, and may have said in how many seconds."""
+
+    def __init__(self, reason: str, pause: float | None = None) -> None:
+        super().__init__(reason)
+        self.pause = pause
 
 
 class Outbox:
@@ -43,6 +53,7 @@ class Outbox:
         send: Send | None = None
         while True:
             batch = []
+            pause = 0.0
             try:
                 # At once, since loading protobuf would take much of the time that the end of a job allows.
                 send = send or self._connect()
@@ -53,6 +64,8 @@ class Outbox:
                 self._on_failure(str(error) or type(error).__name__)
                 batch = batch or self._take()
                 self.dropped["not_accepted"] += len(batch)
+                if isinstance(error, RetryableError) and error.pause:
+                    pause = min(error.pause, LONGEST_PAUSE_SECONDS)
             else:
                 self.exported += len(batch)
                 for _, receipt in batch:
@@ -61,6 +74,7 @@ class Outbox:
                             receipt()
             with self._changed:
                 self.pending -= len(batch)
+            time.sleep(pause)  # it was too long for that batch, and holds for the next
 
     def _take(self) -> list[tuple[Any, Receipt | None]]:
         with self._changed:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from distobs.export.prometheus import Samples
@@ -25,6 +25,7 @@ class DataPoint:
     bounds: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     exemplars: list[Any] = field(default_factory=list)  # prometheus_client's
+    has_ended: bool = False  # it has no value, and tells the store that the series is over
 
 
 class OtlpName(NamedTuple):
@@ -40,12 +41,13 @@ def otlp_name(family: str) -> OtlpName:
     return OtlpName("distobs." + family.removeprefix(PREFIX).removesuffix(suffix), _UNITS.get(suffix, ""))
 
 
-def points(samples: Samples, start: int, now: int) -> Iterator[DataPoint]:
+def points(samples: Samples, start: int, now: int, common: Mapping[str, str]) -> Iterator[DataPoint]:
+    """Each has the `common` labels, unless it has its own of that name."""
     for family in samples.families:
         name, unit = otlp_name(family.name)
         histograms: dict[object, DataPoint] = {}
         for sample in family.samples:
-            labels = dict(sample.labels)
+            labels = {**common, **sample.labels}
             part = sample.name.removeprefix(family.name)
             if family.type != "histogram":
                 kind = "counter" if family.type == "counter" else "gauge"
@@ -64,3 +66,10 @@ def points(samples: Samples, start: int, now: int) -> Iterator[DataPoint]:
                 if sample.exemplar:
                     point.exemplars.append(sample.exemplar)
         yield from histograms.values()
+
+
+def ended(earlier: Iterable[DataPoint], current: Iterable[DataPoint], now: int) -> list[DataPoint]:
+    """A last point for each gauge that has gone, such as a finding. Prometheus would else show it for five minutes."""
+    standing = {(point.name, *point.labels.items()) for point in current}
+    gone = (point for point in earlier if (point.name, *point.labels.items()) not in standing)
+    return [replace(point, time=now, value=None, has_ended=True) for point in gone]

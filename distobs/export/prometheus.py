@@ -14,7 +14,7 @@ from prometheus_client.openmetrics import exposition as openmetrics_exposition
 from prometheus_client.samples import Exemplar, Sample
 from prometheus_client.utils import floatToGoString
 
-from distobs.model.catalogue import CATALOGUE
+from distobs.model.catalogue import CATALOGUE, EXTRA
 from distobs.model.spans import Span
 from distobs.protocol.wire import Piece
 
@@ -41,14 +41,17 @@ class Exemplars:
 class Samples:
     """The families of one scrape or export. One thread fills it and then renders it."""
 
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, with_extras: bool = True) -> None:
+        self.with_extras = with_extras
         self._labels = {"run_id": run_id}
         self._families: dict[str, Metric] = {}
         self._names: set[str] = set()
+        self._signed: set[str] = set()  # the histograms that have a negative bucket
 
     @property
     def families(self) -> list[Metric]:
-        return list(self._families.values())
+        """As OpenMetrics and OTLP want them. Unlike the classic format, they forbid a sum that can fall."""
+        return [_only_buckets(each) if name in self._signed else each for name, each in self._families.items()]
 
     def of(self, rank: int) -> Samples:
         """A view that adds to the same families under that rank's label."""
@@ -88,6 +91,8 @@ class Samples:
         exemplars: Exemplars | None = None,
     ) -> None:
         """A histogram's values are the count of each bucket, that of +Inf, and the sum."""
+        if name in EXTRA and not self.with_extras:
+            return
         if (family := self._family(name, kind, text)) is None:
             return
         labels = self._labels | labels
@@ -101,9 +106,10 @@ class Samples:
             family.samples.append(
                 Sample(f"{name}_bucket", labels | {"le": floatToGoString(bound)}, count, None, exemplar)
             )
-        if min(buckets) >= 0:  # OpenMetrics forbids a sum that can fall
-            family.samples.append(Sample(f"{name}_count", labels, counts[-1]))
-            family.samples.append(Sample(f"{name}_sum", labels, values[len(buckets) + 1]))
+        family.samples.append(Sample(f"{name}_count", labels, counts[-1]))
+        family.samples.append(Sample(f"{name}_sum", labels, values[len(buckets) + 1]))
+        if min(buckets) < 0:
+            self._signed.add(name)
 
     def add_copied(self, name: str, kind: str, text: str, samples: Iterable[Sequence[Any]]) -> None:
         """A family from the script's own registry. A label that clashes with ours is renamed, as Prometheus would."""
@@ -122,11 +128,18 @@ class Samples:
     def render(self, openmetrics: bool) -> list[Piece]:
         generate: Any = openmetrics_exposition.generate_latest if openmetrics else exposition.generate_latest
         pieces = []
-        for family in self._families.values():
+        for family in self.families if openmetrics else self._families.values():
             text = generate(_OneFamily(family)).removesuffix(_END)
             header_end = text.index(b"\n", text.index(b"\n") + 1) + 1
             pieces.append(Piece(family.name, text[:header_end], text[header_end:]))
         return pieces
+
+
+def _only_buckets(histogram: Metric) -> Metric:
+    """Without the count too, which OpenMetrics allows only beside a sum."""
+    stripped = copy.copy(histogram)
+    stripped.samples = [sample for sample in histogram.samples if "le" in sample.labels]
+    return stripped
 
 
 class _OneFamily(NamedTuple):

@@ -14,6 +14,26 @@ SIZE_BUCKETS = (1e3, 1e4, 1e5, 1e6, 1e7, 1e8)
 MAX_LISTED_RANKS = 32  # in a series of the job that has the label `rank`
 STATUSES = ("healthy", "unknown", "warning", "critical")
 RANK_STATES = ("running", "ended", "waiting", "silent", "stopped", "failed", "named")  # the most relevant last
+# The labels of the fetches that distobs's own rounds and pages make. A handler that is called by its name adds one.
+FETCH_ENDPOINTS = (
+    "metrics", "states", "details", "stacks", "recorders", "samples", "flame", "control", "dumps", "environment",
+    "ways", "stderr", "store", "spans", "busiest", "compile_report", "knobs", "dumper", "wait_counter_values",
+    "fr_trace_json", "fr_dump_file", "dump_nccl_trace_json", "torchcomms_fr_trace_json", "torchcomms_health_check",
+    "c10d_health_check", "pyspy_dump", "torch_profile", "other",
+)  # fmt: skip
+USUAL_FETCH_ENDPOINTS = ("metrics", "states", "details", "stacks")  # a histogram is 11 series, so only these start at 0
+FETCH_FAILURE_REASONS = ("timeout", "dead", "busy", "unreachable", "missing", "error")
+# What no dashboard or rule reads, and DISTOBS_EXTRA_METRICS=false leaves out. A test keeps it true.
+EXTRA = frozenset(PREFIX + name for name in (
+    "forward_passes_total", "last_step_age_seconds", "loss", "step_loss", "trained_samples_total", "tokens_total",
+    "learning_rate", "threads", "open_fds", "gc_collections_total", "torch_waits_total", "torch_wait_seconds_total",
+    "torch_waits_active", "gpu_sm_clock_max_hertz", "gpu_memory_clock_hertz", "gpu_row_remap_pending",
+    "gpu_row_remap_failed", "gpu_nvlinks_up", "gradient_norm", "gradient_shard_norm", "compile_triton_builds_total",
+    "compile_insights_total", "torch_signposts_total", "torch_trace_records_total", "torch_exports_total",
+    "torch_export_seconds_total", "torch_export_events_total", "torchscript_calls_total", "cuda_peak_allocated_bytes",
+    "knob_changes_total", "probe_light", "dumper_forward_passes_total", "dumper_file_size_bytes", "job_samples_total",
+    "job_input_ratio", "job_loss", "job_max_rank",
+))  # fmt: skip
 
 
 @dataclass(frozen=True)

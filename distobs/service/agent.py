@@ -47,6 +47,7 @@ class Agent(Service):
         self._changed = asyncio.Event()
         console = Console(str(folder), self._cancel, self._changed.set)
         self.node = Node(folder, self._changed.set, console.warn)
+        self.node.with_extra_metrics = settings.extra_metrics
         super().__init__(settings, console, self.node.name)
         self.follower: Follower | None = None  # while the aggregator is elsewhere
         self.frontend_keeper = FrontendKeeper(self, self.node, self.server, console.warn)

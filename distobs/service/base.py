@@ -54,6 +54,7 @@ class Service:
         self.has_news = asyncio.Event()  # something has happened that the watch loop should not sleep through
         self._relay = Relay()
         self._metrics_due_at = 0.0
+        self._exported_facts: object = None
         self._watch(Job(settings, "unknown", 0, roles.NODE, self.say))
 
     def on_scrape(self) -> None:
@@ -159,9 +160,15 @@ class Service:
         if is_running and time.monotonic() >= self._metrics_due_at:
             self._metrics_due_at = time.monotonic() + exporter.settings.metric_interval - 0.05
             await self.export_metrics()
+        elif is_running and federation.alerting_facts(self.job) != self._exported_facts:
+            self._export_job_series()
 
     async def export_metrics(self) -> None:
+        self._export_job_series()
+
+    def _export_job_series(self) -> None:
         if exporter.sends("metrics") and self.job.role.sees_whole_job:
+            self._exported_facts = federation.alerting_facts(self.job)
             federation.export_job_series(self.job)
 
     def abort(self, lines: list[str]) -> None:

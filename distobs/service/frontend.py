@@ -89,6 +89,7 @@ class FrontendKeeper:
             self._dumping.cancel()
 
     async def _dump_forever(self, request: FrontendRequest, folder: Path) -> None:
+        self._context.job.expect_dumps(request["dumps"])
         await asyncio.sleep(min(1.0, request["dump_interval"]))  # the other ranks are starting too
         for _ in range(_HOST_START_SECONDS * 10):
             if not request["socket"] or Path(request["socket"]).exists():

@@ -43,6 +43,7 @@ tls:
   serverName: distobs
 
 # Settings of the job and the aggregator, such as `{hang_after: 300, run_id: llama}`.
+# `extra_metrics: false` leaves out the series that no dashboard or alert reads.
 settings: {}
 
 # Variables of the job and the aggregator, as in a Pod: `DISTOBS_WEBHOOK` from a Secret, or more `OTEL_*`.

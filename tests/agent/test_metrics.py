@@ -80,7 +80,7 @@ def test_process_figures_and_torchs_wait_counters_are_there(job):
 
 def test_what_cannot_be_seen_is_absent(job):
     metrics = job.metrics()
-    for name in ("cuda_allocated_bytes", "gpu_utilization_ratio", "device_phase_seconds_total", "recompiles_total"):
+    for name in ("cuda_allocated_bytes", "gpu_utilization_ratio", "device_phase_seconds_total", "tokens_total"):
         assert not metrics.find(name)
 
 

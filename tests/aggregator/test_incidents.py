@@ -59,7 +59,7 @@ def test_a_finding_is_told_everywhere_once_and_again_when_it_clears(launch, webh
     )
     job.reached("halfway", 2)
     job.until(lambda: job.finding("rank_stuck")["step"] == 11)
-    metrics = job.metrics(lambda metrics: metrics.find("lost_seconds_total", cause="blocked"))
+    metrics = job.metrics(lambda metrics: metrics.value("lost_seconds_total", cause="blocked"))
     assert metrics.value("finding", kind="rank_stuck", cause="blocked", severity="warning", rank=1) == 1
     assert metrics.value("lost_seconds_total", cause="blocked") > 1
 

@@ -295,6 +295,21 @@ def test_a_warning_gives_way_to_its_critical_alert(check):
     check(history, {5 * MINUTE: [NODE_SILENT], 12 * MINUTE: [], 13 * MINUTE: [NODE_LOST], 25 * MINUTE: [NODE_LOST]})
 
 
+@pytest.mark.parametrize(
+    "left",
+    [
+        [*STUCK, *series("job_status", 1, status="healthy")],
+        [(name, labels, 0) for name, labels, _ in STUCK + SLOW],
+    ],
+    ids=["the Collector's exporter still serves it", "a store has made its end a 0"],
+)
+def test_a_finding_that_has_cleared_stops_paging_whatever_otlp_leaves_of_it(check, left):
+    check(
+        {0: scrape(STUCK, series("job_status", 0, status="healthy")), 80: scrape(left)},
+        {30: [HUNG], 90: [], 15 * MINUTE: []},
+    )
+
+
 def test_two_faults_of_one_run_are_two_alerts(check):
     check({0: scrape(STUCK, finding("non_finite", "", "critical", 0))}, {30: [HUNG], 60: [HUNG, NAN]})
 

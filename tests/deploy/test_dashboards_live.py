@@ -20,6 +20,7 @@ from support.dashboards import BOARDS, PANELS, Viewer, filled
 from support.docs.reference import ALL_METRICS
 from support.jobs import Job, two_nodes
 from support.ports import free_port
+from support.servers import otlp_bridge
 from support.servers.otlp import Sink
 from support.servers.prometheus import prometheus
 
@@ -158,6 +159,7 @@ def run(tmp_path_factory):
         stack.callback(fixture.shutdown)
         env = {"DISTOBS_RUN_ID": RUN, "OTEL_EXPORTER_OTLP_ENDPOINT": sink.url, "OTEL_TRACES_SAMPLER": "always_on"}
         env |= {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+        env["OTEL_METRIC_EXPORT_INTERVAL"] = "2000"
         for node, ranks in enumerate((2, 1)):
             jobs.append(Job(folder / "job", SCRIPT, two_nodes(node, port, ranks), **env))
             stack.callback(jobs[-1].close)
@@ -171,7 +173,7 @@ def run(tmp_path_factory):
         job.finding("straggler")
         slow = moment(
             'distobs_finding{kind="straggler"}',
-            "distobs_lost_seconds_total",
+            "distobs_lost_seconds_total > 0",
             'distobs_probe_overhead_ratio{rank="2"}',
             'count_over_time(distobs_job_trained_samples_total[8s]) >= 3 and on (job) count_over_time(distobs_steps_total{rank="2"}[8s]) >= 3',
         )
@@ -186,8 +188,8 @@ def run(tmp_path_factory):
         stuck = moment(
             f'min_over_time(distobs_job_status{{status="critical"}}[{SETTLED_SECONDS}s]) == 1',
             'distobs_finding{cause="stopped"}',
-            'distobs_fetch_failures_total{endpoint="ping"}',
-            "distobs_dump_size_bytes_count",
+            'distobs_fetch_failures_total{endpoint="ping"} > 0',
+            "distobs_dump_size_bytes_count > 0",
             "rate(distobs_compile_seconds_total[8s])",
             'distobs_job_ranks{state="waiting"} == 2',
         )
@@ -348,6 +350,21 @@ def test_goodput_accounts_for_the_jobs_time_and_shows_no_tokens_or_mfu(run, way)
     assert seen.figure("fleet-goodput/Goodput") == pytest.approx(spent["training"] / wall)
     assert seen.figure("fleet-goodput/Rank-hours") == pytest.approx(3 * wall / 3600)
     assert not [name for name in UNKNOWN_PANELS if seen.answer(PANELS[name]["targets"][0])]
+
+
+def test_with_otlp_alone_every_query_returns_data_and_the_culprit(run, tmp_path):
+    with prometheus(tmp_path, []) as query:
+        query("vector(1)")
+        otlp_bridge.write(query.address, run.sink.points)
+        seen = Viewer(query, run.began, run.stuck, run=RUN)
+        for name in PANELS.keys() - {*GPU_PANELS, *UNKNOWN_PANELS}:
+            for target in (each for each in PANELS[name]["targets"] if not UNKNOWN_SERIES.search(each["expr"])):
+                values = [v for series in seen.answer(target) for _, v in series.get("values") or [series["value"]]]
+                assert any(math.isfinite(float(value)) for value in values), (name, target["legendFormat"])
+        findings = {(row["Kind"], row["Rank"], row["When"]) for row in seen.rows("job/Findings")}
+        assert findings >= {("rank_stuck", "2", "now"), ("straggler", "2", "earlier")}
+        assert seen.pages() == [run.job.url] and seen.figure("job/Verdict") == "critical"
+        assert max(seen.rows("ranks/Most waited for"), key=lambda row: row["Waited for"])["Rank"] == "2"
 
 
 def test_a_run_that_vanished_keeps_its_figures_but_not_its_verdict(run):

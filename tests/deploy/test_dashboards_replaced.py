@@ -1,9 +1,9 @@
 """Runs whose Pods were replaced, and the links to their pages, asked of a real Prometheus with made-up series."""
 
 import pytest
+from deploy.test_dashboards_goodput import past_hour
 from pytest import approx
 
-from deploy.test_dashboards_goodput import past_hour
 from distobs.model.catalogue import MAX_LISTED_RANKS, STATUSES
 from distobs.protocol.wire import JOB_STATES
 from support.dashboards import PANELS

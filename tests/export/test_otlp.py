@@ -13,6 +13,7 @@ from google.protobuf import json_format
 from support.jobs import Job, torchrun, two_nodes
 from support.ports import free_port
 from support.servers import otlp
+from support.servers.otlp_bridge import prometheus_name
 from support.servers.prometheus import prometheus
 
 STEPS = 12
@@ -161,11 +162,6 @@ def test_exemplars_in_prometheus_lead_to_exported_spans(run):
 
 # Series that may come and go between two exports.
 PASSING = ("distobs_finding", "distobs_job_rank_state", "distobs_job_waited_for_ratio")
-
-
-def prometheus_name(metric):
-    unit = {"s": "_seconds", "By": "_bytes", "": ""}[metric.unit]
-    return metric.name.replace(".", "_") + unit + ("_total" if metric.sum.is_monotonic else "")
 
 
 def test_metrics_map_to_the_scraped_ones_and_each_has_one_sender(run):

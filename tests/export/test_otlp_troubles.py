@@ -6,13 +6,17 @@ import ssl
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from pathlib import Path
 
 import grpc
 import pytest
+from google.protobuf.any_pb2 import Any
+from google.protobuf.duration_pb2 import Duration
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from distobs.export.otlp import Exporter
+from distobs.export.otlp_replies import read_status, retry_after
 from distobs.export.otlp_settings import OtlpSettings
 from distobs.export.points import otlp_name
 from distobs.export.prometheus import Samples, join
@@ -116,6 +120,80 @@ def test_what_a_collector_does_not_take_is_counted_and_the_queue_is_bounded(monk
         counters, warnings = export(monkeypatch, [[SPAN] * 11, [SPAN] * 10], **{ENDPOINT: url}, **limits)
     assert counters == {"exported": 0, "queue_full": 11, "not_accepted": 10}
     assert len(warnings) == 1 and "are being dropped" in warnings[0] and "hunter2" not in warnings[0]
+
+
+def field(number, content):
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def status(message, seconds=0):
+    """A google.rpc.Status with the code UNAVAILABLE and a RetryInfo."""
+    delay = field(1, Duration(seconds=seconds).SerializeToString())
+    info = Any(type_url="type.googleapis.com/google.rpc.RetryInfo", value=delay)
+    return b"\x08\x0e" + field(2, message) + field(3, info.SerializeToString())
+
+
+def test_a_pause_too_long_for_one_batch_holds_for_the_next(monkeypatch):
+    limits = {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": 1, "OTEL_EXPORTER_OTLP_TIMEOUT": 900}
+    with otlp.Sink(429) as sink:
+        sink.refusal = {"Retry-After": "1"}, b""
+        began = time.monotonic()
+        export(monkeypatch, [[SPAN] * 2], **{ENDPOINT: sink.url}, **limits)
+    assert time.monotonic() - began >= 1 and len(sink.headers) == 2
+
+
+def test_a_pause_is_also_kept_over_grpc(monkeypatch):
+    asked_at = []
+
+    class Service(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            asked_at.append(time.monotonic())
+            context.set_trailing_metadata([("grpc-status-details-bin", status(b"slow down", 2))])
+            context.abort(grpc.StatusCode.UNAVAILABLE, "slow down")
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
+    variables = {ENDPOINT: f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"}
+    variables |= {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_TIMEOUT": 1900}
+    server.start()
+    try:
+        _, (warning,) = export(monkeypatch, [[SPAN] * 2], OTEL_BSP_MAX_EXPORT_BATCH_SIZE=1, **variables)
+    finally:
+        server.stop(0).wait()
+    assert asked_at[1] - asked_at[0] >= 2 and "UNAVAILABLE (slow down)" in warning
+
+
+def test_a_refusal_is_read_whatever_its_form():
+    assert read_status(status(b"why", 7)) == ("why", 7)
+    assert {read_status(junk) for junk in (b"", b"<html>", b"\xff" * 20, field(3, b"\xff"))} == {("", None)}
+    assert retry_after(formatdate(time.time() + 1000, usegmt=True)) == pytest.approx(1000, abs=100)
+    assert [retry_after(header) for header in ("3", "", "soon", "-1", formatdate(1))] == [3, None, None, None, 0]
+
+
+@pytest.mark.parametrize("kind", ["text/plain", "application/x-protobuf"])
+def test_each_signal_has_its_own_warning_with_the_collectors_words_and_no_credential(kind):
+    said, exporter, warnings = b"no route\nfor zq81kd02mx", Exporter(), []
+
+    async def send():
+        exporter.start({ENDPOINT: sink.url, "OTEL_EXPORTER_OTLP_HEADERS": "x-key=zq81kd02mx"}, warnings.append)
+        samples = Samples("run")
+        samples.add("world_size", 1)
+        for _ in range(2):
+            exporter.metrics({"service.instance.id": "run/job"}, samples, 0)
+            exporter.spans({}, [SPAN])
+            assert await exporter.flush(time.monotonic() + 120) == 0
+        await asyncio.sleep(0)
+
+    with otlp.Sink(404) as sink:
+        sink.refusal = {"Content-Type": kind}, said if kind == "text/plain" else status(said)
+        asyncio.run(send())
+    for signal, warning in zip(("metrics", "traces"), sorted(warnings), strict=True):
+        assert "(no route for " in warning and "zq81kd02mx" not in warning
+        assert f"set OTEL_{signal.upper()}_EXPORTER=none" in warning
+
+
+def test_a_rate_over_grafanas_least_window_has_four_points():
+    assert settings(EXPORTER_OTLP_ENDPOINT="http://a")[0].metric_interval * 4 <= 60
 
 
 @pytest.fixture(scope="module")

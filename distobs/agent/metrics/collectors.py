@@ -34,6 +34,7 @@ class Collectors:
         collectors: dict[str, Callable[[Rank, Samples], Awaitable[None]]] = {
             "rank": self._rank,
             "steps": _steps,
+            "compile": _compile,
             "collectives": _collectives,
             "process": _process,
             "tallies": _own_series,
@@ -41,6 +42,8 @@ class Collectors:
             "gpu": gpu.collect,
             "wait_counters": self._counters,
         }
+        if not samples.with_extras:  # which also spares each rank a request
+            del collectors["wait_counters"]
 
         async def run(name: str) -> None:
             began = time.monotonic()
@@ -97,19 +100,15 @@ async def _steps(rank: Rank, samples: Samples) -> None:
         return
     if cells[layout.STEPS] or cells[layout.STEP_MODE] != layout.BY_FORWARD:
         samples.add("steps_total", cells[layout.STEPS])
-    if cells[layout.STEPS]:
         counts = cells[layout.STEP_COUNTS : layout.STEP_COUNTS + len(STEP_BUCKETS) + 1]
         samples.add_histogram("step_duration_seconds", list(counts), cells[layout.STEP_SECONDS], rank.exemplars)
-        if not rank.gone:
-            samples.add("last_step_age_seconds", max(0.0, time.monotonic() - cells[layout.STEP_AT]))
+    if cells[layout.STEPS] and not rank.gone:
+        samples.add("last_step_age_seconds", max(0.0, time.monotonic() - cells[layout.STEP_AT]))
     for name, value, seen in (
         ("forward_passes_total", layout.FORWARDS, layout.FORWARDS),
         ("samples_total", layout.SAMPLES, layout.SAMPLES),
         ("loss", layout.LOSS, layout.LOSS_SEEN),
         ("learning_rate", layout.LEARNING_RATE, layout.LEARNING_RATE_SEEN),
-        ("compiles_total", layout.COMPILES, layout.COMPILES),
-        ("recompiles_total", layout.RECOMPILES, layout.COMPILES),
-        ("compile_seconds_total", layout.COMPILE_SECONDS, layout.COMPILE_SECONDS),
         ("device_timed_steps_total", layout.DEVICE_STEPS, layout.DEVICE_STEPS),
     ):
         if cells[seen]:
@@ -127,6 +126,13 @@ async def _steps(rank: Rank, samples: Samples) -> None:
         for at, phase in enumerate(layout.PHASES):
             if cells[first + at]:
                 samples.add(name, cells[first + at], phase=phase)
+
+
+async def _compile(rank: Rank, samples: Samples) -> None:
+    if "compile" not in rank.identity.get("blind", ()):
+        samples.add("compiles_total", rank.cells[layout.COMPILES])
+        samples.add("recompiles_total", rank.cells[layout.RECOMPILES])
+        samples.add("compile_seconds_total", rank.cells[layout.COMPILE_SECONDS])
 
 
 async def _collectives(rank: Rank, samples: Samples) -> None:

@@ -17,7 +17,7 @@ from distobs.aggregator.cluster.roster import Member, Roster
 from distobs.export import request_spans
 from distobs.export.prometheus import Exemplars
 from distobs.host.log import log
-from distobs.model.catalogue import FETCH_BUCKETS
+from distobs.model.catalogue import FETCH_BUCKETS, FETCH_ENDPOINTS, USUAL_FETCH_ENDPOINTS
 from distobs.model.masking.secrets import mask_text
 from distobs.model.ranks import name_ranks
 from distobs.model.scale import policy_for
@@ -25,7 +25,7 @@ from distobs.model.spans import Attributes
 from distobs.protocol.requests import CallHandler, NodeRequest
 from distobs.protocol.wire import Answer
 
-MAX_ENDPOINT_LABELS = 20
+MAX_ENDPOINT_LABELS = 20  # from then on, a handler that is not among FETCH_ENDPOINTS counts as `other`
 MAX_NODE_SPANS = 32
 # A node gets less time than the whole, so that it can still say which of its ranks were late.
 _NODE_SHARE = 0.85
@@ -61,7 +61,7 @@ class FanOut:
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
-        self.durations: dict[str, BucketCounts] = {}
+        self.durations = {endpoint: BucketCounts(FETCH_BUCKETS) for endpoint in USUAL_FETCH_ENDPOINTS}
         self.failures: Counter[tuple[str, str]] = Counter()  # by endpoint and reason
         self._running: dict[str, asyncio.Task[Gathered[Any]]] = {}
 
@@ -92,7 +92,8 @@ class FanOut:
         return {rank: gathered.result.get(rank) or gathered.failures[rank] for rank in ranks}
 
     def _label(self, endpoint: str) -> str:
-        if endpoint not in self.durations and len(self.durations) >= MAX_ENDPOINT_LABELS:
+        is_known = endpoint in self.durations or endpoint in FETCH_ENDPOINTS
+        if not is_known and len(self.durations) >= MAX_ENDPOINT_LABELS:
             endpoint = "other"
         self.durations.setdefault(endpoint, BucketCounts(FETCH_BUCKETS))
         return endpoint

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable
 
 from distobs.aggregator.job import Job
+from distobs.aggregator.metrics.counters import add_counters
 from distobs.aggregator.metrics.roll_ups import add_roll_ups
 from distobs.diagnosis.analysis import endings
 from distobs.export.otlp import exporter
-from distobs.export.points import points
 from distobs.export.prometheus import Samples, arrange
 from distobs.host.addresses import pages_url
 from distobs.model.catalogue import MAX_LISTED_RANKS, STATUSES
@@ -18,7 +18,7 @@ from distobs.protocol.wire import JOB_STATES
 
 
 def _job_series(job: Job, down: Iterable[int]) -> Samples:
-    samples = Samples(job.run_id)
+    samples = Samples(job.run_id, job.settings.extra_metrics)
     snapshot = job.snapshot()
     for rank in down:
         samples.of(rank).add("rank_up", 0)
@@ -29,6 +29,9 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     states = snapshot.ranks.values()
     state = job.state(snapshot)
     failed = [each for each in states if endings.failed(each.ending)] if state != "cancelled" else []
+    # Before the state. Over OTLP they may arrive in two batches, and the rules drop a finding older than the state.
+    for kind, cause, severity, rank in _culprits(job):
+        samples.add("finding", 1, kind=kind, cause=cause, severity=severity, rank=str(rank))
     samples.add("world_size", snapshot.world_size)
     samples.add("job_report_timestamp_seconds", time.time())
     samples.add("ranks_up", sum(1 for each in states if each.alive))
@@ -42,25 +45,22 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
         samples.add("job_status", name == job.verdict.status, status=name)
     if url := _pages_url(job):
         samples.add("job_info", 1, url=url)
-    culprits = (
-        (f.kind, f.cause or "", f.severity, rank) for f in job.verdict.findings for rank in f.ranks[:MAX_LISTED_RANKS]
-    )
-    for kind, cause, severity, rank in dict.fromkeys(culprits):
-        samples.add("finding", 1, kind=kind, cause=cause, severity=severity, rank=str(rank))
-    for cause, seconds in job.episodes.lost_seconds.items():
-        samples.add("lost_seconds_total", seconds, cause=cause)
+    add_counters(samples, job)
     for category, seconds in job.books.counters.seconds.items():
         samples.add("job_seconds_total", seconds, category=category)
-    for endpoint, histogram in job.fan_out.durations.items():
-        samples.add_histogram(
-            "fetch_duration_seconds", histogram.counts, histogram.total, histogram.exemplars, endpoint=endpoint
-        )
-    for (endpoint, reason), count in job.fan_out.failures.items():
-        samples.add("fetch_failures_total", count, endpoint=endpoint, reason=reason)
-    for kind, histogram in job.dump_sizes.items():
-        samples.add_histogram("dump_size_bytes", histogram.counts, histogram.total, kind=kind)
     add_roll_ups(samples, job, snapshot)
     return samples
+
+
+def _culprits(job: Job) -> list[tuple[str, str, str, int]]:
+    """The labels of `distobs_finding`."""
+    named = ((finding, rank) for finding in job.verdict.findings for rank in finding.ranks[:MAX_LISTED_RANKS])
+    return list(dict.fromkeys((each.kind, each.cause or "", each.severity, rank) for each, rank in named))
+
+
+def alerting_facts(job: Job) -> object:
+    """What alerts go by. When it changes, the job's series are exported without waiting for the interval."""
+    return job.verdict.state, job.verdict.status, set(_culprits(job))
 
 
 def _pages_url(job: Job) -> str | None:
@@ -90,4 +90,4 @@ def _orphans(job: Job) -> list[int]:
 
 def export_job_series(job: Job) -> None:
     """Over OTLP, where each agent sends its own ranks' series."""
-    exporter.points(job.resource, list(points(_job_series(job, _orphans(job)), job.started, time.time_ns())))
+    exporter.metrics(job.resource, _job_series(job, _orphans(job)), job.started)

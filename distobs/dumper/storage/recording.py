@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from torch.utils.data import get_worker_info
 
+from distobs.dumper import metrics
 from distobs.dumper.failures import Counts
 from distobs.dumper.naming import process
 from distobs.dumper.settings import Setup
@@ -38,6 +39,7 @@ class Recording:
         if folder is None or folder.position is not position:
             folder = Folder(setup, position)
             self.folder = folder
+            metrics.start_at_zero()
         return folder
 
     def add(self, setup: Setup, call: DumpCall, value: object) -> None:

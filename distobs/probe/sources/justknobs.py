@@ -94,6 +94,10 @@ class JustKnobs(Source):
         super().__init__()
         self._undo: list[Callable[[], None]] = []
 
+    def install(self) -> None:
+        for outcome in ("applied", "missed"):
+            knobs.KNOB_CHANGES.add(0, outcome=outcome)
+
     def resume(self) -> None:
         knobs.fix_sources()
         if self._undo:  # inherited through a fork

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from distobs import config
 from distobs.dumper import metrics as dumper_metrics
-from distobs.model.catalogue import CATALOGUE
+from distobs.model.catalogue import CATALOGUE, EXTRA
 from distobs.probe.sources.loading import import_source, source_metrics
 from distobs.source_list import SOURCES
 
@@ -17,6 +17,7 @@ def settings():
     yield "| Variable | Default | Allowed | Meaning |\n|---|---|---|---|"
     for name, setting in config.FIELDS.items():
         default = f"{setting.default:g}" if isinstance(setting.default, float) else setting.default or ""
+        default = "true" if default is True else default
         yield f"| `{config.variable(name)}` | {default} | {setting.metadata['allowed']} | {setting.metadata['meaning']} |"
 
 
@@ -32,7 +33,8 @@ def metrics():
         yield f"\n### {title}\n\n| Name | Type | Labels | Meaning |\n|---|---|---|---|"
         for metric in ALL_METRICS:
             if metric.scope == scope:
-                yield f"| `{metric.name}` | {metric.kind} | {', '.join(metric.labels)} | {metric.help} |"
+                kind = metric.kind + (", extra" if metric.name in EXTRA else "")
+                yield f"| `{metric.name}` | {kind} | {', '.join(metric.labels)} | {metric.help} |"
 
 
 TABLES = {DOCS / "settings.md": (settings, sources), DOCS / "metrics.md": (metrics,)}

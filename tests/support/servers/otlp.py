@@ -58,10 +58,11 @@ def assert_well_formed(spans, foreign_parents=()):
 
 
 class Sink:
-    """An OTLP/HTTP server that answers with `status`."""
+    """An OTLP/HTTP server that answers with `status`, and if that is not 200, with `refusal`."""
 
     def __init__(self, status=200, tls=None, host="127.0.0.1"):
         self.status, self.headers, self.requests = status, [], defaultdict(list)
+        self.refusal = {}, b""  # headers and body
         sink = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -72,9 +73,12 @@ class Sink:
                 if (status := sink.status) == 200:
                     sink.requests[signal].append(_REQUESTS[signal].FromString(body))
                 self.send_response(status)
-                self.send_header("Content-Type", "application/x-protobuf")
-                self.send_header("Content-Length", "0")
+                headers, reply = ({}, b"") if status == 200 else sink.refusal
+                for header in ({"Content-Type": "application/x-protobuf"} | headers).items():
+                    self.send_header(*header)
+                self.send_header("Content-Length", str(len(reply)))
                 self.end_headers()
+                self.wfile.write(reply)
 
             def log_message(self, *_):
                 pass

@@ -12,16 +12,20 @@ from support.ports import free_port
 
 
 @contextlib.contextmanager
-def prometheus(folder, scrape_configs):
+def prometheus(folder, scrape_configs, rules=None):
     """Yields a function that waits until a query returns something, and returns that.
 
     With `wait=False` it also returns nothing. Other keywords are parameters of Prometheus's API.
     """
     config = {"global": {"scrape_interval": "1s", "scrape_timeout": "1s"}, "scrape_configs": scrape_configs}
+    if rules:
+        config["global"]["evaluation_interval"] = "1s"
+        config["rule_files"] = [f"{rules}/*.yaml"]
     (folder / "prometheus.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{free_port()}"
     flags = [
         "--enable-feature=exemplar-storage",
+        "--web.enable-remote-write-receiver",
         f"--config.file={folder}/prometheus.yml",
         f"--storage.tsdb.path={folder}/data",
     ]
@@ -38,6 +42,7 @@ def prometheus(folder, scrape_configs):
         ask = partial(attempt, expression, api, parameters)
         return until(ask, expression) if wait else ask()
 
+    query.address = address
     try:
         yield query
     finally:

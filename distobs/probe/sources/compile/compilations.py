@@ -270,8 +270,11 @@ def _note_failure(done: Compilation, fact: Callable[[str], Any]) -> None:
 
 
 def _count(done: Compilation) -> None:
-    for stage, seconds in done.stages.items():
+    # These start at 0 with the first compilation, so that a rank which never compiles is spared their series.
+    for stage, seconds in (dict.fromkeys(STAGES.values(), 0.0) | done.stages).items():
         series.PHASE_SECONDS.add(seconds, phase=stage)
+    for outcome in ("ok", "failed"):
+        series.TRITON_BUILDS.add(0, outcome=outcome)
     for each in done.graph_breaks:
         series.GRAPH_BREAKS.add(reason=each["reason"])
     if done.failure:

@@ -46,6 +46,10 @@ class Compiles(Source):
         if self.on:  # the process may just have got its file, which starts with empty slots
             self._follower.report.publish()
 
+    def install(self) -> None:
+        series.RECOMPILE_SECONDS.add(0)
+        series.LIMIT_HITS.add(0)
+
     def resume(self) -> None:
         self._follower.forget_unfinished()
         listeners: dict[str, list[Callable[..., None]]] = {"log_compilation_event": [self._record]}
