@@ -46,8 +46,7 @@ def build() -> Dashboard:
             {"{{collector}}": worst(of_run("collector_duration_seconds").now, "collector")},
         ),
     ]
-    # The comparison leaves out endpoints that were not asked, whose quantile is NaN.
-    latency = quantile(0.95, of_run("fetch_duration_seconds", part="bucket"), "endpoint") + " >= 0"
+    latency = quantile(0.95, of_run("fetch_duration_seconds", part="bucket"), "endpoint")
     sizes = f"({counted(of_run('dump_size_bytes', part='sum'))})"
     dumps = of_run("dump_size_bytes", part="count").now
     fetches = [
