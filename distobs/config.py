@@ -23,6 +23,14 @@ _SERVICE_LINK = re.compile(
     r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=.*|\w+_PORT=(tcp|udp|sctp)://.*"
 )
 
+# The host and path of each service's webhooks. Their other addresses, such as Slack's `/triggers/`, take any JSON.
+_WEBHOOK_SERVICES = {
+    "slack": r"hooks\.slack(-gov)?\.com/services/.*",
+    "discord": r"(\w+\.)?discord(app)?\.com/api/(v\d+/)?webhooks/.*",
+    "teams": r"[^/]+\.(logic\.azure\.(com|us)|api\.powerplatform\.com)/.*",
+    "pagerduty": r"events\.(eu\.)?pagerduty\.com/v2/enqueue/?",
+}
+
 # Each unit's spellings and its length in seconds, in the order in which they may be combined.
 _UNITS = {
     "d|days?": 86400.0,
@@ -203,6 +211,16 @@ class Settings:
     webhook: str | None = _setting(
         None, _web_address, "an http(s) URL", "Receives a POST when a finding appears or clears.", secret=True
     )
+    webhook_format: str = _setting(
+        "auto", matching("auto|json|slack|discord|teams|pagerduty", lower=True),
+        "auto, json, slack, discord, teams or pagerduty", "What the webhook is sent. With `auto`, its URL decides.",
+    )  # fmt: skip
+    webhook_key: str | None = _setting(
+        None, matching("[A-Za-z0-9]{32}"), "32 letters and digits", "PagerDuty's integration key.", secret=True
+    )
+    webhook_proxy: str | None = _setting(
+        None, _web_address, "an http(s) URL", "A proxy for the webhook, and for nothing else.", secret=True
+    )
     termination_log: str | None = _setting(
         None, _folder, "a file",
         "The summary is also written here, in 4,096 bytes at most. In a Pod: `/dev/termination-log`.",
@@ -334,9 +352,19 @@ def load(environ: Mapping[str, str]) -> Settings:
         raise SettingError("DISTOBS_AGGREGATOR needs DISTOBS_TOKEN: set it to the token of `distobs serve`")
     if settings.tls_key and not settings.tls_cert:
         raise SettingError("DISTOBS_TLS_KEY needs DISTOBS_TLS_CERT")
+    if settings.webhook and webhook_format(settings) == "pagerduty" and not settings.webhook_key:
+        raise SettingError("a webhook to PagerDuty needs DISTOBS_WEBHOOK_KEY: set it to the service's integration key")
     if settings.aggregator and (settings.tls_cert or settings.tls_ca):
         return replace(settings, aggregator=agent_url(texts["aggregator"], secure=True))
     return settings
+
+
+def webhook_format(settings: Settings) -> str:
+    if settings.webhook_format != "auto":
+        return settings.webhook_format
+    url = urlsplit(settings.webhook or "")
+    address = f"{url.hostname}{url.path}"
+    return next((name for name, pattern in _WEBHOOK_SERVICES.items() if re.fullmatch(pattern, address)), "json")
 
 
 def disables_all(arguments: Mapping[str, object], environ: Mapping[str, str]) -> bool:

@@ -107,7 +107,7 @@ async def conclude(agent: Agent) -> None:
     await agent.pod_message.conclude(lines)
     await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:
-        await agent.watch.webhook.flush(1.0)
+        await agent.watch.webhook.flush(max(1.0, deadline - time.monotonic()))
     if unsent := await exporter.flush(deadline):
         console.warn(f"the job is over, and {unsent} spans, data points and log records could not be sent in time.")
     for run in runs:

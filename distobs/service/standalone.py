@@ -92,6 +92,8 @@ async def serve(settings: Settings) -> None:
     service.start_periodic_tasks()
     service.guard.repeat(service.look, TICK_SECONDS, service.has_news)
     await stop.wait()
+    if service.watch.webhook:
+        await service.watch.webhook.flush(FLUSH_SECONDS)
     await exporter.flush(time.monotonic() + FLUSH_SECONDS)
     await service.console.let_go()
     await service.server.stop()

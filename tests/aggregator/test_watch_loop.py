@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from distobs import config
 from distobs.aggregator.incidents import bundle
 from distobs.aggregator.roles import STANDALONE
-from distobs.aggregator.watch import webhook
 from distobs.aggregator.watch.episodes import MAX_REMEMBERED, REPEATS_FOR_ROUTINE
 from distobs.aggregator.watch.last_seen import LastSeen
+from distobs.aggregator.watch.webhook import request, sender
+from distobs.aggregator.watch.webhook.message import Message
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Finding
 from distobs.model.snapshot import Ending, Error, Frame, LostNode
@@ -258,7 +259,7 @@ def test_more_findings_than_are_remembered_are_each_told_once(run):
     for _ in range(3):
         assert len(run.show(knotted)) == len(pairs)
     assert len(run.printed) == len(set(run.headlines)) == len(pairs)
-    assert len(run.posts) == webhook.MAX_QUEUED
+    assert len(run.posts) == sender.MAX_QUEUED
     assert "findings behind" in run.warnings[0]
     assert run.job.episodes.lost_seconds["send_recv"] > 0
     run.show(training())
@@ -269,7 +270,7 @@ def test_more_findings_than_are_remembered_are_each_told_once(run):
 def test_serve_keeps_no_task_for_a_past_job_yet_delivers_its_findings(monkeypatch):
     delivered = []
 
-    async def send(_, body):
+    async def send(url, body, settings):
         delivered.append(body)
 
     async def serve():
@@ -277,13 +278,13 @@ def test_serve_keeps_no_task_for_a_past_job_yet_delivers_its_findings(monkeypatc
         for number in range(20):
             service.begin_job(f"run-{number}", 0, STANDALONE)
             finding = Finding(kind="rank_died", severity="critical", ranks=[0], summary="")
-            service.watch.webhook.post("found", service.job.run_id, finding, None)
+            service.watch.webhook.post(Message(service.job.run_id, finding))
         await service.watch.webhook.flush(60)
         left = asyncio.all_tasks() - {asyncio.current_task()}
         await service.console.let_go()
         return left
 
-    monkeypatch.setattr(webhook.Webhook, "_send", send)
+    monkeypatch.setattr(request, "post", send)
     assert asyncio.run(serve()) == set()
     assert len(delivered) == 20
 

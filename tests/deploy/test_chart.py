@@ -206,7 +206,7 @@ def test_without_an_authority_the_certificate_itself_is_trusted():
 
 def test_the_schema_knows_every_setting():
     elsewhere = {"port", "bind", "dir", "token", "auth", "aggregator", "webhook", "termination_log"}
-    elsewhere |= {"tls_cert", "tls_key", "tls_ca", "attempt"}
+    elsewhere |= {"tls_cert", "tls_key", "tls_ca", "attempt", "webhook_key", "webhook_proxy"}
     assert set(SCHEMA["properties"]["settings"]["properties"]) == set(config.FIELDS) - elsewhere
 
 

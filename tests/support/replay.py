@@ -15,7 +15,7 @@ from distobs.aggregator.cluster.roster import Roster
 from distobs.aggregator.job import Job
 from distobs.aggregator.watch import episodes, evidence
 from distobs.aggregator.watch import loop as watch
-from distobs.aggregator.watch.webhook import Webhook
+from distobs.aggregator.watch.webhook import request
 from distobs.model.snapshot import Snapshot
 
 HEALTHY_RUNS = Path(__file__).parent.parent / "healthy_runs"
@@ -34,7 +34,9 @@ def recorded_rounds(name):
 class ShownRoster(Roster):
     """One node, under `distobs run`."""
 
-    members = (SimpleNamespace(digest=SimpleNamespace(supervised=True, cancelled=False)),)
+    members = (
+        SimpleNamespace(digest=SimpleNamespace(supervised=True, cancelled=False), link=SimpleNamespace(is_remote=True)),
+    )
     world_size = 0
 
     def states(self):
@@ -69,13 +71,13 @@ class Replay:
         self._loop = asyncio.new_event_loop()
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
         self._patches = [mock.patch.object(module, "time", clock) for module in (episodes, evidence, watch)]
-        self._patches += [
-            mock.patch.object(Webhook, "_send", self._post),
-            mock.patch.object(watch, "SETTLE_SECONDS", 0),
-        ]
+        self._patches.append(mock.patch.object(watch, "SETTLE_SECONDS", 0))
+        if "DISTOBS_WEBHOOK" not in variables:
+            variables["DISTOBS_WEBHOOK"] = "http://127.0.0.1/never-connected-to"
+            self._patches.append(mock.patch.object(request, "post", self._post))
         for patch in self._patches:
             patch.start()
-        variables |= {"DISTOBS_DIR": str(folder), "DISTOBS_WEBHOOK": "http://127.0.0.1/never-connected-to"}
+        variables["DISTOBS_DIR"] = str(folder)
         self.job = ShownJob(config.load(variables))
         self.watch = watch.Watch(self.job, lambda lines, _: self.printed.append(lines), self.warnings.append, "node")
         self.watch.tracer.note = lambda episode: self.logged.append(episode.finding)
@@ -89,9 +91,8 @@ class Replay:
         self._loop.run_until_complete(self._loop.shutdown_default_executor())
         self._loop.close()
 
-    async def _post(self, body):
+    async def _post(self, url, body, settings):
         self.posts.append(json.loads(body))
-        return ""
 
     @property
     def headlines(self):

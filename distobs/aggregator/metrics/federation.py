@@ -39,7 +39,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
         samples.add("job_state", name == state, state=name)
     for name in STATUSES:
         samples.add("job_status", name == job.verdict.status, status=name)
-    if url := _pages_url(job):
+    if url := job_url(job):
         samples.add("job_info", 1, url=url)
     culprits = (
         (f.kind, f.cause or "", f.severity, rank) for f in job.verdict.findings for rank in f.ranks[:MAX_LISTED_RANKS]
@@ -62,7 +62,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
     return samples
 
 
-def _pages_url(job: Job) -> str | None:
+def job_url(job: Job) -> str | None:
     """The address that the aggregator announces."""
     own = (member.digest.port for member in job.roster.members if not member.link.is_remote)
     port = next(own, job.settings.port)

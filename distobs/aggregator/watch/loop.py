@@ -15,12 +15,14 @@ import msgspec
 
 from distobs.aggregator.incidents import saving
 from distobs.aggregator.job import Job, Say
+from distobs.aggregator.metrics.federation import job_url
 from distobs.aggregator.traces.tracer import Tracer
 from distobs.aggregator.watch.episodes import REPEATS_FOR_ROUTINE, Episode
 from distobs.aggregator.watch.evidence import Evidence
 from distobs.aggregator.watch.last_seen import LastSeen
 from distobs.aggregator.watch.schedule import Schedule
-from distobs.aggregator.watch.webhook import Webhook
+from distobs.aggregator.watch.webhook.message import Message
+from distobs.aggregator.watch.webhook.sender import Webhook
 from distobs.diagnosis import diagnose
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.rules.stopped import collective_mismatch, node_unreachable
@@ -44,7 +46,7 @@ class Watch:
         self._say = say
         self._warn = warn
         self._node = node
-        self.webhook = Webhook(job.settings.webhook, warn) if job.settings.webhook else None
+        self.webhook = Webhook(job.settings, warn) if job.settings.webhook else None
         self.tracer = Tracer(job)
         self._episodes = job.episodes
         self._schedule = Schedule(job)
@@ -65,6 +67,7 @@ class Watch:
         self._last_seen: LastSeen | None = None
         for episode in self._episodes.clear([]):
             self._announce(episode)
+        self._resolve_alerts()
 
     async def look(self, final: bool = False) -> None:
         async with self._lock:
@@ -132,6 +135,7 @@ class Watch:
             news = passed + news
         for episode in news:
             self._announce(episode)
+        self._resolve_alerts(has_finished=over and verdict.state == "finished")
         for episode in self._episodes.open:
             if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
                 self._print(episode)
@@ -212,7 +216,15 @@ class Watch:
         self.tracer.note(episode)
         if self.webhook:
             incident = str(episode.incident) if episode.incident else None
-            self.webhook.post("cleared" if episode.cleared else "found", self._job.run_id, episode.finding, incident)
+            command = doctor_command(episode.incident) if episode.incident else None
+            job = self._job
+            self.webhook.post(Message(job.run_id, episode.finding, episode.cleared, incident, command, job_url(job)))
+
+    def _resolve_alerts(self, has_finished: bool = False) -> None:
+        """Nobody needs to act on the warnings of a job that has ended well."""
+        if self.webhook:
+            standing = [episode.finding for episode in self._episodes.open]
+            self.webhook.resolve_all_but(each for each in standing if each.severity == CRITICAL or not has_finished)
 
     def _print(self, episode: Episode) -> None:
         finding = episode.finding

@@ -135,6 +135,7 @@ def _lock_and_rotate(descriptor: int, path: str, size: int) -> bool:
 def start(settings: Settings, role: str) -> LogFile | None:
     """Sends this process's log, its libraries' warnings and its threads' deaths to the file, if there is one."""
     secrets.remember([*secrets.secret_values(os.environ), settings.token or "", settings.webhook or ""])
+    secrets.remember([settings.webhook_key or ""])
     if settings.log is None:
         return None
     file = LogFile(settings.log)
