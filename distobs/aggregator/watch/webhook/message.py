@@ -56,7 +56,7 @@ class Message:
         if finding.where:
             place = finding.where[0]
             code = f"{place}: {place.text}" if place.text else str(place)
-        evidence = [one_line(line) for line in finding.evidence[:MAX_EVIDENCE_LINES]]
+        evidence = [one_line(line) for line in finding.evidence[:MAX_EVIDENCE_LINES] if line != code]
         if len(finding.evidence) > MAX_EVIDENCE_LINES:
             evidence.append(_ELLIPSIS)
         saved = f"Evidence saved: {self.command}" if self.command else ""
