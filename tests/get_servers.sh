@@ -49,7 +49,8 @@ grafana_libraries() (
   work=$(mktemp -d) && trap 'rm -rf "$work"' EXIT && cd "$work" && cp "${sources[@]}" . || return 1
   npm ci --ignore-scripts --legacy-peer-deps --no-audit --no-fund --loglevel=error &&
     node_modules/.bin/esbuild libraries.js --bundle --global-name=grafana --log-level=error --loader:.css=empty \
-      --define:process.env.NODE_ENV='"production"' --outfile="$tools/grafana.js" &&
+      --alias:react-router-dom-v5-compat=react-router-dom --define:process.env.NODE_ENV='"production"' \
+      --outfile="$tools/grafana.js" &&
     echo "$made_from" >"$tools/grafana.sha256"
 )
 

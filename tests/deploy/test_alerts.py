@@ -13,6 +13,7 @@ from distobs.diagnosis.rules import all_kinds
 from distobs.protocol.wire import JOB_STATES
 from support.docs.reference import ALL_METRICS
 from support.jobs import need
+from support.servers.prometheus import TOOLS
 
 CAUSES = {name: {cause.name for cause in kind.causes if cause.name} for name, kind in all_kinds().items()}
 ROOT = Path(__file__).parents[2]
@@ -81,8 +82,8 @@ def expected(alert):
     }
 
 
-@pytest.fixture
-def check(tmp_path):
+@pytest.fixture(params=TOOLS)
+def check(tmp_path, request):
     def run(targets, firing, values=()):
         """From each second in `firing` until the next, just those alerts fire; before the first, none."""
         targets = [target(targets)] if isinstance(targets, dict) else targets
@@ -115,7 +116,7 @@ def check(tmp_path):
         }
         (tmp_path / "test.json").write_text(json.dumps(suite))
         result = subprocess.run(
-            [need("promtool"), "test", "rules", tmp_path / "test.json"], capture_output=True, text=True
+            [need(request.param), "test", "rules", tmp_path / "test.json"], capture_output=True, text=True
         )
         assert result.returncode == 0, (result.stdout + result.stderr)[:3000]
 
@@ -247,8 +248,9 @@ def test_every_alert_and_recording_is_in_the_manual():
     assert all(f"`{rule['record']}`" in manual for rule in GROUPS[1]["rules"])
 
 
-def test_promtool_finds_nothing_to_lint():
-    subprocess.run([need("promtool"), "check", "rules", "--lint-fatal", *FILES], check=True)
+@pytest.mark.parametrize("tool", TOOLS)
+def test_promtool_finds_nothing_to_lint(tool):
+    subprocess.run([need(tool), "check", "rules", "--lint-fatal", *FILES], check=True)
 
 
 @pytest.mark.parametrize("kind", sorted(CAUSES.keys() - {alert.fault for alert, *_ in EACH_ALERT}))

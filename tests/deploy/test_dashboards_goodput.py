@@ -12,7 +12,7 @@ from pytest import approx
 from distobs.model.runs.parts import CATEGORIES
 from support.dashboards import PANELS, Viewer
 from support.jobs import need
-from support.servers.prometheus import prometheus
+from support.servers.prometheus import SERVERS, prometheus
 
 SCRAPE, HOUR, RESTART = 15, 3600, 1800
 GOODPUT_PANELS = [name for name in PANELS if "goodput/" in name]
@@ -68,7 +68,7 @@ TRAINING_HOURS = {"large": 64 * 2 * 0.9, "restarted": 16, "starved": 2, "ended":
 
 
 @contextlib.contextmanager
-def past_hour(folder, targets, label="instance"):
+def past_hour(folder, targets, label="instance", server="prometheus"):
     start = int(time.time()) - 2 * HOUR
     lines = [
         f'distobs_{name}{{job="training",{label}="{place}",run_id="{run}"{labels}}} {value} {start + now}\n'
@@ -79,14 +79,14 @@ def past_hour(folder, targets, label="instance"):
     (folder / "past.txt").write_text("".join(lines) + "# EOF\n")
     load = [need("promtool"), "tsdb", "create-blocks-from", "openmetrics", folder / "past.txt", folder / "data"]
     subprocess.run(load, check=True, capture_output=True)
-    with prometheus(folder, []) as query:
+    with prometheus(folder, [], server) as query:
         query("distobs_world_size", time=start + HOUR)
         yield partial(Viewer, query, start, start + HOUR, __rate_interval="60s")
 
 
-@pytest.fixture(scope="module")
-def viewer(tmp_path_factory):
-    with past_hour(tmp_path_factory.mktemp("goodput"), TARGETS) as viewer:
+@pytest.fixture(scope="module", params=SERVERS)
+def viewer(tmp_path_factory, request):
+    with past_hour(tmp_path_factory.mktemp("goodput"), TARGETS, server=request.param) as viewer:
         yield viewer
 
 

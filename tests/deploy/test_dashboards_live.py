@@ -1,4 +1,4 @@
-"""The dashboards' queries, asked of a real Prometheus that scraped a real job both ways.
+"""The dashboards' queries, asked of Prometheus 2 and 3, which both scraped a real job both ways.
 
 The job has three ranks on two nodes. Rank 2 is slow, then compiles, then stops itself; at last the job is killed.
 There is no GPU: those panels read a made-up run, `gpu-fixture`. Another, `failed-fixture`, is seen to end.
@@ -10,6 +10,7 @@ import re
 import statistics
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -18,10 +19,11 @@ import pytest
 from distobs.export.prometheus import CLASSIC, Samples, join
 from support.dashboards import BOARDS, PANELS, Viewer, filled
 from support.docs.reference import ALL_METRICS
+from support.grafana import grafana
 from support.jobs import Job, two_nodes
 from support.ports import free_port
 from support.servers.otlp import Sink
-from support.servers.prometheus import prometheus
+from support.servers.prometheus import SERVERS, prometheus
 
 SCRIPT = """
     import contextlib, signal, distobs
@@ -148,7 +150,8 @@ def both_ways(*conditions):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def runs(tmp_path_factory):
+    """The one job, as each server saw it."""
     folder, port, began = tmp_path_factory.mktemp("dashboards"), free_port(), int(time.time())
     with contextlib.ExitStack() as stack:
         sink, jobs = stack.enter_context(Sink()), []
@@ -162,11 +165,17 @@ def run(tmp_path_factory):
             jobs.append(Job(folder / "job", SCRIPT, two_nodes(node, port, ranks), **env))
             stack.callback(jobs[-1].close)
         job = jobs[0]
-        query = stack.enter_context(prometheus(folder, scrape_configs(job, fixture.server_port)))
+        configs = scrape_configs(job, fixture.server_port)
+        queries = {
+            name: stack.enter_context(prometheus(tmp_path_factory.mktemp(name), configs, name)) for name in SERVERS
+        }
+
+        def when(condition):
+            return {name: query(condition)[0]["value"][0] for name, query in queries.items()}
 
         def moment(*conditions):
             """A time at which they held. Later scrapes do not change it, but for one that was under way."""
-            return math.floor(query(both_ways(*conditions))[0]["value"][0] * 1000) / 1000
+            return {name: math.floor(at * 1000) / 1000 for name, at in when(both_ways(*conditions)).items()}
 
         job.finding("straggler")
         slow = moment(
@@ -175,9 +184,9 @@ def run(tmp_path_factory):
             'distobs_probe_overhead_ratio{rank="2"}',
             'count_over_time(distobs_job_trained_samples_total[8s]) >= 3 and on (job) count_over_time(distobs_steps_total{rank="2"}[8s]) >= 3',
         )
-        query('distobs_world_size{run_id="failed-fixture"}')
+        when('distobs_world_size{run_id="failed-fixture"}')
         fixture.has_ended, sink.status = True, 400
-        query('distobs_otlp_dropped_total{reason="not_accepted"} > 0')
+        when('distobs_otlp_dropped_total{reason="not_accepted"} > 0')
         sink.status = 200
         job.open_gate("enough")
         said = job.reached("done", 3)
@@ -194,25 +203,33 @@ def run(tmp_path_factory):
         bundles = [path.stat().st_size for path in job.folder.glob("out/*/*.zip")]
         for each in jobs:
             each.kill()
-        gone = query("absent(distobs_world_size)")[0]["value"][0]
+        gone = when("absent(distobs_world_size)")
 
-        def viewer(end, seconds=None, **variables):
+        def viewer(query, end, seconds=None, **variables):
             return Viewer(
                 query, end - (seconds or math.ceil(end - began)), end, **{"run": RUN, "job": TWICE, **variables}
             )
 
-        yield SimpleNamespace(
-            began=began,
-            job=job,
-            sink=sink,
-            said=said,
-            bundles=bundles,
-            query=query,
-            viewer=viewer,
-            slow=slow,
-            stuck=stuck,
-            gone=gone,
-        )
+        yield {
+            name: SimpleNamespace(
+                began=began,
+                job=job,
+                sink=sink,
+                said=said,
+                bundles=bundles,
+                query=query,
+                viewer=partial(viewer, query),
+                slow=slow[name],
+                stuck=stuck[name],
+                gone=gone[name],
+            )
+            for name, query in queries.items()
+        }
+
+
+@pytest.fixture(params=SERVERS)
+def run(runs, request):
+    return runs[request.param]
 
 
 def labels_of(answer):
@@ -401,3 +418,60 @@ def test_exemplars_lead_to_exported_traces(run, way, name):
     found = run.viewer(run.stuck, job=way).ask(target["expr"], "query_exemplars")
     traces = {exemplar["labels"]["trace_id"] for series in found for exemplar in series["exemplars"]}
     assert target["exemplar"] and traces and traces <= {span.trace for span in run.sink.spans}
+
+
+@pytest.fixture(scope="module")
+def newest(runs, tmp_path_factory):
+    """The run on Prometheus 3, with Grafana's libraries as `grafana`."""
+    run = runs[SERVERS[-1]]
+    with grafana(tmp_path_factory.mktemp("grafana"), run.query) as tab:
+        yield SimpleNamespace(**vars(run), grafana=tab)
+
+
+@pytest.mark.parametrize("board", BOARDS)
+def test_grafana_shows_every_panel_as_the_other_tests_read_it(newest, board):
+    names = [name for name in PANELS if name.startswith(f"{board}/") and name not in UNKNOWN_PANELS]
+    for run, jobs, panels in (
+        (RUN, WAYS, [name for name in names if name not in GPU_PANELS]),
+        ("gpu-fixture", ["fixture"], [name for name in names if name in GPU_PANELS]),
+    ):
+        start = newest.stuck - math.ceil(newest.stuck - newest.began)
+        newest.grafana.open(board, start, newest.stuck, run=run, job=jobs)
+        seen = newest.viewer(newest.stuck, run=run, job="|".join(jobs))
+        for name in panels:
+            shown = newest.grafana.panel(name)
+            assert shown["fields"], f"{name} is empty"
+            if PANELS[name]["type"] == "table":
+                assert {field["name"] for field in shown["fields"]} == set().union(*seen.rows(name)), name
+                assert len(shown["fields"][0]["cells"]) == len(seen.rows(name)), name
+            elif PANELS[name]["type"] == "stat":
+                ((cell,),) = (field["cells"] for field in shown["fields"])
+                assert shown["figures"] == [cell["text"]] and seen.figure(name) in (cell["text"], cell["value"]), name
+            else:
+                assert {field["name"].strip() for field in shown["fields"]} == set(seen.lines(name)), name
+
+
+@pytest.mark.parametrize("board", BOARDS)
+def test_grafanas_variables_find_the_run_and_keep_it_across_refreshes(newest, board):
+    first = newest.grafana.open(board, newest.began, newest.stuck, job=WAYS)
+    expected = {"datasource": ["distobs-prometheus"], "job": [*sorted(WAYS), "fixture"], "address": []}
+    if "fleet" in board:
+        expected |= {"namespaces": [], "runs": [RUN]}
+    else:
+        expected |= {"run": [RUN], "namespace": [], "rank": ["0", "1", "2"], "pages": [newest.job.url]}
+    assert {name: variable["options"] for name, variable in first.items()} == expected
+    assert newest.grafana.refresh() == newest.grafana.refresh() == first
+    assert all(link.startswith(newest.job.url) for link in newest.grafana.links().values())
+    assert {"title": "rank_stuck stopped", "text": f"{RUN}, rank 2", "tags": ["rank_stuck", "critical"]} in (
+        newest.grafana.annotations()
+    )
+
+
+def test_grafanas_links_lead_from_the_fleet_to_the_culprits_page(newest):
+    tab = newest.grafana
+    tab.open("fleet", newest.began, newest.stuck, job=WAYS)
+    (row,) = tab.rows("fleet/Runs")
+    assert (row["Status"]["text"], row["Pages"]["links"]) == ("critical", [newest.job.url])
+    assert tab.follow(row["Run"]["links"][0])["run"]["value"] == RUN
+    (finding,) = (each for each in tab.rows("job/Findings") if each["When"]["text"] == "now")
+    assert finding["Rank"]["links"] == [f"{newest.job.url}/ranks/2"]

@@ -7,6 +7,7 @@ from deploy.test_dashboards_goodput import past_hour
 from distobs.model.catalogue import MAX_LISTED_RANKS, STATUSES
 from distobs.protocol.wire import JOB_STATES
 from support.dashboards import PANELS
+from support.servers.prometheus import SERVERS
 
 
 def pod(name, first, last, ending, stamped=True, steps=0):
@@ -57,9 +58,9 @@ TARGETS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def viewer(tmp_path_factory):
-    with past_hour(tmp_path_factory.mktemp("replaced"), TARGETS) as viewer:
+@pytest.fixture(scope="module", params=SERVERS)
+def viewer(tmp_path_factory, request):
+    with past_hour(tmp_path_factory.mktemp("replaced"), TARGETS, server=request.param) as viewer:
         yield viewer
 
 

@@ -29,7 +29,8 @@ def grafana(folder, query):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Grafana's libraries are missing: tests/get_servers.sh")
     scripts = (LIBRARIES, Path(__file__).with_name("dashboard.js"))
     page = folder / "grafana.html"
-    page.write_text('<meta charset="utf-8">' + "".join(f'<script src="{each.as_uri()}"></script>' for each in scripts))
+    head = '<meta charset="utf-8"><script>grafanaBootData = {settings: {}, user: {}, navTree: []}</script>'
+    page.write_text(head + "".join(f'<script src="{each.as_uri()}"></script>' for each in scripts))
     with chromium() as browser, visit(browser, page.as_uri(), within="file://") as tab:
         yield Grafana(tab, query)
 
@@ -46,7 +47,9 @@ class Grafana:
 
     def _call(self, function, *arguments):
         late = f"new Promise((_, fail) => setTimeout(fail, {1000 * PATIENCE_SECONDS}, '{function} has timed out'))"
-        return self._tab.evaluate(f"given => Promise.race([{function}(...JSON.parse(given)), {late}])", json.dumps(arguments))
+        return self._tab.evaluate(
+            f"given => Promise.race([{function}(...JSON.parse(given)), {late}])", json.dumps(arguments)
+        )
 
     def open(self, board, start, end, **variables):
         """`board` is a name, or the JSON. The variables are given as in an address."""

@@ -10,9 +10,13 @@ import requests
 from support.jobs import http, need, until
 from support.ports import free_port
 
+# The machine's own release, which is 2 on Debian 12, and release 3, under the names that tests/get_servers.sh gives it.
+SERVERS = ("prometheus", "prometheus3")
+TOOLS = ("promtool", "promtool3")
+
 
 @contextlib.contextmanager
-def prometheus(folder, scrape_configs):
+def prometheus(folder, scrape_configs, server="prometheus"):
     """Yields a function that waits until a query returns something, and returns that.
 
     With `wait=False` it also returns nothing. Other keywords are parameters of Prometheus's API.
@@ -26,12 +30,12 @@ def prometheus(folder, scrape_configs):
         f"--storage.tsdb.path={folder}/data",
     ]
     with (folder / "prometheus.log").open("w") as log:
-        process = subprocess.Popen([need("prometheus"), *flags, f"--web.listen-address={address}"], stderr=log)
+        process = subprocess.Popen([need(server), *flags, f"--web.listen-address={address}"], stderr=log)
 
     def attempt(expression, api, parameters):
         with contextlib.suppress(requests.RequestException):
             reply = http(f"http://{address}/api/v1/{api}", params={"query": expression, **parameters}).json()
-            assert reply["status"] == "success", (reply, expression)
+            assert reply["status"] == "success" and not reply.get("warnings"), (reply, expression)
             return reply["data"]["result"] if api in ("query", "query_range") else reply["data"]
 
     def query(expression, api="query", wait=True, **parameters):
