@@ -55,7 +55,7 @@ def _pages() -> dashboard.QueryVariable:
         dashboard.QueryVariable("pages")
         .datasource(SOURCE)
         .query(f"query_result({pages_url(of_run)})")
-        .regex('/[{ ]url="([^"]+)"/')
+        .regex('/[{,]url="([^"]+)"/')
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .hide(model.VariableHide.HIDE_VARIABLE)
     )
