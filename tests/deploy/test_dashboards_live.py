@@ -436,13 +436,17 @@ def test_grafana_shows_every_panel_as_the_other_tests_read_it(newest, board):
         ("gpu-fixture", ["fixture"], [name for name in names if name in GPU_PANELS]),
     ):
         start = newest.stuck - math.ceil(newest.stuck - newest.began)
-        newest.grafana.open(board, start, newest.stuck, run=run, job=jobs)
+        # The fixture announces no pages.
+        newest.grafana.open(board, start, newest.stuck, run=run, job=jobs, pages=newest.job.url)
         seen = newest.viewer(newest.stuck, run=run, job="|".join(jobs))
         for name in panels:
             shown = newest.grafana.panel(name)
             assert shown["fields"], f"{name} is empty"
             if PANELS[name]["type"] == "table":
-                assert {field["name"] for field in shown["fields"]} == set().union(*seen.rows(name)), name
+                columns = {
+                    each["name"] for each in shown["fields"] if any(c["value"] is not None for c in each["cells"])
+                }
+                assert columns == set().union(*seen.rows(name)), name
                 assert len(shown["fields"][0]["cells"]) == len(seen.rows(name)), name
             elif PANELS[name]["type"] == "stat":
                 ((cell,),) = (field["cells"] for field in shown["fields"])

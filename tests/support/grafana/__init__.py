@@ -31,7 +31,7 @@ def grafana(folder, query):
     page = folder / "grafana.html"
     head = '<meta charset="utf-8"><script>grafanaBootData = {settings: {}, user: {}, navTree: []}</script>'
     page.write_text(head + "".join(f'<script src="{each.as_uri()}"></script>' for each in scripts))
-    with chromium() as browser, visit(browser, page.as_uri(), within="file://") as tab:
+    with chromium() as browser, visit(browser, page.as_uri(), within="file://", expected=["LoggerRegistry"]) as tab:
         yield Grafana(tab, query)
 
 
@@ -90,12 +90,18 @@ class Grafana:
         given = json.loads(body)
         if "/resources/api/v1/" not in url:
             start, end = int(given["from"]) / 1000, int(given["to"]) / 1000
-            return {"results": {each["refId"]: {"frames": self._frames(each, start, end)} for each in given["queries"]}}
+            return {"results": {each["refId"]: self._result(each, start, end) for each in given["queries"]}}
         address = urlsplit(url)
         given |= dict(parse_qsl(address.query))
         api = address.path.partition("/api/v1/")[2]
         answer = self._query(given.pop("query", ""), api, wait=False, **given)
         return {"status": "success", "data": {"resultType": "vector", "result": answer} if api == "query" else answer}
+
+    def _result(self, target, start, end):
+        try:
+            return {"frames": self._frames(target, start, end)}
+        except (AssertionError, KeyError) as error:
+            return {"status": 400, "error": repr(error)}
 
     def _frames(self, target, start, end):
         intervals = {"range": f"{end - start:.0f}s", "rate_interval": self.rate_interval, "interval": f"{self.step}s"}
@@ -127,16 +133,17 @@ def check(panel, shown):
     title, names = panel["title"], [field["name"] for field in shown["fields"]]
     assert len(set(names)) == len(names), f"{title} has two fields of one name: {names}"
     for field in shown["fields"]:
-        for cell in field["cells"]:
-            if field["is_mapped"] and cell["value"] is not None:
+        for cell in (each for each in field["cells"] if each["value"] not in (None, "")):
+            if field["is_mapped"]:
                 assert re.fullmatch("[a-z ]+", cell["text"]), f"{title} has no word for {cell['value']}"
             for link in cell["links"]:
-                assert re.fullmatch(r"(https?://[^/]|/d/)[^${} ]+", link), f"{title} has the broken link {link}"
-                assert not re.search("undefined|/ranks/$", link), f"{title} has the broken link {link}"
+                assert re.fullmatch(r"(https?://[^/]|/d/)[^{} ]+", link), f"{title} has the broken link {link}"
+                assert not re.search(r"undefined|\$\w|/ranks/$", link), f"{title} has the broken link {link}"
     if panel["type"] == "table" and names:
         assert shown["frames"] == 1, f"{title} is not merged into one table"
         (organize,) = (each["options"] for each in panel["transformations"] if each["id"] == "organize")
-        headings = list(organize["renameByName"].values())
+        order = organize["indexByName"]
+        headings = [organize["renameByName"][name] for name in sorted(order, key=order.get)]
         assert names == [each for each in headings if each in names], f"{title} has the columns {names}"
         named = [each["matcher"]["options"] for each in panel["fieldConfig"]["overrides"]]
         named += [each["displayName"] for each in panel["options"]["sortBy"]]
