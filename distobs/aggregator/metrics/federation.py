@@ -43,7 +43,7 @@ def _job_series(job: Job, down: Iterable[int]) -> Samples:
         samples.add("job_state", name == state, state=name)
     for name in STATUSES:
         samples.add("job_status", name == job.verdict.status, status=name)
-    if url := _pages_url(job):
+    if url := job_url(job):
         samples.add("job_info", 1, url=url)
     add_counters(samples, job)
     for category, seconds in job.books.counters.seconds.items():
@@ -63,7 +63,7 @@ def alerting_facts(job: Job) -> object:
     return job.verdict.state, job.verdict.status, set(_culprits(job))
 
 
-def _pages_url(job: Job) -> str | None:
+def job_url(job: Job) -> str | None:
     """The address that the aggregator announces."""
     own = (member.digest.port for member in job.roster.members if not member.link.is_remote)
     port = next(own, job.settings.port)
