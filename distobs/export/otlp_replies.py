@@ -17,7 +17,7 @@ _DETAILS = 3
 _RETRY_DELAY = 1  # of google.rpc.RetryInfo
 
 
-class Refusal(NamedTuple):
+class RpcStatus(NamedTuple):
     message: str = ""
     pause: float | None = None
 
@@ -32,7 +32,7 @@ def retry_after(header: str) -> float | None:
     return None
 
 
-def read_status(encoded: bytes) -> Refusal:
+def read_status(encoded: bytes) -> RpcStatus:
     """A google.rpc.Status, whose classes are in a package that distobs does not require. Empty if it is none."""
     message = ""
     pause = None
@@ -44,8 +44,8 @@ def read_status(encoded: bytes) -> Refusal:
                 delay = Duration.FromString(dict(_fields(detail.value)).get(_RETRY_DELAY, b""))
                 pause = max(0.0, delay.seconds + delay.nanos / 1e9)
     except (ValueError, DecodeError):
-        return Refusal()
-    return Refusal(message, pause)
+        return RpcStatus()
+    return RpcStatus(message, pause)
 
 
 def _fields(encoded: bytes) -> Iterator[tuple[int, bytes]]:

@@ -22,7 +22,7 @@ def test_ranks_agree_on_a_folder_without_a_collective(launch, tmp_path):
     """
     job = launch(source, torchrun(2), DISTOBS_DUMPER_ENABLE="1", DISTOBS_DUMPER_DIR=str(tmp_path / "dumps"))
     job.reached("dumped", 2)
-    metrics = job.metrics(lambda metrics: metrics.per_rank("dumper_dumps_total") == [1, 2])
+    metrics = job.metrics(lambda metrics: metrics.per_rank("dumper_dumps_total", kind="value") == [1, 2])
     assert metrics.per_rank("dumper_forward_passes_total") == [1, 1]
     assert metrics.per_rank("dumper_file_size_bytes_count") == [1, 2]
     job.finish()

@@ -154,7 +154,7 @@ def test_a_failure_is_shown_as_text(job):
 def test_metrics_count_the_same_and_the_phases_add_up(job):
     metrics = job.metrics()
     assert metrics.per_rank("recompiles_total") == [1, 3, 1]
-    assert metrics.by("rank", "recompile_limit_hits_total") == {"1": 1}
+    assert metrics.per_rank("recompile_limit_hits_total") == [0, 1, 0]
     assert metrics.per_rank("compile_failures_total", type="BackendCompilerFailed") == [1, 1, 1]
     breaks = metrics.by("reason", "compile_graph_breaks_total", rank=0)
     assert (breaks["Data-dependent branching"], sum(breaks.values())) == (1, 4)
@@ -162,7 +162,8 @@ def test_metrics_count_the_same_and_the_phases_add_up(job):
     begun = metrics.value("torch_signposts_total", rank=0, event="_convert_frame_assert._compile")
     assert begun == metrics.value("compiles_total", rank=0)
     phases = metrics.by("phase", "compile_phase_seconds_total", rank=1)
-    assert phases.keys() == {"dynamo", "guards", "backend", "aot_autograd", "backward"}
+    assert {phase for phase in phases if phases[phase]} == {"dynamo", "guards", "backend", "aot_autograd", "backward"}
+    assert phases["inductor"] == 0
     assert sum(phases.values()) == pytest.approx(metrics.value("compile_seconds_total", rank=1))
     assert sum(phases.values()) == pytest.approx(page(job, "/ranks/1/compile")["seconds"]["max"])
 
