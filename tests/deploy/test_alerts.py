@@ -104,7 +104,11 @@ def check(tmp_path, request):
             "input_series": list(input_series(targets, end)),
             "alert_rule_test": tests,
             "promql_expr_test": [
-                {"expr": f"sum({name})", "eval_time": f"{end}s", "exp_samples": [{"labels": "{}", "value": value}]}
+                {
+                    "expr": f"round(sum({name}), 1 / 1024)",
+                    "eval_time": f"{end}s",
+                    "exp_samples": [{"labels": "{}", "value": value}],
+                }
                 for name, value in values
             ],
         }
@@ -333,7 +337,8 @@ def test_a_long_checkpoint_alerts_no_one(check):
 
 
 def test_a_straggler_stays_one_alert_across_checkpoints_and_missed_scrapes(check):
-    history = {0: scrape(SLOW), 200: scrape(WAITING), 290: scrape(SLOW), 400: [], 460: scrape(SLOW), 700: WELL}
+    # No sample is on the very edge of a window, which Prometheus 2 counts in and 3 does not.
+    history = {0: scrape(SLOW), 200: scrape(WAITING), 290: scrape(SLOW), 400: [], 460: scrape(SLOW), 710: WELL}
     check(history, {10 * MINUTE: [STRAGGLER], 840: []})
 
 

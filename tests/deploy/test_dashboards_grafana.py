@@ -3,9 +3,9 @@
 import copy
 
 import pytest
-
 from deploy.test_dashboards_goodput import large, past_hour, served, starved
 from deploy.test_dashboards_replaced import pod
+
 from distobs.model.catalogue import RANK_STATES
 from support.dashboards import BOARDS, PANELS
 from support.grafana import grafana

@@ -369,8 +369,10 @@ def test_goodput_accounts_for_the_jobs_time_and_shows_no_tokens_or_mfu(run, way)
     assert not [name for name in UNKNOWN_PANELS if seen.answer(PANELS[name]["targets"][0])]
 
 
-def test_with_otlp_alone_every_query_returns_data_and_the_culprit(run, tmp_path):
-    with prometheus(tmp_path, []) as query:
+@pytest.mark.parametrize("server", SERVERS)
+def test_with_otlp_alone_every_query_returns_data_and_the_culprit(runs, server, tmp_path):
+    run = runs[server]
+    with prometheus(tmp_path, [], server) as query:
         query("vector(1)")
         otlp_bridge.write(query.address, run.sink.points)
         seen = Viewer(query, run.began, run.stuck, run=RUN)

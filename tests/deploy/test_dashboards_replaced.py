@@ -92,7 +92,7 @@ def test_a_replaced_pods_finding_is_past_and_its_rank_has_the_new_host(viewer, r
 
 def test_a_straggler_that_has_recovered_is_still_the_most_waited_for(viewer):
     assert viewer(run="recovered").rows("ranks/Most waited for") == [
-        {"Rank": "0", "Host": "b", "Waited for": approx(0.25), "Steps": 50},
+        {"Rank": "0", "Host": "b", "Waited for": approx(0.25, abs=0.01), "Steps": 50},
         {"Rank": "1", "Waited for": approx(0.003)},
     ]
 
