@@ -219,6 +219,12 @@ class Agent(Service):
             await self.node.export_metrics()
         await super().export_metrics()
 
+    def begin_job(self, run_id: str, attempt: int, role: roles.Role) -> None:
+        """The job goes on with this agent in another role, so nothing else would resolve the alerts of the last."""
+        if self.watch.webhook:
+            self.watch.webhook.resolve_all_but([])
+        super().begin_job(run_id, attempt, role)
+
     def _take_role(self) -> None:
         """Rank 0's agent leads, unless the user has named an aggregator. An elastic restart may move rank 0."""
         is_leading = self.job.role is roles.AGGREGATOR

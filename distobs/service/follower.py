@@ -96,6 +96,7 @@ class Follower:
             if not job.has_spokesman:
                 self._service.console.say(["connected to the aggregator again"])
             job.episodes.clear([])  # or a second loss would be no news, and leave no evidence
+            self._service.watch.resolve_alerts()
             job.lost_aggregator = None
         self.choose_spokesman()
 

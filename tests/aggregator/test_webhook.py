@@ -9,6 +9,7 @@ import subprocess
 import time
 from email.utils import formatdate
 from pathlib import Path
+from unittest import mock
 from urllib.parse import quote
 
 import pytest
@@ -21,6 +22,8 @@ from distobs.aggregator.watch.webhook.message import Message
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Finding, Place
 from distobs.model.snapshot import Ending
+from distobs.protocol.wire import Welcome
+from distobs.service.follower import Follower
 from support.histories import STEPS, Instruction, Program, snapshot
 from support.jobs import PATIENCE_SECONDS, need
 from support.ports import free_port
@@ -212,6 +215,21 @@ def test_a_restart_resolves_the_last_attempts_alerts(paged):
     run.show(stalled(70))
     run.job.roster.attempt += 1
     run.show(stalled(0))
+    assert (len(service.paged), service.open) == (1, {})
+
+
+def test_a_node_that_finds_its_aggregator_again_resolves_the_alerts_that_it_raised_alone(paged):
+    run, service = paged
+    run.show(stalled(70))
+    run.job.lost_aggregator = "any node"
+    agent = mock.Mock(job=run.job, watch=run.watch, settings=run.job.settings)
+    agent.console.is_shared = False
+
+    async def reconnect():
+        Follower(agent, mock.Mock(), mock.Mock())._welcomed(Welcome("replayed", 0, "token", "host", []))
+        await run.watch.webhook.flush(PATIENCE_SECONDS)
+
+    asyncio.run(reconnect())
     assert (len(service.paged), service.open) == (1, {})
 
 

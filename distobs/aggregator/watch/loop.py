@@ -67,7 +67,7 @@ class Watch:
         self._last_seen: LastSeen | None = None
         for episode in self._episodes.clear([]):
             self._announce(episode)
-        self._resolve_alerts()
+        self.resolve_alerts()
 
     async def look(self, final: bool = False) -> None:
         async with self._lock:
@@ -135,7 +135,7 @@ class Watch:
             news = passed + news
         for episode in news:
             self._announce(episode)
-        self._resolve_alerts(has_finished=over and verdict.state == "finished")
+        self.resolve_alerts(has_finished=over and verdict.state == "finished")
         for episode in self._episodes.open:
             if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
                 self._print(episode)
@@ -220,7 +220,7 @@ class Watch:
             job = self._job
             self.webhook.post(Message(job.run_id, episode.finding, episode.cleared, incident, command, job_url(job)))
 
-    def _resolve_alerts(self, has_finished: bool = False) -> None:
+    def resolve_alerts(self, has_finished: bool = False) -> None:
         """Nobody needs to act on the warnings of a job that has ended well."""
         if self.webhook:
             standing = [episode.finding for episode in self._episodes.open]
