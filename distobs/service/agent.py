@@ -46,6 +46,7 @@ class Agent(Service):
         self._changed = asyncio.Event()
         console = Console(str(folder), self._cancel, self._changed.set)
         self.node = Node(folder, self._changed.set, console.warn)
+        self.node.with_extra_metrics = settings.extra_metrics
         super().__init__(settings, console, self.node.name)
         self.token_file = folder / runtime.TOKEN_FILE
         self.follower: Follower | None = None  # while the aggregator is elsewhere
@@ -218,6 +219,12 @@ class Agent(Service):
         if exporter.sends("metrics") and self.job.run_id != "unknown":
             await self.node.export_metrics()
         await super().export_metrics()
+
+    def begin_job(self, run_id: str, attempt: int, role: roles.Role) -> None:
+        """The job goes on with this agent in another role, so nothing else would resolve the alerts of the last."""
+        if self.watch.webhook:
+            self.watch.webhook.resolve_all_but([])
+        super().begin_job(run_id, attempt, role)
 
     def _take_role(self) -> None:
         """Rank 0's agent leads, unless the user has named an aggregator. An elastic restart may move rank 0."""

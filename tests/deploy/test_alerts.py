@@ -13,6 +13,7 @@ from distobs.diagnosis.rules import all_kinds
 from distobs.protocol.wire import JOB_STATES
 from support.docs.reference import ALL_METRICS
 from support.jobs import need
+from support.servers.prometheus import TOOLS
 
 CAUSES = {name: {cause.name for cause in kind.causes if cause.name} for name, kind in all_kinds().items()}
 ROOT = Path(__file__).parents[2]
@@ -81,8 +82,8 @@ def expected(alert):
     }
 
 
-@pytest.fixture
-def check(tmp_path):
+@pytest.fixture(params=TOOLS)
+def check(tmp_path, request):
     def run(targets, firing, values=()):
         """From each second in `firing` until the next, just those alerts fire; before the first, none."""
         targets = [target(targets)] if isinstance(targets, dict) else targets
@@ -103,7 +104,11 @@ def check(tmp_path):
             "input_series": list(input_series(targets, end)),
             "alert_rule_test": tests,
             "promql_expr_test": [
-                {"expr": f"sum({name})", "eval_time": f"{end}s", "exp_samples": [{"labels": "{}", "value": value}]}
+                {
+                    "expr": f"round(sum({name}), 1 / 1024)",
+                    "eval_time": f"{end}s",
+                    "exp_samples": [{"labels": "{}", "value": value}],
+                }
                 for name, value in values
             ],
         }
@@ -115,7 +120,7 @@ def check(tmp_path):
         }
         (tmp_path / "test.json").write_text(json.dumps(suite))
         result = subprocess.run(
-            [need("promtool"), "test", "rules", tmp_path / "test.json"], capture_output=True, text=True
+            [need(request.param), "test", "rules", tmp_path / "test.json"], capture_output=True, text=True
         )
         assert result.returncode == 0, (result.stdout + result.stderr)[:3000]
 
@@ -247,8 +252,9 @@ def test_every_alert_and_recording_is_in_the_manual():
     assert all(f"`{rule['record']}`" in manual for rule in GROUPS[1]["rules"])
 
 
-def test_promtool_finds_nothing_to_lint():
-    subprocess.run([need("promtool"), "check", "rules", "--lint-fatal", *FILES], check=True)
+@pytest.mark.parametrize("tool", TOOLS)
+def test_promtool_finds_nothing_to_lint(tool):
+    subprocess.run([need(tool), "check", "rules", "--lint-fatal", *FILES], check=True)
 
 
 @pytest.mark.parametrize("kind", sorted(CAUSES.keys() - {alert.fault for alert, *_ in EACH_ALERT}))
@@ -295,6 +301,21 @@ def test_a_warning_gives_way_to_its_critical_alert(check):
     check(history, {5 * MINUTE: [NODE_SILENT], 12 * MINUTE: [], 13 * MINUTE: [NODE_LOST], 25 * MINUTE: [NODE_LOST]})
 
 
+@pytest.mark.parametrize(
+    "left",
+    [
+        [*STUCK, *series("job_status", 1, status="healthy")],
+        [(name, labels, 0) for name, labels, _ in STUCK + SLOW],
+    ],
+    ids=["the Collector's exporter still serves it", "a store has made its end a 0"],
+)
+def test_a_finding_that_has_cleared_stops_paging_whatever_otlp_leaves_of_it(check, left):
+    check(
+        {0: scrape(STUCK, series("job_status", 0, status="healthy")), 80: scrape(left)},
+        {30: [HUNG], 90: [], 15 * MINUTE: []},
+    )
+
+
 def test_two_faults_of_one_run_are_two_alerts(check):
     check({0: scrape(STUCK, finding("non_finite", "", "critical", 0))}, {30: [HUNG], 60: [HUNG, NAN]})
 
@@ -316,7 +337,8 @@ def test_a_long_checkpoint_alerts_no_one(check):
 
 
 def test_a_straggler_stays_one_alert_across_checkpoints_and_missed_scrapes(check):
-    history = {0: scrape(SLOW), 200: scrape(WAITING), 290: scrape(SLOW), 400: [], 460: scrape(SLOW), 700: WELL}
+    # No sample is on the very edge of a window, which Prometheus 2 counts in and 3 does not.
+    history = {0: scrape(SLOW), 200: scrape(WAITING), 290: scrape(SLOW), 400: [], 460: scrape(SLOW), 710: WELL}
     check(history, {10 * MINUTE: [STRAGGLER], 840: []})
 
 
