@@ -4,7 +4,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from generator.board import board
 from generator.panels import NOTHING, figure, graph
-from generator.promql import of_ranks, of_run, quantile, total, worst
+from generator.promql import counted, of_ranks, of_run, quantile, total, worst
 from generator.ranks import highest
 
 _NO_EXPORT = "Nothing is exported"
@@ -47,7 +47,7 @@ def build() -> Dashboard:
         ),
     ]
     latency = quantile(0.95, of_run("fetch_duration_seconds", part="bucket"), "endpoint")
-    sizes = of_run("dump_size_bytes", part="sum").now
+    sizes = f"({counted(of_run('dump_size_bytes', part='sum'))})"
     dumps = of_run("dump_size_bytes", part="count").now
     fetches = [
         graph(
@@ -61,7 +61,7 @@ def build() -> Dashboard:
             "Failed fetches",
             "Ranks that a fetch got nothing from, since the run began.",
             "none",
-            {"{{endpoint}}: {{reason}}": of_run("fetch_failures_total").now},
+            {"{{endpoint}}: {{reason}}": counted(of_run("fetch_failures_total"))},
             empty=NOTHING,
         ),
     ]

@@ -26,7 +26,7 @@ from distobs.export.otlp_settings import OtlpSettings
 from distobs.model.findings import Finding, Place
 from distobs.model.overview import Overview
 from distobs.model.snapshot import RankState, Snapshot
-from distobs.model.spans import SLOWEST_STEPS, Blame, SlowStep, StepIds
+from distobs.model.spans import SLOWEST_STEPS, SlowStep, StepBlame, StepIds
 from distobs.probe.shm.recorder import Recorder
 from distobs.protocol import deltas, layout, records, requests, slots
 from distobs.protocol.wire import Digest, Upward
@@ -34,7 +34,7 @@ from distobs.web.views.charts import charts
 from support.servers import otlp
 
 IDS = StepIds("run", 0, "forward")
-VICTIM = Blame("rank_stuck", 0, True, [1], [0], [])
+VICTIM = StepBlame("rank_stuck", 0, True, [1], [0], [])
 
 
 class Ring:
@@ -303,6 +303,16 @@ def test_an_agent_of_an_earlier_release_still_gives_its_spans(ring):
     blame(job, [1])
     found, failures = asyncio.run(step_traces.fetch_spans(job, IDS, [0, 1], [2], 600, "", export=False))
     assert not failures and [(each.rank, list(each.steps)) for each in found] == [(0, [2]), (1, [2])]
+
+
+def test_a_finding_about_the_whole_job_marks_no_culprit(ring, monkeypatch):
+    own = ring()
+    own.step()
+    job = job_of(2, lambda _: own)
+    blame(job, [0, 1])
+    _, spans = exported(job, monkeypatch, 2, "unended")
+    assert sorted(span.name for span in spans if span.error) == ["rank 0", "rank 1", "step", "step 2, not ended"]
+    assert not any("distobs.role" in span.attributes for span in spans)
 
 
 def page(job, arguments):

@@ -13,6 +13,7 @@ from google.protobuf import json_format
 from support.jobs import Job, torchrun, two_nodes
 from support.ports import free_port
 from support.servers import otlp
+from support.servers.otlp_bridge import prometheus_name
 from support.servers.prometheus import prometheus
 
 STEPS = 12
@@ -164,11 +165,6 @@ def test_exemplars_in_prometheus_lead_to_exported_spans(run):
 PASSING = ("distobs_finding", "distobs_job_rank_state", "distobs_job_waited_for_ratio")
 
 
-def prometheus_name(metric):
-    unit = {"s": "_seconds", "By": "_bytes", "": ""}[metric.unit]
-    return metric.name.replace(".", "_") + unit + ("_total" if metric.sum.is_monotonic else "")
-
-
 def test_metrics_map_to_the_scraped_ones_and_each_has_one_sender(run):
     latest, senders, seen = {}, defaultdict(set), Counter()
     for resource, metric, point in sorted(run.sink.points, key=lambda each: each[2].time_unix_nano):
@@ -221,8 +217,8 @@ def test_the_timeline_gives_the_same_spans_as_otlp_json(run):
 
 def test_the_perfetto_file_has_a_process_for_each_rank(run):
     events = run.files["perfetto"]["traceEvents"]
-    assert [e["args"]["name"].split(" on ")[0] for e in events if e["name"] == "process_name"] == [
-        f"rank {n}" for n in range(4)
+    assert [e["args"]["name"].split()[:2] for e in events if e["name"] == "process_name"] == [
+        ["rank", str(n)] for n in range(4)
     ]
     assert Counter(e["name"] for e in events)["optimizer"] == 4 * 4
 
