@@ -173,7 +173,9 @@ def test_under_serve_a_jobs_profile_is_not_served_as_the_next_jobs():
     async def work():
         service, port = await serving([])
         statuses = []
-        link = LocalLink(SimpleNamespace(reply_to=mock.AsyncMock(return_value={0: Answer(200, b"{}")})))
+        replies = {"handler": {0: Answer(200, b"{}")}, "states": []}
+        reply_to = mock.AsyncMock(side_effect=lambda request, *_: replies[request.method])
+        link = LocalLink(SimpleNamespace(reply_to=reply_to))
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as client:
             for paths in (["/profile", "/ranks/0/profile.json"], ["/ranks/0/profile.json"]):
                 service.begin_job("run", 0, STANDALONE)
