@@ -25,6 +25,7 @@ from distobs.dumper.stats import stats_of
 from distobs.model import dump_format
 from distobs.tensor_diff import measure, placements
 from support.jobs import need
+from support.servers.browser import assert_fits_a_phone
 
 X = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
 NAN, INF = math.nan, math.inf
@@ -566,6 +567,7 @@ def test_the_report_is_one_file_with_a_plot_in_light_and_dark(new, tmp_path):
         heights = [float(dot.get_attribute("cy")) for dot in tab.query_selector_all("#plot circle")][1:]
         assert len(heights) == 5 and heights == sorted(set(heights), reverse=True)
         assert (trouble, requested, len(backgrounds)) == ([], [report.as_uri()], 2)
+        assert_fits_a_phone(tab)
 
 
 @pytest.mark.parametrize("layout", ["new", "stats"])
