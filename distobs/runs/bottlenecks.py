@@ -58,8 +58,8 @@ def _communication(record: RunRecord, seconds: float) -> _Account:
         )
         return _Account(what, advice, 1 - 1 / reductions)
     advice = (
-        "Do more work between two collectives, with a larger batch for each rank, or send less, as with gradients in "
-        "bfloat16. This also counts waiting for ranks whose steps vary in length."
+        "Use a larger batch per rank, to do more work between collectives, or send less, such as gradients in "
+        "bfloat16. This time includes waiting for ranks whose steps vary in length."
     )
     return _Account(what, advice)
 
@@ -68,7 +68,7 @@ def _checkpoint(record: RunRecord, seconds: float) -> _Account:
     traits = record.traits
     what = _each(traits.checkpoints, seconds, "checkpoint") if traits.checkpoints else "Checkpoints"
     if _ASYNCHRONOUS in traits.savers:
-        return _Account(what, "async_save blocks while it copies the state to the host. Save less often, or less.")
+        return _Account(what, "async_save blocks while it copies the state to the host. Save less often, or save less data.")
     who = "One rank saves while the others wait" if traits.saved_by_one else "Training waits for each save"
     saver = f", as {traits.savers[0]} is synchronous" if traits.savers else ""
     return _Account(what, f"{who}{saver}. Save in the background with {_ASYNCHRONOUS}, or less often.")
@@ -87,11 +87,11 @@ def _compile(record: RunRecord, seconds: float) -> _Account:
     traits = record.traits
     if traits.recompiles:
         advice = (
-            f"{traits.recompiles} of {plural(traits.compiles, 'compilation')} compiled a function again. "
+            f"{traits.recompiles} of {plural(traits.compiles, 'compilation')} recompiled a function. "
             "TORCH_LOGS=recompiles says why; pad inputs to a few shapes, or pass dynamic=True to torch.compile."
         )
     else:
-        advice = "Keep the compiler's cache between runs: set TORCHINDUCTOR_CACHE_DIR to a folder that lasts."
+        advice = "Keep the compiler's cache between runs: set TORCHINDUCTOR_CACHE_DIR to a persistent folder."
     return _Account("torch.compile", advice)
 
 
@@ -105,7 +105,7 @@ def _gc(record: RunRecord, seconds: float) -> _Account:
 
 def _script(record: RunRecord, seconds: float) -> _Account:
     advice = (
-        "This is in no DataLoader, forward pass, backward pass or optimizer step. Do it less often or on another "
+        "This code is outside the DataLoader, forward, backward and the optimizer step. Run it less often or on another "
         "thread; if it makes batches, move it into a DataLoader with workers."
     )
     return _Account("Lines outside any phase", advice)

@@ -92,7 +92,7 @@ def _health_lines(view: View, state: RankState, is_slow: bool) -> list[str]:
         return []
     lines = trouble_lines(state)
     if gpu.silent_for:
-        lines.append(f"NVML has not answered about it for {duration(gpu.silent_for)}.")
+        lines.append(f"NVML has not answered queries about this GPU for {duration(gpu.silent_for)}.")
     if gpu.throttling and gpu.throttling.throttled_seconds:
         lines.append(throttling_line(state, gpu.throttling))
     elif is_slow:
@@ -116,4 +116,4 @@ def _low_clock(view: View, state: RankState) -> list[str]:
 def _all_is_well(state: RankState) -> list[str]:
     """Only if it has been read."""
     gpu = state.gpu
-    return ["NVML has reported no fault of it."] if gpu and gpu.figures and not gpu.presumed else []
+    return ["NVML has reported no fault on this GPU."] if gpu and gpu.figures and not gpu.presumed else []

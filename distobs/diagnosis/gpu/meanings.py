@@ -44,7 +44,7 @@ _XIDS = {
     **_xids(Gravity.FATAL, "xid", "it could not be initialised", 143),
     **_xids(Gravity.FATAL, "xid", "a fatal timeout", 158),
     **_xids(Gravity.SUSPECT, "xid", "its auxiliary power is not connected", 54),
-    **_xids(Gravity.SUSPECT, "xid", "a link could not be trained", 136),
+    **_xids(Gravity.SUSPECT, "xid", "a link could not be brought up", 136),
     **_xids(Gravity.SUSPECT, "xid", "a faulty part was retired, which takes a reset", 156),
     **_xids(Gravity.SUSPECT, "ecc", "a high rate of single-bit ECC errors", 92),
     # Whether one of these is fatal is in the kernel's log only.
@@ -66,7 +66,7 @@ _COUNTED = {
     gpu_health.REMAP_FAILURE: Meaning(Gravity.SUSPECT, "ecc", "a faulty row of memory that could not be remapped"),
     gpu_health.ROWS_UNCORRECTED: Meaning(Gravity.SUSPECT, "ecc", "a row remapped for an uncorrectable ECC error"),
     gpu_health.NVLINK_DOWN: Meaning(Gravity.FATAL, "nvlink", "an NVLink that went down"),
-    gpu_health.NVLINK_RECOVERY: Meaning(Gravity.SUSPECT, "nvlink", "an NVLink that had to be trained again"),
+    gpu_health.NVLINK_RECOVERY: Meaning(Gravity.SUSPECT, "nvlink", "an NVLink that had to be brought up again"),
 }
 _ROUTINE = Meaning(Gravity.ROUTINE, "", "")
 

@@ -19,10 +19,10 @@ NO_SAMPLER = Cause(
 WRONG_SHARD = Cause(
     KIND,
     "not_sharded",
-    "Give the DistributedSampler this replica's rank among all replicas, not its local rank, and their number.",
+    "Give the DistributedSampler this replica's rank among all replicas, not its local rank, and the number of replicas.",
 )
 SAME_SAMPLES = Cause(
-    KIND, "not_sharded", "The samplers differ, so see whether the dataset ignores its index and draws with one seed."
+    KIND, "not_sharded", "The samplers differ, so see whether the dataset ignores its index and uses one seed on all ranks."
 )
 OWN_SAMPLER = Cause(KIND, "not_sharded", "Have the sampler give each replica its own indices, by its rank.")
 WHOLE_STREAM = Cause(
@@ -73,7 +73,7 @@ def _same_samples(view: View, data: dict[int, Data]) -> Finding | None:
     steps = " and ".join(f"{draw.step}-{draw.step + 2}" for draw in compared)
     evidence = [f"In steps {steps} they had the same {equal}{loader}."]
     if len(parts) > 1:
-        evidence.append(f"They fall into {len(parts)} sets that read alike: {'; '.join(map(name_ranks, parts[:4]))}.")
+        evidence.append(f"They fall into {len(parts)} sets, each with the same data: {'; '.join(map(name_ranks, parts[:4]))}.")
     cause, seen = _explain(drawn, ranks)
     return cause.finding(
         critical=False,
@@ -136,9 +136,9 @@ def _explain(data: dict[int, Data], ranks: list[int]) -> tuple[Cause, list[str]]
         twins = [f"The loader's {own.twin_workers} workers repeat one another too."] if own.twin_workers else []
         return WHOLE_STREAM, [*twins, "The dataset is an IterableDataset, which no sampler shards."]
     if own.sampler == "shuffled":
-        return NO_SAMPLER, ["The loader has no DistributedSampler, and shuffles with the same seed on each."]
+        return NO_SAMPLER, ["The loader has no DistributedSampler, and shuffles with the same seed on each rank."]
     if own.sampler == "sequential":
-        return NO_SAMPLER, ["The loader has no DistributedSampler, and reads the dataset in its order."]
+        return NO_SAMPLER, ["The loader has no DistributedSampler, and reads the whole dataset in order."]
     shards = {rank: shard for rank in ranks if (shard := data[rank].shard)}
     if len(shards) < len(ranks):
         return OWN_SAMPLER, []
@@ -160,7 +160,7 @@ def _twin_workers(data: dict[int, Data]) -> Finding | None:
         summary=f"{subject(ranks, 'trains', 'train')} on every batch several times in a row.",
         evidence=[
             f"The loader at {at(own.frames)} has {own.twin_workers} workers, each with a copy of its IterableDataset.",
-            "The first two gave the same batches, three times running.",
+            "The first two workers gave the same batches, three times in a row.",
         ],
         where=where((ranks[0], own.frames)),
     )
@@ -187,7 +187,7 @@ def _same_order(view: View, data: dict[int, Data]) -> Finding | None:
         summary=f"{subject(ranks, 'reads its', 'read their')} samples in the same order in every epoch.",
         evidence=[
             f"The loader at {at(repeats.frames)} has a DistributedSampler that shuffles by its seed and epoch.",
-            f"Its epoch has been {repeats.epoch} for {repeats.passes} passes in a row.",
+            f"The sampler's epoch has been {repeats.epoch} for {repeats.passes} passes over the data.",
         ],
         where=where((ranks[0], repeats.frames)),
     )

@@ -18,7 +18,7 @@ from distobs.model.snapshot import Frames, RankState, Window
 from distobs.model.text import duration
 
 KIND = Kind("job_slowed", "the job has slowed down", Category.TREND, order=225, hold_seconds=10.0)
-INPUT = Cause(KIND, "input", "Look at what the ranks' data share: the file system or the server, or larger samples.")
+INPUT = Cause(KIND, "input", "Look at the file system or server that all ranks read from, or for samples that have grown.")
 COMPUTE = Cause(
     KIND, "compute", "Look for work that grows with the run: longer inputs, or a list or graph that is kept."
 )
@@ -26,7 +26,7 @@ COMMUNICATION = Cause(KIND, "communication", "No rank is late, so look at the ne
 CONTENTION = Cause(KIND, "cpu_contention", "Look for other processes on these CPUs, or too many threads and workers.")
 QUOTA = Cause(KIND, "cpu_contention", "Raise the container's CPU limit, or use fewer threads and loader workers.")
 GC = Cause(
-    KIND, "gc", "Look for Python objects that pile up. gc.freeze() after set-up spares the collector the old ones."
+    KIND, "gc", "Look for Python objects that pile up. gc.freeze() after set-up makes the collector skip the old ones."
 )
 UNKNOWN = Cause(KIND, None, "Take a profile at /profile, which shows the GPU's work and its communication.")
 
@@ -166,12 +166,12 @@ def _finding(view: View, changes: list[_Change], cause: Cause, phase: str, delay
             f"The cgroup's CPU limit holds its processes back for {in_a_step(lambda w: w.throttled)} a step."
         )
     elif cause is CONTENTION:
-        evidence.append(f"The kernel shows a rank waiting for a free CPU for {in_a_step(lambda w: w.runnable)} a step.")
+        evidence.append(f"The OS shows a rank waiting for a free CPU for {in_a_step(lambda w: w.runnable)} a step.")
     elif cause is UNKNOWN:
         evidence.append("Waits for other ranks are not timed in this job, so they may be part of any phase.")
     lines = _lines_in(phase, view.detail(first.state.rank).hot_spots)
     if lines:
-        evidence.append(f"Sampling finds that time at {', and less at '.join(map(at, lines))}.")
+        evidence.append(f"Stack samples put that time at {', and less at '.join(map(at, lines))}.")
     place = {**PLACES, "input": "in loading input", "waiting": "in communication"}[phase]
     return cause.finding(
         critical=False,

@@ -17,16 +17,16 @@ KIND = Kind("loss_spike", "the loss has left its range", Category.TREND, order=1
 AFTER_RATE = Cause(
     KIND,
     None,
-    "Check what set that rate: a resume, a restart of the schedule, or the script. "
-    "Go back to a checkpoint from before it.",
+    "Check what raised the learning rate: a resume, a restart of the schedule, or the script. "
+    "Go back to a checkpoint from before the rise.",
 )
 ON_SOME_RANKS = Cause(
-    KIND, None, "Look at the batches that were read there from that step on: a damaged shard, wrong labels or units."
+    KIND, None, "Look at what those ranks read from that step on: a damaged shard, wrong labels or wrong units."
 )
 EVERYWHERE = Cause(
     KIND,
     None,
-    "Unless the script changed its data or its loss there, go back to a checkpoint from before that step, "
+    "Unless the script changed its data or its loss on purpose, go back to a checkpoint from before that step, "
     "and lower the learning rate or clip the gradients.",
 )
 
@@ -93,7 +93,7 @@ def _finding(view: View, what: str, out: dict[int, Excursion], norms: dict[int, 
         critical=False,
         ranks=ranks,
         step=step,
-        summary=f"{whose} left its range in step {step}, and has stayed above it for {lasted}.",
+        summary=f"{whose} rose above its usual range in step {step}, and has stayed there for {lasted}.",
         evidence=evidence,
         where=where((first[0], backward_frames(state)), (first[0], step_frames(state))),
         seconds=longest.seconds,
@@ -106,7 +106,7 @@ def _spread(out: dict[int, Excursion], first: list[int], measured: list[int]) ->
     if later:
         parts.append(f"on {name_ranks(later)} from step {min(later.values())}")
     if within := [rank for rank in measured if rank not in out]:
-        parts.append(f"on {name_ranks(within)} it is within its range")
+        parts.append(f"on {name_ranks(within)} it is within its usual range")
     return "; ".join(parts) + "."
 
 

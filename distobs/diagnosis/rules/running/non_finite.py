@@ -27,7 +27,7 @@ BAD_GRADIENTS = Cause(
     KIND,
     None,
     "Look at that step's batch on that rank, and find the operation with torch.autograd.set_detect_anomaly(True): "
-    "a root, norm or log of zero has no finite gradient.",
+    "a sqrt, norm or log of zero has no finite gradient.",
 )
 STEPS_TO_SHOW = 2  # bad gradients that do harm show in the loss or the weights within so many
 # A script may discard a bad step, and a GradScaler discards several while it finds its scale.
@@ -77,7 +77,7 @@ def _find(facts: Facts) -> list[Finding]:
         affected = f" ({trouble.parameter} is affected)" if trouble.parameter else ""
         evidence = [f"The loss was finite before that, so it began in a gradient or an update{affected}."]
     if later := troubled.keys() - set(culprits):
-        evidence.append(f"It reached {name_ranks(later)} only afterwards.")
+        evidence.append(f"It spread to {name_ranks(later)} only afterwards.")
     if trouble.scaler and trouble.weights_step is None:
         evidence.append(f"The GradScaler has skipped at least {trouble.streak} steps in a row.")
     if not harmed:
@@ -94,7 +94,7 @@ def _summary_of_gradients(culprits: list[int], step: int) -> str:
 
 
 def _origin_of_gradients(frames: Frames) -> str:
-    return f"The backward pass at {at(frames)} gave them, before they were reduced."
+    return f"The backward pass at {at(frames)} produced them, before they were reduced across ranks."
 
 
 def _ended_by_gradients(view: View) -> list[Finding]:

@@ -36,7 +36,7 @@ UNREACHED = Cause(
 ZERO = Cause(
     KIND,
     "no_gradients",
-    "Look for a mask or a weight of zero in the loss, an operation without a slope such as round(), "
+    "Look for a mask or a weight of zero in the loss, an operation with zero gradient such as round(), "
     "units that are all dead or saturated, or clipping to a norm of 0.",
 )
 RATE_RAN_OUT = Cause(
@@ -50,12 +50,12 @@ RATE_NEVER_ROSE = Cause(
     "zero_learning_rate",
     "Check that scheduler.step() is called. A warm-up from 0 that is stepped once an epoch wastes the first epoch.",
 )
-RATE_IS_ZERO = Cause(KIND, "zero_learning_rate", "Check the rate that the optimizer is given, or loads with its state.")
+RATE_IS_ZERO = Cause(KIND, "zero_learning_rate", "Check the learning rate that the optimizer is given, or loads from a checkpoint.")
 SKIPPED = Cause(
     KIND,
     "skipped_steps",
     "Find the operation with torch.autograd.set_detect_anomaly(True): "
-    "a root, norm or log of zero has no finite gradient. If float16 overflows at any scale, use bfloat16.",
+    "a sqrt, norm or log of zero has no finite gradient. If float16 overflows at any scale, use bfloat16.",
 )
 
 LEAST_SECONDS = 2.0
@@ -132,10 +132,10 @@ def _account(view: View, everyone: dict[int, Idle], idle: Idle, backward: Frames
         evidence = [f"{optimizer} has requires_grad=False on all of {held}."]
         return _Account(FROZEN, "all of the optimizer's parameters are frozen", evidence)
     if idle.reason == "cleared":
-        evidence = [f"{passed} leaves gradients.", f"{optimizer} then finds them gone or zero on all of {held}."]
+        evidence = [f"{passed} produces gradients.", f"{optimizer} then finds them gone or zero on all of {held}."]
         return _Account(CLEARED, "the gradients are cleared before the optimizer's step", evidence)
     if idle.reason == "no_backward":
-        evidence = [f"{optimizer} has no gradient to go by for any of {held}."]
+        evidence = [f"{optimizer} finds no gradient on any of {held}."]
         return _Account(NO_BACKWARD, "no backward pass comes before the optimizer's step", evidence)
     if idle.reason == "zero":
         evidence = [f"{optimizer} finds nothing but zeros in the gradients of {held}."]
@@ -149,10 +149,10 @@ def _account_of_rate(idle: Idle) -> _Account:
         f"the learning rate is {idle.rate:.2g}, too small to change a weight" if idle.rate else "the learning rate is 0"
     )
     unchanged = (
-        f"{idle.optimizer}, stepped at {at(idle.frames)}, gets gradients and leaves the sampled weights as they are."
+        f"{idle.optimizer}, stepped at {at(idle.frames)}, gets gradients, but the sampled weights do not change."
     )
     if idle.learnt_before and idle.earlier_rate:
-        evidence = [unchanged, f"The rate was {idle.earlier_rate:.3g} earlier in this run."]
+        evidence = [unchanged, f"The learning rate was {idle.earlier_rate:.3g} earlier in this run."]
         return _Account(RATE_RAN_OUT if idle.scheduled else RATE_IS_ZERO, why, evidence)
     if idle.scheduled:
         return _Account(

@@ -69,7 +69,7 @@ COMPUTE = Slowdown(
 NO_CPU = Slowdown(
     KIND,
     "compute",
-    "The kernel shows it ready to run without a CPU. Look for other processes on its cores, or too many threads.",
+    "It is ready to run, but gets no CPU. Look for other processes on its cores, or too many threads.",
     doing="waiting for a free CPU",
     figure=lambda window: window.runnable,
 )
@@ -88,8 +88,8 @@ SLOW_GPU = Slowdown(
 HOST_NOT_AHEAD = Slowdown(
     KIND,
     "compute",
-    "Its host was not seen to be ahead of its device there. Look for slow Python or a busy CPU on that rank first. "
-    "A sync such as .item() in that part of the step would hide slow kernels.",
+    "Its GPU was not seen to have work queued then, so look for slow Python or a busy CPU on that rank first. "
+    "The GPU is not ruled out: a sync such as .item() in that part of the step would hide slow kernels.",
     doing="computing",
 )
 

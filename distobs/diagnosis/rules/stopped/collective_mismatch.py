@@ -20,7 +20,7 @@ from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Error
 from distobs.model.text import plural
 
-NOTHING_HANGS = "Nothing hangs, but operations that do not belong together are paired, so their results are wrong."
+NOTHING_HANGS = "Nothing hangs, but the ranks have matched up different collectives, so their results are wrong."
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +55,13 @@ SKIPPED_STEP = MismatchCause(
 EXTRA_COLLECTIVE = MismatchCause(
     KIND,
     "extra_collective",
-    "Make every rank issue it, or none.",
+    "Make every rank call this collective, or none.",
     lambda suspect, reference, others: f"issued an extra {name_op(suspect)} that {name_ranks(others)} did not",
 )
 SKIPPED_COLLECTIVE = MismatchCause(
     KIND,
     "skipped_collective",
-    "Make every rank issue it in every step, with a neutral value if it has nothing to add.",
+    "Make every rank call this collective in every step, with a neutral value if it has nothing to add.",
     lambda suspect, reference, others: (
         f"skipped the {name_op(reference)} that {name_ranks(others)} issued{in_step(step_of(reference))}"
     ),
@@ -103,7 +103,7 @@ REDUCE_OP = MismatchCause(
 ROOT = MismatchCause(
     KIND,
     "root",
-    "Give every rank the same src or dst. It is a rank of the whole job, not this rank's own number or a local one.",
+    "Give every rank the same src or dst. It must be a global rank, not the caller's own rank or a local rank.",
     lambda suspect, reference, others: (
         f"gave {suspect.call.op} the root {suspect.call.peer}, where {name_ranks(others)} gave {reference.call.peer}"
     ),
@@ -111,7 +111,7 @@ ROOT = MismatchCause(
 SPLIT_SIZES = MismatchCause(
     KIND,
     "split_sizes",
-    "Exchange the sizes after their last change, such as padding or dropping tokens, and receive by those.",
+    "Exchange the sizes after their last change, such as padding or dropping tokens, and use those as the output split sizes.",
     lambda suspect, reference, others: f"gave all_to_all split sizes that do not fit those of {name_ranks(others)}",
 )
 TWO_THREADS = MismatchCause(
@@ -167,10 +167,10 @@ def _abort(view: View, issued: Issued) -> Finding:
         ranks=ranks,
         waiting_ranks=sorted(view.ranks.keys() - set(ranks)),
         step=step_of(issued),
-        summary=f"Rank {issued.rank} was aborted inside {name_op(issued)}, as gloo does when data do not fit.",
+        summary=f"Rank {issued.rank} was aborted inside {name_op(issued)}, which gloo does when the ranks' tensor sizes differ.",
         evidence=[
             *table(op_rows(view, filter(None, theirs), tensors=True)),
-            "The rank that aborts is the one that received the data. Nothing recorded shows which rank's were wrong.",
+            "Gloo aborts the rank that receives the data. Nothing recorded shows which rank's tensor was wrong.",
         ],
         where=where((issued.rank, issued.call.frames)),
         lost_share=1.0,
@@ -205,7 +205,7 @@ def mismatch(view: View, graph: WaitGraph, divergence: Divergence, cause: Mismat
     if not divergence.hangs:
         evidence.append(NOTHING_HANGS)
     elif divergence.shift and (suspect.call.op, suspect.op.elements) == (reference.call.op, reference.op.elements):
-        evidence.append("These fitted each other by chance, so the job stopped only at a later operation.")
+        evidence.append("These calls matched by chance, so the job stopped only at a later collective.")
     if aborted := [rank for rank in others if view.ranks[rank].was_aborted]:
         evidence.append(f"The back end aborted {name_ranks(aborted)} because of this; that crash is not the cause.")
     finding = cause.finding(
@@ -237,7 +237,7 @@ def _what_they_did(cause: MismatchCause, divergence: Divergence, others: list[in
             return f"use one group from two threads, in different orders{in_step(step_of(reference))}"
         aspect = "split sizes" if cause is SPLIT_SIZES else _ASPECTS.get(cause)
         what = f"the {aspect} in {name_op(suspect)}" if aspect else "which operation comes next"
-        return f"disagree on {what}{in_step(step_of(reference))}; no side is the odd one"
+        return f"disagree on {what}{in_step(step_of(reference))}; it is not known which side is wrong"
     if cause is UNEVEN_INPUTS and suspect.op.batch > reference.op.batch:
         have = "has" if len(divergence.culprits) == 1 else "have"
         return f"{have} more data than {name_ranks(others)}, which ran out after {_batches(reference)}"

@@ -57,7 +57,7 @@ def _followed_by(earlier: Finding, effect: Finding) -> Finding:
     evidence = [line for line in earlier.evidence if line != collective_mismatch.NOTHING_HANGS]
     return msgspec.structs.replace(
         earlier,
-        evidence=[*evidence, f"Later, this may have stopped the job: {effect.summary}", *effect.evidence],
+        evidence=[*evidence, f"This may be why the job stopped later: {effect.summary}", *effect.evidence],
         waiting_ranks=sorted({*effect.ranks, *effect.waiting_ranks} - set(earlier.ranks)),
         lost_share=effect.lost_share,
         seconds=effect.seconds,

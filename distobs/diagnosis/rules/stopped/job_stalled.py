@@ -72,11 +72,11 @@ def _find(facts: Facts) -> list[Finding]:
     evidence = table(op_rows(view, awaited) + op_rows(view, graph.awaited_by(graph.waits.keys() - in_transit)))
     cause = TRANSPORT if all(map(graph.is_in_transit, awaited)) else UNEXPLAINED
     if any(map(graph.has_blind_partner, awaited)):
-        evidence.append("Some of its members record no operations, so they may not have issued it.")
+        evidence.append("Some ranks of the group record no operations, so they may not have issued it.")
     else:
-        what += ", which all of its members have issued"
+        what += ", which all ranks of its group have issued"
         if cause is UNEXPLAINED:
-            evidence.append("Whether every member's GPU has got as far as this operation is not known.")
+            evidence.append("It is not known whether every rank's GPU has reached this operation.")
     critical = gave_up or idle >= view.thresholds.hang_after
     finding = _finding(view, cause, critical, in_transit, what, evidence, [(issued.rank, issued.call.frames)], idle)
     if not view.from_dumps and not any(state.device or "nccl" in state.setup for state in states):

@@ -86,7 +86,7 @@ def _left_behind(view: View, unseen: UnseenWaits) -> list[Finding]:
         waiting_ranks=waiting,
         step=during_step(view, waiter.rank),
         summary=f"{subject(culprits)} finished after {plural(state.steps, 'step')}; {verb(waiting, 'waits', 'wait')}.",
-        evidence=[*table(rows), "No recorded operation shows who is awaited."],
+        evidence=[*table(rows), "No recorded operation shows which rank the others wait for."],
         where=where((state.rank, frames), (waiter.rank, view.stack(waiter.rank))),
         lost_share=1.0,
         seconds=unseen.seconds,

@@ -31,7 +31,7 @@ from distobs.model.text import first_few, size
 
 KIND = Kind("rank_died", "a rank died", Category.STOPPED, order=10)
 EXCEPTION = Cause(KIND, "exception", "Fix this error; the other ranks' errors only follow from it.")
-KILLED = Cause(KIND, "signal", "Look for what sent it: the scheduler's log, dmesg, or someone's kill.")
+KILLED = Cause(KIND, "signal", "Look for what sent the signal: the scheduler's log, dmesg, or someone's kill.")
 CRASHED = Cause(KIND, "signal", "Native code called from this line crashed. A core dump or gdb shows where.")
 OUT_OF_MEMORY = Cause(
     KIND, "out_of_memory", "Lower the batch size or the number of loader workers, or ask for more memory."
@@ -40,7 +40,7 @@ FAULTY_GPU = Cause(KIND, "device_error", "The hardware or its driver has failed.
 DEVICE_ERROR = Cause(
     KIND,
     "device_error",
-    "A kernel fails after its launch has returned, so the line may be a later one: CUDA_LAUNCH_BLOCKING=1 shows the "
+    "CUDA reports errors late, so the faulty line may be an earlier one: CUDA_LAUNCH_BLOCKING=1 shows the "
     "right one. Suspect the GPU only if the error keeps coming on it, and on no other.",
 )
 NCCL_ERROR = Cause(KIND, "device_error", "NCCL failed on this rank itself. With NCCL_DEBUG=WARN it logs more.")
@@ -214,7 +214,7 @@ def _what_happened(state: RankState, culprits: list[int], step: int | None) -> s
         what = f"{were} ended in the middle of a call, with status {ending.code},"
         return what + in_step(step) if step else what.rstrip(",")
     else:
-        what = "ended, it is not known how" if ending.code is None else f"exited with status {ending.code}"
+        what = "ended for an unknown reason" if ending.code is None else f"exited with status {ending.code}"
     return what + in_step(step)
 
 
@@ -245,11 +245,11 @@ def death(view: View, dead: list[RankState], cause: Cause | None = None) -> Find
         evidence.append(f"torch's watchdog said: {ending.watchdog_said}")
     others = sorted(view.ranks.keys() - set(culprits))
     if ending.error and first.worker and first.worker.error:
-        evidence.append("The exception left a call, and the process lived on: whatever made the call was given it.")
+        evidence.append("The process is still alive: the exception was passed to whoever called this worker.")
     if waiting := [rank for rank in others if first.alive and first.worker and view.ranks[rank].ending is None]:
         evidence += table(op_rows(view, (issued for rank in waiting for issued in _stands_in(view, rank))))
     if followed := [rank for rank in others if endings.failed(view.ranks[rank].ending)]:
-        evidence.append(f"The end of {name_ranks(followed)} followed from this.")
+        evidence.append(f"{subject(followed)} then failed because of this.")
     if cause is None and ending.error and _UNREDUCED in ending.error.message:
         cause = UNUSED_PARAMETERS
         what = f"left some of DDP's parameters without a gradient{in_step(first.steps)}"

@@ -14,7 +14,7 @@ KIND = Kind("rank_missing", "a rank is missing", Category.STOPPED, order=60)
 NEVER_REPORTED = Cause(
     KIND, None, "Check that every node was launched, under distobs, with the same world size and master address."
 )
-NO_DUMP = Cause(KIND, None, "Look for the dump on its node, and at its log: a rank that is killed writes none.")
+NO_DUMP = Cause(KIND, None, "Look for its flight-recorder dump on its node, and read its log: a killed rank writes no dump.")
 WORLD_SIZE = Cause(
     KIND,
     "world_size",
@@ -58,8 +58,8 @@ def _find(facts: Facts) -> list[Finding]:
     evidence = table(op_rows(view, awaited))
     if view.from_dumps:
         cause = NO_DUMP
-        what = "no dump of that moment"
-        evidence.append("Whether a rank without a dump issued it is not known.")
+        what = "no flight-recorder dump from that time"
+        evidence.append("It is not known whether a rank without a dump issued this operation.")
     elif reason:
         cause = reason.cause
         what = f"never reported: {reason.what}"

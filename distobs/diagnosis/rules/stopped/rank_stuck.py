@@ -166,7 +166,7 @@ def _stuck(
     rows += _stack_rows(view, [rank for rank in behind if rank not in {*unseen.on_device, *graph.waits}], "waits")
     evidence = table(rows + op_rows(view, graph.awaited_by(waiting)))
     if unasked := [rank for rank in waiting if rank not in graph.waits and rank not in unseen.waiting]:
-        evidence.append(f"By their counts of operations, {plural(len(unasked), 'more rank')} cannot go on either.")
+        evidence.append(f"Operation counts show that {plural(len(unasked), 'more rank')} cannot go on either.")
     evidence += _remarks(view, ranks, cause, sites, by_stacks=bool(behind) and not direct)
     if usual.seconds and not usual.is_kept:
         evidence.append(f"Earlier waits here ended within about {duration(usual.seconds)}.")
@@ -261,7 +261,8 @@ def _remarks(view: View, ranks: list[int], cause: Activity, sites: list[Site], b
         remarks.append(f"Its GPU has failed with {error}.")
     if by_stacks:
         remarks.append(
-            f"No recorded operation shows who is awaited, but {verb(ranks, 'is', 'are')} alone in waiting for nothing."
+            f"No recorded operation shows which rank the others wait for, "
+            f"but only {verb(ranks, 'is', 'are')} not waiting for a peer."
         )
     return remarks
 
@@ -326,7 +327,7 @@ def _without_stacks(
         rows.append((name_ranks(without_entries), "no operation in flight", ""))
     evidence = table(rows + op_rows(view, graph.awaited_by(direct)))
     if further := sorted(set(waiting) - set(direct)):
-        evidence.append(f"{subject(further, 'waits', 'wait')} for the waiting ranks in turn.")
+        evidence.append(f"{subject(further, 'waits', 'wait')} for those waiting ranks.")
     awaited = graph.waits[direct[0]].issued
     return (NOT_ARRIVED if cause is UNKNOWN else cause).finding(
         critical=False,

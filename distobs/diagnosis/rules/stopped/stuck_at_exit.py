@@ -21,9 +21,9 @@ OTHER_SECONDS = 30.0
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")  # of a thread that still runs the script
 _LEAVING = ("_exit_function", "destroy_process_group")
 _THREADS_SHOWN = 3
-_IN_A_HANDLER = "Give what it waits for at exit a timeout. Until it ends, the job keeps its machines."
-_FOR_THREADS = "Python waits at exit for every thread that is no daemon. Stop such threads, or give them daemon=True."
-_IN_NATIVE_CODE = "Its Python code has ended. /pyspy_dump?native=1 or gdb shows which library does not let go."
+_IN_A_HANDLER = "Put a timeout on whatever it waits for at exit. Until it ends, the job keeps its machines."
+_FOR_THREADS = "Python waits at exit for every non-daemon thread. Stop such threads, or give them daemon=True."
+_IN_NATIVE_CODE = "Its Python code has ended. /pyspy_dump?native=1 or gdb shows which library blocks the exit."
 
 
 def _find(facts: Facts) -> list[Finding]:
