@@ -151,15 +151,17 @@ def _duration(default: float | None, least: float, meaning: str) -> Any:
 class Settings:
     port: int = _setting(
         DEFAULT_PORT, number(int, 0, 65535), "a port from 0 (any free one) to 65535",
-        "Each agent's port. If it is taken, the agent takes a free one and says so.",
+        "The port of the pages and metrics on each node. If it is taken, distobs takes a free one and says so.",
     )  # fmt: skip
     bind: str | None = _setting(None, _bind, "an IP address", "The address to listen on. Unset: all, IPv4 and IPv6.")
     dir: str | None = _setting(
-        None, _folder, "a folder", "Where incidents are kept, by run. Unset: `$XDG_STATE_HOME/distobs`."
-    )
+        None, _folder, "a folder",
+        "Where each run's record and incident bundles are kept. "
+        "Unset: `$XDG_STATE_HOME/distobs`, else `~/.local/state/distobs`.",
+    )  # fmt: skip
     run_id: str | None = _setting(
         None, matching(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,128}"), "up to 128 printable characters",
-        "The `run_id` label. Unset: the scheduler's job id, else a generated name.",
+        "The run's name, and its `run_id` label. Unset: the scheduler's job id, else a generated name.",
     )  # fmt: skip
     attempt: int | None = _setting(
         None, number(int, 0, MAX_ATTEMPT), f"a count from 0 to {MAX_ATTEMPT}",
@@ -171,7 +173,7 @@ class Settings:
     )  # fmt: skip
     token: str | None = _setting(
         None, matching(r"[\x21-\x7e]{1,256}"), "up to 256 ASCII characters without spaces",
-        "The control token. Unset: generated.", secret=True,
+        "The control token, needed to change a live job. Unset: the job generates one.", secret=True,
     )  # fmt: skip
     auth: str = _setting(
         "auto", matching("auto|token|none", lower=True), "auto, token or none", "Who may read pages and metrics."
@@ -179,15 +181,17 @@ class Settings:
     tls_cert: str | None = _setting(
         None, _folder, "a file", "A PEM certificate, with its chain. With it, every port of distobs speaks only HTTPS."
     )
-    tls_key: str | None = _setting(None, _folder, "a file", "Its key, unencrypted. Unset: in the certificate's file.")
+    tls_key: str | None = _setting(
+        None, _folder, "a file", "The certificate's key, unencrypted. Unset: in the certificate's file."
+    )
     tls_ca: str | None = _setting(
-        None, _folder, "a file", "A private authority that signed the nodes' certificates. Unset: all share one."
+        None, _folder, "a file", "A private CA that signed the nodes' certificates. Unset: all share one certificate."
     )
     aggregator: str | None = _setting(
         None, agent_url, "host, host:port or an http(s) URL",
         "The address of `distobs serve`; needs the token. Unset: rank 0's agent, found through the job's store.",
     )  # fmt: skip
-    linger: float = _duration(30.0, 0, "How long to wait for a last scrape at the end.")
+    linger: float = _duration(30.0, 0, "How long to wait for Prometheus's last scrape when the job ends.")
     hang_after: float = _duration(600.0, 0.1, "A wait without progress is critical after this long.")
     stall_after: float | None = _duration(
         None, 0.1, "A wait without progress is a warning after this long. Unset: follows the job's pace."
@@ -205,22 +209,24 @@ class Settings:
     )
     termination_log: str | None = _setting(
         None, _folder, "a file",
-        "The summary is also written here, in 4,096 bytes at most. In a Pod: `/dev/termination-log`.",
+        "The job's final summary is also written here, in 4,096 bytes at most. In a Pod: `/dev/termination-log`.",
     )  # fmt: skip
     log: str | None = _setting(
         None, _folder, "a file", "Where the agent writes its own log, with tracebacks. Agents may share one file."
     )
     peak_flops: float | None = _setting(
         None, number(_flops, 1e6, 1e21), "a million FLOP/s or more, such as 989e12 or 989 TFLOPS",
-        "One device's peak, for [MFU](figures.md#mfu). Unset: by the GPU's name.",
+        "One device's peak FLOP/s, for [MFU](figures.md#mfu). Unset: by the GPU's name.",
     )  # fmt: skip
     keep_incidents: int = _setting(20, number(int, 1, 999), "a count from 1 to 999", "Incident bundles kept per run.")
-    keep_dumps: int = _setting(100, number(int, 1), "a count, 1 or more", "Periodic dumps kept of each kind.")
+    keep_dumps: int = _setting(
+        100, number(int, 1), "a count, 1 or more", "Periodic dumps of `distobs.debug` kept, of each kind."
+    )
     registry: bool = _setting(False, *SWITCH, "Also export what the script keeps in `prometheus_client`'s registry.")
     knobs: str | None = _setting(None, _folder, "a file", "A TOML file with the values of knobs.")
     disable: frozenset[str] = _setting(
         frozenset(), _sources, f"all, or any of {', '.join(OPTIONAL_SOURCES)}",
-        "Sources to leave out. With `all` the job runs as if distobs were not there.",
+        "Sources of data to turn off. With `all` the job runs as if distobs were not there.",
     )  # fmt: skip
 
     @property

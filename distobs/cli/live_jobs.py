@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import socket
 import ssl
 from dataclasses import dataclass, replace
@@ -192,7 +193,7 @@ def find_job(target: str | None, settings: config.Settings) -> LiveJob:
         folder = store.run_folder(settings.state_dir, target)
         if elsewhere := job_elsewhere(folder):
             return replace(elsewhere, own_token=settings.token)
-        if target and os.path.exists(folder / store.FILE_NAME):
+        if target and (os.path.exists(folder / store.FILE_NAME) or store.holds_bundles(folder)):
             raise CannotTell(f"run {target} has ended, or cannot be reached from here. See `distobs doctor` for it")
         if target.isdecimal() and (tasks := [each.name for each in folder.parent.glob(f"{folder.name}_[0-9]*")]):
             first = min(tasks, key=lambda name: (len(name), name))
@@ -234,6 +235,14 @@ def _url(target: str, settings: config.Settings) -> str:
         f"{target} is no file, folder, running job or known host, and no recorded run under {settings.state_dir}.\n"
         "  A job on other hosts is found there once its first rank has started, if it has the same DISTOBS_DIR."
     )
+    malformed = CannotTell(f"{target} is not an address such as node-0:26000")
+    if os.path.exists(target):  # it may still be a host's name too
+        unknown = malformed = CannotTell(
+            f"{target} is a {'folder' if os.path.isdir(target) else 'file'}, and this command takes a run id or an "
+            "address: no bundle, record or log.\n"
+            f"  What went wrong:    distobs doctor {shlex.quote(target)}\n"
+            f"  A bundle's stacks:  distobs stacks {shlex.quote(target)}"
+        )
     host = f"[{target}]" if _IPV6.fullmatch(target) else target
     is_bare = ":" not in host.partition("/")[0]
     if is_bare and (not _HOST_NAME.fullmatch(host) or _FILE_NAME.search(host)):
@@ -242,7 +251,7 @@ def _url(target: str, settings: config.Settings) -> str:
     try:
         url = config.agent_url(host, is_secure, settings.port or config.DEFAULT_PORT)
     except ValueError:
-        raise CannotTell(f"{target} is not an address such as node-0:26000") from None
+        raise malformed from None
     if is_bare and not _is_this_machine(host):
         try:
             socket.getaddrinfo(host, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ from distobs import config
 from distobs.cli.errors import exit_on
 from distobs.host import tls
 from distobs.model.text import printable
+
+_LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")  # the settings' meanings are written for the manual
+_CHOICES = ("auth", "disable")
+_METAVARS = {"a duration": "DURATION", "a folder": "FOLDER", "a file": "FILE", "an http(s) URL": "URL"}
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]  # it is generic only in the newest click
@@ -38,12 +43,16 @@ def setting_flags(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callab
         for name in reversed(list(names)):
             setting = config.FIELDS[name]
             flag = f"--{name.replace('_', '-')}"
-            text = setting.metadata["meaning"].replace("`", "")
+            text = _LINK.sub(r"\1", setting.metadata["meaning"]).replace("`", "")
+            allowed = setting.metadata["allowed"]
+            if name in _CHOICES:
+                text += f" Values: {allowed}."
             if isinstance(setting.default, bool):
                 command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)(command)
             else:
                 default = f"  [default: {setting.default}]" if setting.default else ""
-                command = click.option(flag, metavar="VALUE", help=text + default)(command)
+                metavar = next((word for start, word in _METAVARS.items() if allowed.startswith(start)), "VALUE")
+                command = click.option(flag, metavar=metavar, help=text + default)(command)
         return command
 
     return add
@@ -64,5 +73,5 @@ pid_option = click.option(
     "--pid",
     type=click.IntRange(1, 1 << 22),
     metavar="PID",
-    help="Look from outside at a job that has no distobs, given its launcher or one of its ranks.",
+    help="Look at a job that runs without distobs. PID is its launcher or one of its ranks.",
 )

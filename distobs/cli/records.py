@@ -38,6 +38,8 @@ def find_record(target: str | None, settings: Settings) -> FoundRecord:
         return _from_disk(Path(target), settings)
     if path := unless_live(target, settings):
         return read(path)
+    if folder := bundles_without_record(target, settings):
+        return _from_disk(folder, settings)  # which says what is missing
     from distobs.cli.live_jobs import find_job, local_jobs
 
     if target is None and not settings.aggregator and not local_jobs():
@@ -65,6 +67,16 @@ def unless_live(run_id: str | None, settings: Settings) -> Path | None:
     if path and not os.access(path, os.R_OK) and path.stat().st_uid != os.geteuid():
         raise CannotTell(f"run {run_id} under {settings.state_dir} is another user's, and only its owner can read it")
     return None if path is None or job_elsewhere(path.parent) else path
+
+
+def bundles_without_record(run_id: str | None, settings: Settings) -> Path | None:
+    """That run's folder, if it holds bundles but no record, and the run does not answer."""
+    from distobs.cli.live_jobs import job_elsewhere, local_jobs
+
+    if not run_id or of_run(run_id, settings) or any(job.run_id == run_id for job in local_jobs()):
+        return None
+    folder = store.run_folder(settings.state_dir, run_id)
+    return folder if store.holds_bundles(folder) and not job_elsewhere(folder) else None
 
 
 def of_run(run_id: str, settings: Settings) -> Path | None:

@@ -54,7 +54,9 @@ def fetch(subject: Subject, chosen: str | None) -> StackListing:
         return subject.job.read(f"/api/v1/stacks{query}", StackListing)
     if subject.snapshot is None:
         run = f"run {subject.diagnosis.run_id} ({subject.diagnosis.state})"
-        raise CannotTell("\n  ".join([f"{run} has saved no stacks: only trouble leaves a bundle.", *subject.notes]))
+        why = f"{run} has saved no stacks here: only incident bundles hold them, and this is the run's record."
+        findings = [one_line(terminal.headline(finding).text) for finding in subject.diagnosis.findings]
+        raise CannotTell("\n  ".join([why, *findings, *subject.notes]))
     details = subject.snapshot.details
     taken = {rank: details[rank].stacks for rank in ranks if rank in details}
     groups = group_stacks({rank: stacks for rank, stacks in taken.items() if stacks and stacks.threads})

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import shlex
 import stat
 import sys
 import tempfile
@@ -37,6 +38,7 @@ _NO_LIVE_JOB = (
     "No job of yours is being watched on this machine, so this is the newest recorded run. "
     "For a job without distobs: distobs doctor --pid PID"
 )
+_NO_RECORD = "This is the run's newest bundle. It has no record (run.json), so what happened afterwards is not known."
 _STILL_RUNNING = "It has had no finding so far."
 _OUT_OF_REACH = (
     "The job does not answer from here, so this is what it last saved. It may have been killed, or listen only on its "
@@ -66,6 +68,7 @@ class Subject:
     snapshot: Snapshot | None = None
     job: LiveJob | None = None
     notes: list[str] = field(default_factory=list)
+    is_of_logs: bool = False
     heading: str = ""  # this and the next replace the usual ones, where those would claim too much
     remark: str = ""
     stderr: str = ""  # of a bundle
@@ -87,6 +90,8 @@ def find_subject_or_logs(targets: Sequence[str], pid: int | None, settings: Sett
 def _live_or_ended(target: str | None, settings: Settings) -> Subject:
     from distobs.cli.live_jobs import find_job, job_elsewhere
 
+    if folder := records.bundles_without_record(target, settings):
+        return from_bundles_alone(folder)
     path = records.unless_live(target, settings)
     if path is None:
         return _from_job(find_job(target, settings))
@@ -116,6 +121,13 @@ def from_saved_run(path: Path, settings: Settings) -> Subject:
         elif state != "finished" and (has_trained_on or subject.diagnosis.state in LIVE_STATES):
             run = "The run trained on after this, and" if has_trained_on else "The run"
             subject.notes.insert(0, f"{run} has since {_ENDED_SINCE[state]}.")
+    return subject
+
+
+def from_bundles_alone(folder: Path) -> Subject:
+    """A run by the newest bundle in its folder, where there is no record."""
+    subject = _from_disk(folder)
+    subject.notes.append(_NO_RECORD)
     return subject
 
 
@@ -227,7 +239,9 @@ def _from_logs(targets: Sequence[str]) -> Subject:
 
 
 def _of_logs(found: LogVerdict) -> Subject:
-    return Subject(found.diagnosis, found.source, notes=found.notes, heading=found.heading, remark=found.remark)
+    return Subject(
+        found.diagnosis, found.source, notes=found.notes, is_of_logs=True, heading=found.heading, remark=found.remark
+    )
 
 
 def find_subject(target: str | None, pid: int | None, settings: Settings) -> Subject:
@@ -236,7 +250,10 @@ def find_subject(target: str | None, pid: int | None, settings: Settings) -> Sub
             raise CannotTell(f"give either --pid or {target}, not both")
         return _from_processes(pid)
     if target is not None and os.path.exists(target):
-        return _from_disk(Path(target))
+        subject = _from_disk_or_logs(Path(target), settings)
+        if subject.is_of_logs:
+            raise CannotTell(f"this command does not read logs. This one does: distobs doctor {shlex.quote(target)}")
+        return subject
     if target is not None:
         return _live_or_ended(target, settings)
     from distobs.cli.live_jobs import find_job

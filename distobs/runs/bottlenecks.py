@@ -68,7 +68,9 @@ def _checkpoint(record: RunRecord, seconds: float) -> _Account:
     traits = record.traits
     what = _each(traits.checkpoints, seconds, "checkpoint") if traits.checkpoints else "Checkpoints"
     if _ASYNCHRONOUS in traits.savers:
-        return _Account(what, "async_save blocks while it copies the state to the host. Save less often, or save less data.")
+        return _Account(
+            what, "async_save blocks while it copies the state to the host. Save less often, or save less data."
+        )
     who = "One rank saves while the others wait" if traits.saved_by_one else "Training waits for each save"
     saver = f", as {traits.savers[0]} is synchronous" if traits.savers else ""
     return _Account(what, f"{who}{saver}. Save in the background with {_ASYNCHRONOUS}, or less often.")
@@ -105,7 +107,7 @@ def _gc(record: RunRecord, seconds: float) -> _Account:
 
 def _script(record: RunRecord, seconds: float) -> _Account:
     advice = (
-        "This code is outside the DataLoader, forward, backward and the optimizer step. Run it less often or on another "
+        "This code is outside the DataLoader, forward, backward and optimizer step. Run it less often or on another "
         "thread; if it makes batches, move it into a DataLoader with workers."
     )
     return _Account("Lines outside any phase", advice)

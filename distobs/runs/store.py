@@ -146,6 +146,14 @@ def write(record: RunRecord, folder: Path) -> Path:
     return folder / FILE_NAME
 
 
+def holds_bundles(folder: Path) -> bool:
+    """Of a run's folder, by the files' names."""
+    try:
+        return any(folder.glob("incident-*.zip"))
+    except OSError:
+        return False
+
+
 def paths_under(root: Path) -> list[str]:
     """Of the records in the runs' folders. Raises OSError."""
     with os.scandir(root) as entries:

@@ -231,7 +231,7 @@ def test_the_hang_that_a_silent_mismatch_leads_to_is_told_and_blames_no_victim(r
     for _ in range(3):
         (finding,) = run.show(at_the_end)
     assert (finding.cause, finding.ranks, finding.lost_share) == ("extra_collective", [1], 1)
-    assert sum("may have stopped the job" in line for line in finding.evidence) == 1
+    assert sum("may be why the job stopped" in line for line in finding.evidence) == 1
     assert [post["finding"]["lost_share"] for post in run.posts] == [0, 1]
 
 

@@ -253,3 +253,47 @@ def test_doctor_still_prefers_a_bundle_and_says_if_a_run_came_after_it(root):
     saved(record("calm", started=STARTED + 1000), root)
     result = cli("doctor", root)
     assert (result.exit_code, "The newest run is calm (finished)" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("command", [["top"], ["dump"], ["knob", "list"]], ids=" ".join)
+@pytest.mark.parametrize("name", ["a bundle.zip", "at 12:30.zip", "job.log", "state/calm"])
+def test_a_command_for_live_jobs_says_what_reads_a_file(root, command, name):
+    saved(record("calm"), root)
+    if not Path(name).exists():
+        shutil.copy(BUNDLE, name)
+    said = refusal(*command, name)
+    assert f"{name} is a {'folder' if '/' in name else 'file'}, and this command takes a run id or an address" in said
+    assert f"distobs doctor {shlex.quote(name)}\n" in said
+
+
+def test_stacks_of_a_record_lists_the_findings_that_it_speaks_of(root):
+    made = eventful("troubled")
+    path = saved(made, root)
+    for target in ("troubled", path, path.parent):
+        said = refusal("stacks", target)
+        assert "run troubled (finished) has saved no stacks" in said
+        listed, note, _ = said.partition("These were found")
+        assert note and all(past.finding.summary in listed for past in made.findings)
+
+
+def test_stacks_of_a_log_says_what_reads_it():
+    shutil.copy(Path(__file__).parents[1] / "unwatched" / "h100" / "watchdog.txt", "job.log")
+    assert refusal("stacks", "job.log").endswith("does not read logs. This one does: distobs doctor job.log\n")
+
+
+def test_a_run_that_has_only_a_bundle_is_found_by_its_id(root):
+    folder = with_bundle(root).parent
+    (folder / "run.json").unlink()
+    for command in ("doctor", "top", "stacks"):
+        result = cli(command, folder.name)
+        said = " ".join(result.stdout.split())
+        assert (result.exit_code, "ran out of data" in said, "It has no record (run.json)" in said) == (1, True, True)
+    assert "a bundle holds only one moment" in refusal("report", folder.name)
+    assert f"run {folder.name} has ended" in refusal("knob", "list", folder.name)
+
+
+def test_help_says_what_a_setting_takes_and_holds_no_markdown():
+    said = " ".join(cli("run", "--help").stdout.split())
+    assert "--dir FOLDER Where each run's record and incident bundles are kept." in said
+    assert "--hang-after DURATION" in said and "Values: auto, token or none." in said
+    assert "](" not in said and "`" not in said

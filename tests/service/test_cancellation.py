@@ -69,7 +69,7 @@ def test_with_variables_alone_only_a_signal_to_all_ranks_cancels_a_job(launch):
 
     job.process.terminate()  # rank 0 is inside the barrier, where its handler cannot run
     job.logged("evidence saved")
-    assert "the job was told to end, while this stood:\n  WARNING  Rank 1 " in job.log
+    assert "the job was told to end. What was wrong at that moment:\n  WARNING  Rank 1 " in job.log
     assert job.cli("doctor", *job.folder.rglob("*.zip")).returncode == 1
     job.open_gate()
     job.logged("was cancelled after")

@@ -88,7 +88,7 @@ def test_a_hang_is_kept_at_the_time_limit(project):
     user = project(TRAINER, FAULT="hang", **QUICK_TO_WARN)
     job = user.submit(page.BATCH_SCRIPT, "--time=1")
     assert job.wait() == "TIMEOUT"
-    assert f"while this stood:\n  {STUCK}" in job.log
+    assert f"What was wrong at that moment:\n  {STUCK}" in job.log
     assert (len(findings(job.log)), len(summaries(job.log)), len(user.bundles())) == (1, 1, 1), job.log
 
 

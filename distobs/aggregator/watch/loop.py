@@ -159,7 +159,7 @@ class Watch:
         speaks = not self._job.has_spokesman
         if speaks:
             lines = [f"  {episode.finding.lines()[0]}" for episode in standing[:MAX_STANDING_TOLD]]
-            self._say(["the job was told to end, while this stood:", *lines], [])
+            self._say(["the job was told to end. What was wrong at that moment:", *lines], [])
         if not all(episode.incident for episode in standing):
             snapshot = seen.snapshot if seen.has_stacks else seen.completed(await self._evidence.everything())
             await self._write(snapshot, seen.verdict)

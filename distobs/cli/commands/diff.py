@@ -75,13 +75,13 @@ def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report with a plot.")
 @reading_options
 @click.option("--step-offset", type=int, metavar="N", help="Pair step S of A with step S+N of B.")
-@click.option("--ignore-tag", multiple=True, metavar="TAG", help="Pair tensors whatever this tag says.")
+@click.option("--ignore-tag", multiple=True, metavar="TAG", help="Ignore this tag when pairing tensors.")
 @click.option("--dims", nargs=2, multiple=True, metavar="REGEX DIMS", help="How these names are sharded: 'b h[tp]'.")
-@click.option("--allow-missing", is_flag=True, help="Pass though some tensors are in one run only.")
+@click.option("--allow-missing", is_flag=True, help="Pass even if some tensors are in one run only.")
 def diff(a: str, b: str | None, across_ranks: bool, html: Path | None, **flags: Any) -> None:
     """Find the first tensor that differs between two dumps.
 
-    A and B are folders written by the dumper, ours or SGLang's. Shards are put together, so the runs may have
+    A and B are folders written by distobs's dumper or SGLang's. Shards are put together, so the runs may have
     different numbers of ranks. Exits with 0 if they agree, 1 if they differ, and 2 if that cannot be told.
 
     \b

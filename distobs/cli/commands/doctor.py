@@ -26,8 +26,8 @@ _HAS_STDERR = "The last lines of the ranks' stderr are in the bundle, as stderr.
 @click.argument("target", metavar="[TARGET | LOG]", required=False)
 @click.argument("more_logs", metavar="[LOG]...", nargs=-1)
 @pid_option
-@click.option("--json", "as_json", is_flag=True, help="Print the document of /api/v1/diagnosis.")
-@click.option("--html", type=click.Path(path_type=Path), help="Also write the incident to this file, as one page.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, as /api/v1/diagnosis does.")
+@click.option("--html", type=click.Path(path_type=Path), help="Also write the incident to this file, as one HTML page.")
 @click.option("--save", is_flag=True, help="Also save an incident bundle of the live job.")
 @setting_flags(["dir", "token"])
 def doctor(
@@ -45,7 +45,8 @@ def doctor(
     of bundles (the newest counts) or a folder of torch's flight-recorder dumps. Without it, the job that you are
     running on this machine. A run that has ended and left no bundle is judged by its record.
 
-    LOG is a text log of one job, which needs no distobs: a file (also gzipped), a folder, or - for standard input.
+    LOG is a text log of one job, even one that ran without distobs: a file (also gzipped), a folder, or - for
+    standard input.
 
     Exits with 0 if all is well, 1 on a finding, 2 if it cannot tell.
 

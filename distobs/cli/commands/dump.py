@@ -43,7 +43,7 @@ class _DumpGroup(click.Group):
 @click.option("--steps", type=click.IntRange(1, MAX_STEPS), default=1, show_default=True, help="How many steps.")
 @click.option("--grads", is_flag=True, help="Also the gradients of the inputs, outputs and parameters.")
 @click.option("--stats-only", is_flag=True, help="Statistics and hashes, but no tensor files.")
-@click.option("--at", type=click.IntRange(1), metavar="STEP", help="The first step.  [default: as soon as can be]")
+@click.option("--at", type=click.IntRange(1), metavar="STEP", help="The first step.  [default: as soon as possible]")
 @click.option("--name", metavar="NAME", help="The folder's name in the job's dump directory.  [default: generated]")
 @click.option(
     "--wait",
@@ -52,7 +52,7 @@ class _DumpGroup(click.Group):
     show_default=True,
     help="How long to wait for a job that has stopped taking steps. With 0, do not wait for the capture at all.",
 )
-@click.option("--cancel", is_flag=True, help="End the capture that is open.")
+@click.option("--cancel", is_flag=True, help="End the capture that is under way.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @setting_flags(["token"])
 @click.pass_context
@@ -66,7 +66,9 @@ def dump(
     job: str | None = None,
     **request: Any,
 ) -> None:
-    """Capture modules' inputs and outputs from a live job, at the same step on every rank.
+    """Capture modules' inputs and outputs from a live job.
+
+    Every rank captures the same steps.
 
     JOB is a run id or an address. Without it, the job that you are running on this machine.
     Exits with 0 if it is captured, 1 if it is incomplete or the job cannot reach the step, 2 if it is refused.

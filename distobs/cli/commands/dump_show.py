@@ -20,7 +20,7 @@ _EXIT_CODES = {"finite": 0, "non_finite": 1, "unknown": 2}
 def show(folder: str, as_json: bool, everything: bool, **filters: Any) -> None:
     """List a dump, and name its first tensor with a NaN or an infinity.
 
-    FOLDER was written by the dumper, ours or SGLang's. Exits with 0 if every value is finite, 1 if one is not, and 2
+    FOLDER was written by distobs's dumper or SGLang's. Exits with 0 if every value is finite, 1 if one is not, and 2
     if that cannot be told.
 
     \b

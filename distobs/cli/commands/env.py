@@ -21,9 +21,9 @@ _NEED_A_WRAPPER = ("abort_after",)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @setting_flags(name for name in config.FIELDS if name not in _NEED_A_WRAPPER)
 def env(as_json: bool, **flags: object) -> None:
-    """Print the variables that get any Python process watched, with no wrapper.
+    """Print environment variables to use instead of `distobs run`.
 
-    Settings that are given as options are printed too.
+    With them set, distobs watches the PyTorch jobs that you start. Settings that are given as options are printed too.
 
     \b
     Example:

@@ -24,7 +24,7 @@ _wait = click.option(
     type=Duration(0.001, 300),
     default=10.0,
     show_default=True,
-    help="How long to wait for the ranks to reach the step.",
+    help="How long to wait for the ranks to reach the step at which the change applies.",
 )
 
 
@@ -40,13 +40,15 @@ class _KnobsDocument(TypedDict):
 
 def _common(command: Callable[..., Any]) -> Callable[..., Any]:
     command = setting_flags(["token"])(command)
-    command = click.option("--json", "as_json", is_flag=True, help=f"Print the document of {_ROUTE}.")(command)
+    command = click.option("--json", "as_json", is_flag=True, help=f"Print JSON, as {_ROUTE} does.")(command)
     return click.argument("job", required=False)(command)
 
 
 @click.group()
 def knob() -> None:
-    """Show the knobs of a live job, or change one on every rank at the same step.
+    """Show or change the knobs of a live job.
+
+    A knob is a value that the script reads with distobs.knob(). A change reaches every rank at the same step.
 
     JOB is a run id or an address. Without it, the job that you are running on this machine.
 
@@ -65,7 +67,9 @@ def knob() -> None:
 @_wait
 @click.option("--force", is_flag=True, help="Set it though no rank has read it yet.")
 def set_(name: str, value: str, force: bool, **options: Any) -> None:
-    """Set a knob. Exits with 0 if it is committed, 1 if it is called off or missed, 2 if it is refused.
+    """Set a knob.
+
+    Exits with 0 if the ranks have agreed to the change, 1 if it is called off or a rank missed it, 2 if it is refused.
 
     \b
     Examples:
@@ -83,7 +87,7 @@ def set_(name: str, value: str, force: bool, **options: Any) -> None:
 @_common
 @_wait
 def unset(name: str, **options: Any) -> None:
-    """Take back a value that was set at run time. Exits as `set` does.
+    """Undo `set` for a knob. Exits as `set` does.
 
     \b
     Example:
@@ -95,7 +99,7 @@ def unset(name: str, **options: Any) -> None:
 @knob.command("list")
 @_common
 def list_(job: str | None, as_json: bool, **flags: object) -> None:
-    """List each knob that was read. Exits with 0 if the ranks agree, 1 if they differ, 2 if it cannot tell.
+    """List the knobs that the job reads. Exits with 0 if the ranks agree, 1 if they differ, 2 if it cannot tell.
 
     \b
     Example:

@@ -14,9 +14,9 @@ _EXIT_STATUS = {"slower": 1, "unknown": 2}
 
 @click.command()
 @click.argument("target", metavar="[RUN]", required=False)
-@click.option("--against", metavar="RUN", help="Also say what has changed since this run.")
-@click.option("--json", "as_json", is_flag=True, help="Print the document of /api/v1/report.")
-@click.option("--html", type=click.Path(path_type=Path), help="Also write the report to this file, as one page.")
+@click.option("--against", metavar="RUN", help="Also compare with this earlier run.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, as /api/v1/report does.")
+@click.option("--html", type=click.Path(path_type=Path), help="Also write the report to this file, as one HTML page.")
 @setting_flags(["dir", "token"])
 def report(target: str | None, against: str | None, as_json: bool, html: Path | None, **flags: object) -> None:
     """Say where a run's time went, and what would make it faster.

@@ -23,7 +23,7 @@ from distobs.host import runtime
 def run(command: tuple[str, ...], **flags: object) -> None:
     """Run COMMAND and watch its ranks. Signals and the exit status pass through.
 
-    Each option can also be given as a variable, such as DISTOBS_PORT.
+    Each option can also be given as an environment variable, such as DISTOBS_PORT.
 
     \b
     Example:

@@ -20,8 +20,8 @@ MOST_ALIGNED = 40  # characters; a longer cell shifts its own row, and not every
 
 
 @click.command()
-@click.option("--by-host", is_flag=True, help="Show which hosts were culprits, how often and of what.")
-@click.option("--json", "as_json", is_flag=True, help="Print one document.")
+@click.option("--by-host", is_flag=True, help="Show which hosts findings have blamed, how often and for what.")
+@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
 @setting_flags(["dir"])
 def runs(by_host: bool, as_json: bool, **flags: object) -> None:
     """List the recorded runs, live and ended, the newest first.

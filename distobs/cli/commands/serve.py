@@ -16,7 +16,9 @@ _FOR_RANKS = ("aggregator", "linger", "keep_dumps", "registry", "knobs", "disabl
 @click.command()
 @setting_flags(name for name in config.FIELDS if name not in _FOR_RANKS)
 def serve(**flags: object) -> None:
-    """Run an aggregator that outlives the job's nodes.
+    """Serve a job's pages and metrics from a process of its own.
+
+    This aggregator outlives the job's nodes. Without it, rank 0's node does that work.
 
     \b
     Example:

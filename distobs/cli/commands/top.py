@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from distobs.cli.live_jobs import LiveJob
-    from distobs.config import Settings
+    from distobs.cli.subjects import Subject
     from distobs.model.overview import Overview
 
 ROUTE = "/api/v1/overview"
@@ -35,8 +35,8 @@ class _LastSeen(NamedTuple):
 @click.command()
 @click.argument("job", required=False)
 @click.option("--once", is_flag=True, help="Print it once, as when the output is piped.")
-@click.option("--interval", type=Duration(0.2, 3600), help="From 0.2s to 1h. By default 1s, or more for huge jobs.")
-@click.option("--json", "as_json", is_flag=True, help=f"Print the document of {ROUTE}, once.")
+@click.option("--interval", type=Duration(0.2, 3600), help="How often to refresh. Default: 1s, or more for huge jobs.")
+@click.option("--json", "as_json", is_flag=True, help=f"Print it once as JSON, as {ROUTE} does.")
 @setting_flags(["dir", "token"])
 def top(job: str | None, once: bool, interval: float | None, as_json: bool, **flags: object) -> None:
     """Show a live job at a glance, until you press q.
@@ -49,13 +49,16 @@ def top(job: str | None, once: bool, interval: float | None, as_json: bool, **fl
       distobs top
       distobs top node-0:26000 --once
     """
-    from distobs.cli import records, terminal, top_screen
+    from distobs.cli import records, subjects, terminal, top_screen
     from distobs.cli.live_jobs import find_job
     from distobs.model.overview import Overview
+    from distobs.runs import store
 
     settings = resolve(flags)
-    if record := job and records.unless_live(job, settings):
-        seen = _as_saved(record, settings)
+    if folder := records.bundles_without_record(job, settings):
+        seen = _as_saved(subjects.from_bundles_alone(folder), folder / store.FILE_NAME)
+    elif record := job and records.unless_live(job, settings):
+        seen = _as_saved(subjects.from_saved_run(record, settings), record)
     else:
         live = find_job(job, settings)
         seen = _LastSeen(live.read(ROUTE, Overview), f"at {live.url}")
@@ -70,13 +73,12 @@ def top(job: str | None, once: bool, interval: float | None, as_json: bool, **fl
     sys.exit(2 if status == 0 and silent_for is not None and not top_screen.has_ended(overview) else status)
 
 
-def _as_saved(record: Path, settings: Settings) -> _LastSeen:
+def _as_saved(subject: Subject, record: Path) -> _LastSeen:
     from distobs.aggregator.overview import overview
-    from distobs.cli import records, subjects
+    from distobs.cli import records
     from distobs.model.overview import Caveat, Overview
     from distobs.runs.reporting import report_of
 
-    subject = subjects.from_saved_run(record, settings)
     if subject.snapshot:
         shown = overview(subject.diagnosis, subject.snapshot)
         shown.step_age = None  # it would count from the bundle's moment

@@ -71,7 +71,7 @@ def assert_hang_was_kept(job, has_summary=True):
     log = job.log
     assert len([each for each in findings(log) if each.startswith(STUCK)]) == 1, log
     assert "CRITICAL" not in log, log
-    assert log.count(f"the job was told to end, while this stood:\n  {STUCK}") == 1, log
+    assert log.count(f"the job was told to end. What was wrong at that moment:\n  {STUCK}") == 1, log
     if has_summary:
         (summary,) = summaries(log)
         assert "was cancelled" in summary, log

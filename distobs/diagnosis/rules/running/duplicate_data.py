@@ -19,10 +19,12 @@ NO_SAMPLER = Cause(
 WRONG_SHARD = Cause(
     KIND,
     "not_sharded",
-    "Give the DistributedSampler this replica's rank among all replicas, not its local rank, and the number of replicas.",
+    "Give the DistributedSampler the number of replicas, and this one's rank among them, not its local rank.",
 )
 SAME_SAMPLES = Cause(
-    KIND, "not_sharded", "The samplers differ, so see whether the dataset ignores its index and uses one seed on all ranks."
+    KIND,
+    "not_sharded",
+    "The samplers differ, so see whether the dataset ignores its index and uses one seed on all ranks.",
 )
 OWN_SAMPLER = Cause(KIND, "not_sharded", "Have the sampler give each replica its own indices, by its rank.")
 WHOLE_STREAM = Cause(
@@ -73,7 +75,9 @@ def _same_samples(view: View, data: dict[int, Data]) -> Finding | None:
     steps = " and ".join(f"{draw.step}-{draw.step + 2}" for draw in compared)
     evidence = [f"In steps {steps} they had the same {equal}{loader}."]
     if len(parts) > 1:
-        evidence.append(f"They fall into {len(parts)} sets, each with the same data: {'; '.join(map(name_ranks, parts[:4]))}.")
+        evidence.append(
+            f"They fall into {len(parts)} sets, each with the same data: {'; '.join(map(name_ranks, parts[:4]))}."
+        )
     cause, seen = _explain(drawn, ranks)
     return cause.finding(
         critical=False,

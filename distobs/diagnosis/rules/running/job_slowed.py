@@ -18,7 +18,9 @@ from distobs.model.snapshot import Frames, RankState, Window
 from distobs.model.text import duration
 
 KIND = Kind("job_slowed", "the job has slowed down", Category.TREND, order=225, hold_seconds=10.0)
-INPUT = Cause(KIND, "input", "Look at the file system or server that all ranks read from, or for samples that have grown.")
+INPUT = Cause(
+    KIND, "input", "Look at the file system or server that all ranks read from, or for samples that have grown."
+)
 COMPUTE = Cause(
     KIND, "compute", "Look for work that grows with the run: longer inputs, or a list or graph that is kept."
 )

@@ -13,7 +13,7 @@ from distobs.model.learning import Excursion, Learning
 from distobs.model.ranks import name_ranks
 from distobs.model.text import duration, plural
 
-KIND = Kind("loss_spike", "the loss has left its range", Category.TREND, order=150, hold_seconds=5.0)
+KIND = Kind("loss_spike", "the loss is above its usual range", Category.TREND, order=150, hold_seconds=5.0)
 AFTER_RATE = Cause(
     KIND,
     None,

@@ -50,7 +50,9 @@ RATE_NEVER_ROSE = Cause(
     "zero_learning_rate",
     "Check that scheduler.step() is called. A warm-up from 0 that is stepped once an epoch wastes the first epoch.",
 )
-RATE_IS_ZERO = Cause(KIND, "zero_learning_rate", "Check the learning rate that the optimizer is given, or loads from a checkpoint.")
+RATE_IS_ZERO = Cause(
+    KIND, "zero_learning_rate", "Check the learning rate that the optimizer is given, or loads from a checkpoint."
+)
 SKIPPED = Cause(
     KIND,
     "skipped_steps",

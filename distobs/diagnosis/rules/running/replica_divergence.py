@@ -157,7 +157,7 @@ def _compare(view: View, models: dict[int, Model], ranks: list[int]) -> Finding 
         ranks=culprits,
         step=first_step,
         summary=f"{subject(culprits, 'has', 'have')} {drift.what}, so the replicas train different models.",
-        evidence=[*drift.evidence, f"By a sample of the weights in step {last_step}, there are {len(sets)} different models: {listed}."],
+        evidence=[*drift.evidence, f"Sampled weights show {len(sets)} different models in step {last_step}: {listed}."],
         where=where((culprits[0], models[culprits[0]].frames)),
         lost_share=0.0 if drift.cause is LOCAL_STEPS else 1.0,
     )

@@ -192,7 +192,10 @@ def advice_for(view: View, rank: int, cause: Activity) -> str:
     stacks = view.detail(rank).stacks
     workers = [each.frames for each in view.threads(rank, "loader") if not _is_reading_its_queue(each.frames)]
     if cause is INPUT and any(map(_waits_for_a_lock, workers)):
-        return "Its DataLoader worker waits for a lock. A forked worker inherits held locks: try multiprocessing_context='spawn'."
+        return (
+            "Its DataLoader worker waits for a lock. A forked worker inherits held locks: "
+            "try multiprocessing_context='spawn'."
+        )
     if cause is IO and stacks and stacks.file:
         return f"It is blocked on {stacks.file}. Check that file system, or whatever is at the other end."
     if cause is BLOCKED and view.is_asleep(rank):

@@ -111,7 +111,7 @@ ROOT = MismatchCause(
 SPLIT_SIZES = MismatchCause(
     KIND,
     "split_sizes",
-    "Exchange the sizes after their last change, such as padding or dropping tokens, and use those as the output split sizes.",
+    "Exchange the sizes after their last change, such as padding or dropping tokens, and use them as output splits.",
     lambda suspect, reference, others: f"gave all_to_all split sizes that do not fit those of {name_ranks(others)}",
 )
 TWO_THREADS = MismatchCause(
@@ -167,7 +167,7 @@ def _abort(view: View, issued: Issued) -> Finding:
         ranks=ranks,
         waiting_ranks=sorted(view.ranks.keys() - set(ranks)),
         step=step_of(issued),
-        summary=f"Rank {issued.rank} was aborted inside {name_op(issued)}, which gloo does when the ranks' tensor sizes differ.",
+        summary=f"Rank {issued.rank} was aborted inside {name_op(issued)}, as gloo does when tensor sizes differ.",
         evidence=[
             *table(op_rows(view, filter(None, theirs), tensors=True)),
             "Gloo aborts the rank that receives the data. Nothing recorded shows which rank's tensor was wrong.",

@@ -10,7 +10,9 @@ from distobs.model.ranks import name_ranks
 from distobs.model.text import duration
 
 KIND = Kind("node_unreachable", "a node does not answer", Category.STOPPED, order=40)
-SILENT = Cause(KIND, None, "Check that the machine is up and reachable. If distobs still runs there, it saves its own evidence.")
+SILENT = Cause(
+    KIND, None, "Check that the machine is up and reachable. If distobs still runs there, it saves its own evidence."
+)
 SILENT_SECONDS = 5.0
 
 
@@ -33,7 +35,9 @@ def _find(facts: Facts) -> list[Finding]:
         summary = f"{len(hosts)} nodes, {hosts[0]} among them, with {name_ranks(ranks)} have stopped reporting."
     evidence = [f"The last report came {duration(silent[0].silent_for)} ago.", *table(op_rows(view, awaited))]
     if not waiting:
-        evidence.append("No other rank is seen to wait, so the node may still be training, with only its reports cut off.")
+        evidence.append(
+            "No other rank is seen to wait, so the node may still be training, with only its reports cut off."
+        )
     finding = SILENT.finding(
         critical=waited >= view.thresholds.hang_after or any(map(graph.is_victim, waiting)),
         ranks=ranks,

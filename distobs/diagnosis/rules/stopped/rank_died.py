@@ -25,7 +25,6 @@ from distobs.diagnosis.wording import (
     where,
 )
 from distobs.model.findings import Finding
-from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Ending, Error, RankState
 from distobs.model.text import first_few, size
 

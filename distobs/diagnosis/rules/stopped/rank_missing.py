@@ -14,7 +14,9 @@ KIND = Kind("rank_missing", "a rank is missing", Category.STOPPED, order=60)
 NEVER_REPORTED = Cause(
     KIND, None, "Check that every node was launched, under distobs, with the same world size and master address."
 )
-NO_DUMP = Cause(KIND, None, "Look for its flight-recorder dump on its node, and read its log: a killed rank writes no dump.")
+NO_DUMP = Cause(
+    KIND, None, "Look for its flight-recorder dump on its node, and read its log: a killed rank writes no dump."
+)
 WORLD_SIZE = Cause(
     KIND,
     "world_size",
