@@ -282,12 +282,14 @@ def test_stacks_of_a_log_says_what_reads_it():
 
 
 def test_a_run_that_has_only_a_bundle_is_found_by_its_id(root):
-    folder = with_bundle(root).parent
-    (folder / "run.json").unlink()
+    stopped = BUNDLE.with_name("rank0_stopped.zip")
+    folder = root / bundle.read(stopped).snapshot.run_id
+    folder.mkdir(parents=True)
+    shutil.copy(stopped, folder / "incident-001.zip")
     for command in ("doctor", "top", "stacks"):
         result = cli(command, folder.name)
         said = " ".join(result.stdout.split())
-        assert (result.exit_code, "ran out of data" in said, "It has no record (run.json)" in said) == (1, True, True)
+        assert (result.exit_code, "Rank 0 is stopped" in said, "It has no record (run.json)" in said) == (1, True, True)
     assert "a bundle holds only one moment" in refusal("report", folder.name)
     assert f"run {folder.name} has ended" in refusal("knob", "list", folder.name)
 

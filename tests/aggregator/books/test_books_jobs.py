@@ -134,7 +134,7 @@ def test_the_rank_that_waits_for_a_checkpoint_is_charged_to_it(pausing):
         ("input", "loads", "num_workers=0"),
         ("checkpoint", "saves", "One rank saves while the others wait, as torch.save is synchronous"),
         ("evaluation", "evaluates", "less often"),
-        ("script", "logs", "no DataLoader"),
+        ("script", "logs", "outside the DataLoader"),
     ],
 )
 def test_a_bottleneck_has_its_line_and_advice(pausing, cause, comment, advice):

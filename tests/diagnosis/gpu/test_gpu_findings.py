@@ -160,7 +160,7 @@ def test_a_finding_about_a_gpu_names_it_and_says_that_it_is_well_only_if_it_was_
     def evidence(culprit):
         return beside(found(kind, cause, [1]), rank(), culprit)[0].evidence
 
-    assert evidence(rank()) == ["Rank 1 has GPU 1 on node-0 (GPU-1).", "NVML has reported no fault of it."]
+    assert evidence(rank()) == ["Rank 1 has GPU 1 on node-0 (GPU-1).", "NVML has reported no fault on this GPU."]
     assert evidence(rank(index=None, figures=None)) == ["Rank 1 has the GPU GPU-1 on node-0."]
     assert evidence(rank(silent_for=30, figures=None))[1:] == ["NVML has not answered queries about this GPU for 30 s."]
 

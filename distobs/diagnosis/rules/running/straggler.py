@@ -88,8 +88,8 @@ SLOW_GPU = Slowdown(
 HOST_NOT_AHEAD = Slowdown(
     KIND,
     "compute",
-    "Its GPU was not seen to have work queued then, so look for slow Python or a busy CPU on that rank first. "
-    "The GPU is not ruled out: a sync such as .item() in that part of the step would hide slow kernels.",
+    "No kernels were seen queued during the lost time, so look for slow Python or a busy CPU on that rank first. "
+    "Slow kernels are not ruled out: a sync such as .item() in that part of the step would hide them.",
     doing="computing",
 )
 
