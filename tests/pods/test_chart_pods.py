@@ -55,7 +55,9 @@ def assert_scraped_once(query, run_id, way):
     query(f"count(distobs_steps_total{labels} == 3) >= 2")
     assert sorted(each["metric"]["rank"] for each in query(f"distobs_steps_total{labels}")) == ["0", "1"]
     assert len(query(f"distobs_world_size{labels} == 2")) == 1
-    assert "metrics" in {each["metric"]["endpoint"] for each in query(f"distobs_fetch_duration_seconds_count{labels} > 0")}
+    assert "metrics" in {
+        each["metric"]["endpoint"] for each in query(f"distobs_fetch_duration_seconds_count{labels} > 0")
+    }
 
 
 @pytest.mark.usefixtures("monitors")
