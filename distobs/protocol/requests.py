@@ -15,7 +15,7 @@ import msgspec
 from distobs.model.frames.stacks import StackGroup
 from distobs.model.runs.ledger import RankWays
 from distobs.model.snapshot import Frames, RankDetail, RankState
-from distobs.model.spans import RankSpans
+from distobs.model.spans import RankSpans, StepBlame
 from distobs.protocol import validation
 from distobs.protocol.dump_listing import DumpListing
 from distobs.protocol.validation import UnsoundError
@@ -164,9 +164,9 @@ class TakeStacks(ListRequest[StackGroup], frozen=True):
         """They stay in the result too, since a rank that has crashed still has stacks."""
         failures: dict[int, Answer] = {}
         for ranks, stacks in result:
-            if stacks.error:
+            if stacks.error or not stacks.threads:  # an older agent gives no reason for a rank that is exiting
                 reason = "dead" if stacks.source == "crash" else "error"
-                failures |= dict.fromkeys(ranks, Answer.failure(reason, stacks.error))
+                failures |= dict.fromkeys(ranks, Answer.failure(reason, stacks.error or "it has no Python stack"))
         return failures
 
 
@@ -284,7 +284,7 @@ class ListStore(NodeRequest[StoreKeys], frozen=True):
         return replies[0] if replies else None
 
 
-class StepSpans(ListRequest[RankSpans], frozen=True):
+class StepSpans(ListRequest[RankSpans], frozen=True, omit_defaults=True):
     """The spans of some steps."""
 
     method = "spans"
@@ -292,6 +292,9 @@ class StepSpans(ListRequest[RankSpans], frozen=True):
     steps: list[int]
     unended: str | None
     export: bool
+    blames: tuple[StepBlame, ...] = ()
+    most_bytes: int = 0  # for each rank and step; 0 for an even share of a trace
+    whole: bool = False  # only those bytes limit the ranks' spans
 
     def check(self, reply: list[RankSpans], asked: list[int]) -> None:
         if not all(spans for rank in reply for spans in rank.steps.values()):

@@ -48,6 +48,7 @@ class Agent(Service):
         self.node = Node(folder, self._changed.set, console.warn)
         self.node.with_extra_metrics = settings.extra_metrics
         super().__init__(settings, console, self.node.name)
+        self.token_file = folder / runtime.TOKEN_FILE
         self.follower: Follower | None = None  # while the aggregator is elsewhere
         self.frontend_keeper = FrontendKeeper(self, self.node, self.server, console.warn)
         self.pod_message = PodMessage(self)
@@ -219,6 +220,12 @@ class Agent(Service):
             await self.node.export_metrics()
         await super().export_metrics()
 
+    def begin_job(self, run_id: str, attempt: int, role: roles.Role) -> None:
+        """The job goes on with this agent in another role, so nothing else would resolve the alerts of the last."""
+        if self.watch.webhook:
+            self.watch.webhook.resolve_all_but([])
+        super().begin_job(run_id, attempt, role)
+
     def _take_role(self) -> None:
         """Rank 0's agent leads, unless the user has named an aggregator. An elastic restart may move rank 0."""
         is_leading = self.job.role is roles.AGGREGATOR
@@ -288,9 +295,8 @@ class Agent(Service):
         if self.follower or size == self._announced or not self.node.port:
             return
         lines = [f"watching {plural(size, 'rank')} at {pages_url(self.settings, self.node.port)}"]
-        local_only = (self.settings.bind or "").startswith(("127.", "::1")) and self.settings.auth == "auto"
-        if not self._announced and not self.settings.token and self.settings.auth != "none" and not local_only:
-            token_file = self.node.folder / runtime.TOKEN_FILE
-            lines.append(f"  From another machine, add /?token= and the content of {token_file}")
+        if not self._announced:
+            place = f"DISTOBS_TOKEN, and also in {self.token_file}" if self.settings.token else f"in {self.token_file}"
+            lines.append(f"  If a page asks for the control token, it is {place}")
         self._announced = size
         self.console.say(lines)

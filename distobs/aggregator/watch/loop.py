@@ -35,6 +35,7 @@ from distobs.model.text import duration, printable
 # After a first death, the deaths that it causes and the launcher's signals take about this long.
 SETTLE_SECONDS = 0.4
 MAX_STANDING_TOLD = 3
+LEAST_TIMED_SECONDS = 0.5
 SAVE_SECONDS = 10.0  # the folder may be on the very file system that the job hangs on
 
 
@@ -67,14 +68,14 @@ class Watch:
         self._last_seen: LastSeen | None = None
         for episode in self._episodes.clear([]):
             self._announce(episode)
-        self._resolve_alerts()
+        self.resolve_alerts()
 
     async def look(self, final: bool = False) -> None:
         async with self._lock:
             if not final and not await self._schedule.is_due():
                 return
             digests = self._job.snapshot()
-            self._job.progress.note(digests, time.monotonic())
+            self._job.progress.note(digests, time.monotonic(), self._job.roster.slowest.latest.values())
             states = digests.ranks.values()
             # What ended may only have been a helper that a wrapper script ran before the real rank.
             processes = {(state.node, state.pid) for state in states}
@@ -135,7 +136,7 @@ class Watch:
             news = passed + news
         for episode in news:
             self._announce(episode)
-        self._resolve_alerts(has_finished=over and verdict.state == "finished")
+        self.resolve_alerts(has_finished=over and verdict.state == "finished")
         for episode in self._episodes.open:
             if not episode.printed and not episode.is_routine:  # it began as routine, and has not passed as usual
                 self._print(episode)
@@ -220,7 +221,7 @@ class Watch:
             job = self._job
             self.webhook.post(Message(job.run_id, episode.finding, episode.cleared, incident, command, job_url(job)))
 
-    def _resolve_alerts(self, has_finished: bool = False) -> None:
+    def resolve_alerts(self, has_finished: bool = False) -> None:
         """Nobody needs to act on the warnings of a job that has ended well."""
         if self.webhook:
             standing = [episode.finding for episode in self._episodes.open]
@@ -230,7 +231,9 @@ class Watch:
         finding = episode.finding
         repeats = len(episode.earlier_seconds)
         if episode.cleared:
-            lines = [printable(f"cleared after {duration(episode.seconds)}: {finding.summary}")]
+            # What was seen in one round alone, such as a worker's exception, has no known length.
+            lasted = f" after {duration(episode.seconds)}" if episode.seconds >= LEAST_TIMED_SECONDS else ""
+            lines = [printable(f"cleared{lasted}: {finding.summary}")]
         else:
             lines = finding.lines()
             if episode.incident:
