@@ -135,7 +135,7 @@ def test_the_prometheus_rules_list_the_kinds_as_they_are_declared():
     hangs = names(Category.STOPPED) - {rank_died.KIND.name, node_unreachable.KIND.name}
     assert listed(r'"fault", "hang", "kind", "([^"]+)"') == hangs
     assert listed(r'kind!~"([^"]+)"') == names(Category.TREND, Category.NOTICE)
-    assert listed(r'last_over_time\(distobs_finding\{kind=~"([^"]+)"') == names(Category.TREND)
+    assert listed(r'max_over_time\(distobs_finding\{kind=~"([^"]+)"') == names(Category.TREND)
     assert listed(r'cause!~"([^"]+)"') == {cause.name for cause in job_stalled.KIND.causes} - {None}
     has_own_alert = all_kinds().keys() - hangs - names(Category.NOTICE)
     assert listed(r'distobs_fault:info\{fault="([^"]+)"', "alerts.yaml") == {"hang", *has_own_alert}
