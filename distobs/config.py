@@ -284,8 +284,6 @@ class DumperConfig:
     enable_http_server: bool = True
     non_intrusive_mode: str = "core"
     include_parallel_rank_in_filename: bool = False
-    cuda_graph_enable: bool = False
-    cuda_graph_budget_mb: int = 4096
     # Not SGLang's.
     stats_only: bool = False
     sync: bool = False
@@ -306,6 +304,9 @@ class DumperConfig:
     grafter_backend: str = "nccl"
     grafter_group_name: str = "graft"
     grafter_timeout: int = 300
+    # New fields go here, since a program may pass the ones above by position.
+    cuda_graph_enable: bool = False
+    cuda_graph_budget_mb: int = 4096
 
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}

@@ -128,7 +128,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The loss or gradient norm of run {{ $labels.run_id }} has left its range.
+          summary: The loss or gradient norm of run {{ $labels.run_id }} rose above its usual range.
           description: *culprits
           runbook_url: "{{ $externalLabels.distobs_docs_url }}docs/alerts.md#distobslossspike"
 
