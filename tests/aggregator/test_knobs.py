@@ -137,9 +137,9 @@ def test_a_knob_can_be_set_ahead_of_its_first_read_and_a_secret_is_masked(cluste
 
 def test_the_form_changes_a_knob_and_its_text_stays_text(cluster):
     job = cluster.job
-    assert "<form" not in job.get("/knobs").text
+    assert 'method="post"' not in job.get("/knobs").text
     page = http(f"{job.url}/knobs", "POST", data={"name": "label", "value": "<b>é"}, headers=cluster.control)
-    assert (page.status_code, "<form" in page.text, "&lt;b&gt;é" in page.text) == (200, True, True)
+    assert (page.status_code, 'method="post"' in page.text, "&lt;b&gt;é" in page.text) == (200, True, True)
     assert "<b>é" not in page.text
     job.until(lambda: cluster.sources("label") == [("<b>é", "run time", ALL)])
 
