@@ -21,7 +21,7 @@ def main():
     dist.init_process_group("gloo")
     model = DistributedDataParallel(classifier())
     optimizer = torch.optim.Adam(model.parameters())
-    data = Stripes(4096)
+    data = Stripes(2048, read_seconds=0.004)
     sampler = DistributedSampler(data)
     for epoch in range(2):
         sampler.set_epoch(epoch)

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from distobs.aggregator.incidents import bundle, saving
 from distobs.cli.main import main
+from distobs.runs.store import run_folder
 from support.jobs import torchrun
 
 SAMPLE = Path(__file__).parents[1] / "bundles" / "uneven_inputs.zip"
@@ -186,6 +187,6 @@ def test_the_count_and_size_kept_are_bounded_and_other_files_are_left_alone(tmp_
 
 @given(st.sampled_from(["..", ".", "../x", "/etc", "-rf"]) | st.text(min_size=1, max_size=128))
 def test_any_run_id_stays_inside_the_folder(run_id):
-    folder = saving.run_folder("/state", run_id)
+    folder = run_folder("/state", run_id)
     assert folder.parent == Path("/state")
     assert folder.name[0] not in ".-"

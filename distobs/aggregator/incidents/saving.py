@@ -22,7 +22,6 @@ from distobs.model.frames.stacks import as_traceback, group_stacks
 from distobs.model.ranks import name_ranks
 from distobs.model.snapshot import Snapshot
 from distobs.protocol.requests import ReadEnvironment, ReadStderr, StderrTail
-from distobs.runs.store import run_folder as run_folder
 
 MAX_RANKS_ATTACHED = 64
 MAX_KEPT_BYTES = 1 << 30

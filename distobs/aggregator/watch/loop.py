@@ -31,6 +31,7 @@ from distobs.host.log import log
 from distobs.model.findings import CRITICAL, WARNING, Diagnosis, Finding
 from distobs.model.snapshot import Snapshot
 from distobs.model.text import duration, printable
+from distobs.runs.store import run_folder
 
 # After a first death, the deaths that it causes and the launcher's signals take about this long.
 SETTLE_SECONDS = 0.4
@@ -193,7 +194,7 @@ class Watch:
     async def _write(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
         job = self._job
         content = await saving.gather(job, snapshot, verdict)
-        folder = saving.run_folder(job.settings.state_dir, job.run_id)
+        folder = run_folder(job.settings.state_dir, job.run_id)
         suffix = job.role.bundle_suffix(self._node)
         save = partial(saving.save, content, folder, job.settings.keep_incidents, suffix)
         try:

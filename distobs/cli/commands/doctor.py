@@ -83,8 +83,9 @@ def doctor(
 
 def _save(content: bytes, job: LiveJob, run_id: str, settings: Settings, own_folder: bool) -> None:
     from distobs.aggregator.incidents import saving
+    from distobs.runs.store import run_folder
 
-    folder = saving.run_folder(settings.state_dir, run_id)
+    folder = run_folder(settings.state_dir, run_id)
     if job.run_folder and not own_folder:
         folder = Path(job.run_folder)
     try:

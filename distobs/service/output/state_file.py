@@ -13,10 +13,10 @@ from typing import NamedTuple, TypedDict
 import msgspec
 
 from distobs.agent.node import Node
-from distobs.aggregator.incidents import saving
 from distobs.host import runtime, storage, tasks
 from distobs.host.addresses import own_url
 from distobs.host.log import tolerating
+from distobs.runs.store import run_folder
 from distobs.service.base import Service
 
 TIDY_SECONDS = 1.0
@@ -84,7 +84,7 @@ class StateFile:
             "process": runtime.process_key(os.getpid()),
             "witness": node.fact("launcher") or next(iter(living), ""),
             "run_id": job.run_id if job.run_id != "unknown" else None,
-            "run_folder": str(saving.run_folder(settings.state_dir, job.run_id)),
+            "run_folder": str(run_folder(settings.state_dir, job.run_id)),
             "world_size": job.roster.world_size,
             "attempt": job.roster.attempt,
             "epoch": node.generation,

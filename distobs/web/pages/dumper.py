@@ -156,11 +156,12 @@ async def _post_sglang(request: web.Request) -> web.Response:
 async def _post_form(request: web.Request) -> web.Response:
     try:
         form = {key: str(value).strip() for key, value in (await request.post()).items()}
+        wanted = form["do"]
     except (LookupError, ValueError):
-        raise web.HTTPBadRequest(text="distobs: the form cannot be read\n") from None
+        raise web.HTTPBadRequest(text="distobs: the form needs `do`, and must be valid text\n") from None
     # A browser shows the reply to the second click, which must be that to the first.
     with contextlib.suppress(captures.RepeatedError):
-        await _obey(job_to_change(request), form)
+        await _obey(job_to_change(request), wanted, form)
     raise web.HTTPSeeOther(f"./dumper{ranks_query(request)}")
 
 
@@ -173,8 +174,7 @@ def _capture_in(form: dict[str, str]) -> _CaptureBody:
     return _CaptureBody(form.get("modules", "").split() or "*", steps, "grads" in form, "stats_only" in form, at)
 
 
-async def _obey(job: Job, form: dict[str, str]) -> None:
-    wanted = form.get("do")
+async def _obey(job: Job, wanted: str, form: dict[str, str]) -> None:
     if wanted == "capture":
         await _start(job, _capture_in(form))
     elif wanted == "cancel":

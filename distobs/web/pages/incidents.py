@@ -12,6 +12,7 @@ from aiohttp import web
 from distobs.aggregator.incidents import bundle, saving
 from distobs.diagnosis import diagnose
 from distobs.host import storage
+from distobs.runs.store import run_folder
 from distobs.web.access import Level
 from distobs.web.context import CONTEXT
 from distobs.web.endpoint import Endpoint, Heading, MenuEntry
@@ -34,7 +35,7 @@ async def _read(folder: Path, work: Callable[[], Read]) -> Read:
 
 def _folder(request: web.Request) -> Path:
     job = request.app[CONTEXT].job
-    return saving.run_folder(job.settings.state_dir, job.run_id)
+    return run_folder(job.settings.state_dir, job.run_id)
 
 
 async def listing(request: web.Request) -> web.Response:

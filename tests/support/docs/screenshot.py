@@ -49,7 +49,7 @@ def picture_hang(browser, job, name):
 
 def picture_slow_run(browser, job):
     job.metrics(lambda metrics: (metrics.value("steps_total", rank=0) or 0) > 60)
-    picture(browser, job, f"{job.url}/timeline?step=50", "tutorial-timeline", "main", job.url)
+    picture(browser, job, f"{job.url}/timeline?step=50", "tutorial-timeline", "section.chart", job.url)
     job.wait()
     page = job.folder / "slow.html"
     job.cli("report", "slow", "--html", page)
