@@ -198,8 +198,9 @@ class Node(RankTracker):
             trouble = str(error)
         environs = (rank.process.environ for rank in self.ranks.values())
         hosted = {launchers.store_address(each) for each in environs if launchers.launcher_hosts_store(each)}
-        is_launchers = address.rpartition(":")[2] in {each.rpartition(":")[2] for each in hosted}
-        return requests.SilentStore(secrets.mask_text(trouble, known), is_launchers)
+        if address.rpartition(":")[2] in {each.rpartition(":")[2] for each in hosted}:
+            trouble += f". {requests.TORCHRUN_HOSTS_STORE}"
+        raise requests.SilentStoreError(secrets.mask_text(trouble, known))
 
     @_answers(requests.ReadEnvironment)
     async def _environment(

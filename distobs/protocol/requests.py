@@ -272,15 +272,12 @@ class ReadStderr(ListRequest[StderrTail], frozen=True):
             raise UnsoundError("it speaks for a rank that was not asked")
 
 
-class SilentStore(msgspec.Struct):
-    """The node has answered, and the store has not."""
-
-    trouble: str
-    is_launchers: bool  # torchrun hosts it, and no rank
+class SilentStoreError(Exception):
+    """The node has answered, and the store has not. It travels as a reply's error, which every release can read."""
 
 
-# Keys and values; or that the store is silent; or why this torch cannot list them; or there is no TCPStore.
-StoreKeys = list[tuple[str, str]] | SilentStore | str | None
+TORCHRUN_HOSTS_STORE = "torchrun hosts the job's store in its own process: see whether that is running."
+StoreKeys = list[tuple[str, str]] | str | None  # keys and values; or why they cannot be had; or there is no TCPStore
 
 
 class ListStore(NodeRequest[StoreKeys], frozen=True):

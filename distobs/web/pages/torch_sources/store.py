@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from distobs.model.snapshot import RankState
-from distobs.protocol.requests import ListStore, SilentStore
+from distobs.protocol.requests import TORCHRUN_HOSTS_STORE, ListStore, SilentStoreError
 from distobs.protocol.wire import Answer
 from distobs.web.access import Level
 from distobs.web.endpoint import Heading, MenuEntry
 from distobs.web.pages.page import Page, PageRequest, PageResult
+
+_SILENT = f"{SilentStoreError.__name__}: "
 
 
 async def store(request: PageRequest) -> PageResult:
@@ -17,8 +19,10 @@ async def store(request: PageRequest) -> PageResult:
     silence = ""
     if isinstance(gathered.result, list):
         keys = dict(gathered.result)
-    elif isinstance(gathered.result, SilentStore):
-        silence = f"{gathered.result.trouble}. {_host(gathered.result, request.job.snapshot().ranks.get(0))}"
+    elif said := next((each.text for each in failures.values() if each.text.startswith(_SILENT)), ""):
+        silence = said.removeprefix(_SILENT)
+        if not silence.endswith(TORCHRUN_HOSTS_STORE):
+            silence += f". {_host(request.job.snapshot().ranks.get(0))}"
         failures = dict.fromkeys(request.ranks, Answer.failure("unreachable", silence))
     elif not failures:
         reason = gathered.result or "the job has no TCPStore"
@@ -27,10 +31,8 @@ async def store(request: PageRequest) -> PageResult:
     return PageResult("store.html", {"keys": keys}, request.ranks, failures, {"silence": silence}, lambda: text)
 
 
-def _host(store: SilentStore, first: RankState | None) -> str:
+def _host(first: RankState | None) -> str:
     """Where to look. The rank through which the store was asked has nothing to do with its silence."""
-    if store.is_launchers:
-        return "torchrun hosts the job's store in its own process: see whether that is running."
     usual = "Rank 0 hosts the store, unless the script has made its own"
     if first and not first.alive:
         return f"{usual}, and rank 0 has ended."
