@@ -24,7 +24,7 @@ that distobs named when the job started.
 """
 _DENIED_EVERYWHERE = """distobs: this page needs a token.
 
-{rejected}With DISTOBS_AUTH=token that holds on the job's own machine too. Add ?token=TOKEN to the address
+With DISTOBS_AUTH=token that holds on the job's own machine too. Add ?token=TOKEN to the address
 once, or send the header `Authorization: Bearer TOKEN`. The token is DISTOBS_TOKEN, or else the
 content of the file that distobs named when the job started.
 """
@@ -77,11 +77,11 @@ def check(request: web.Request, level: Level) -> None:
         return
     if read:
         raise TokenOnlyReads(text="distobs: this needs the control token; the one given only allows reading.\n")
-    denied = _DENIED
-    if auth == "token":
-        was_sent = token_trouble(request) is not None
-        denied = _DENIED_EVERYWHERE.format(rejected="The token that was sent was rejected.\n\n" if was_sent else "")
-    raise TokenMissing(_NO_CONTROL if level is Level.CONTROL else denied, level)
+    denied = _DENIED_EVERYWHERE if auth == "token" else _DENIED
+    text = _NO_CONTROL if level is Level.CONTROL else denied
+    if token_trouble(request):
+        text = text.replace("\n\n", "\n\nThe token that was sent was rejected.\n\n", 1)
+    raise TokenMissing(text, level)
 
 
 def allows(request: web.Request, level: Level) -> bool:

@@ -84,6 +84,15 @@ def test_a_stranger_gets_the_advice_of_the_mode_and_learns_nothing_of_the_job(fl
     assert fleet.job.run_id not in http(f"{fleet.url}/stacks", "POST", headers=ELSEWHERE | BROWSER).text
 
 
+@pytest.mark.parametrize("auth", ["auto", "token"])
+@pytest.mark.parametrize(("method", "path"), [("GET", "/stacks"), ("POST", "/api/v1/knobs")])
+def test_a_script_hears_that_its_token_was_rejected_in_every_mode(fleet, auth, method, path):
+    configure(fleet, auth=auth)
+    for sent in ({}, {"Authorization": "Bearer wrong"}):
+        reply = http(fleet.url + path, method, headers=ELSEWHERE | sent)
+        assert (reply.status_code, "was rejected" in reply.text) == (401, bool(sent))
+
+
 def test_each_kind_of_wrong_token_is_named(fleet):
     configure(fleet, auth="token")
     assert "was rejected" in http(fleet.url, headers={"Authorization": "Bearer wrong"}).text
