@@ -12,7 +12,7 @@ from distobs.model.findings import Diagnosis
 from distobs.model.overview import Caveat, NodeStates, Overview
 from distobs.model.ranks import name_ranks, to_runs
 from distobs.model.scale import policy_for, some_ranks
-from distobs.model.snapshot import RankState, Snapshot
+from distobs.model.snapshot import Ending, RankState, Snapshot
 from distobs.model.text import duration, plural
 
 STILL_SECONDS = 2.0
@@ -55,9 +55,14 @@ def stands_still(state: RankState) -> bool:
     return state.idle >= max(STILL_SECONDS, STILL_STEPS * (state.step_seconds or 0.0))
 
 
+def _has_crashed(ending: Ending) -> bool:
+    """By an exception or a signal that a cancellation does not explain. People often cancel a job for that reason."""
+    return endings.is_own_failure(ending) and (ending.error is not None or ending.signal not in (None, "SIGKILL"))
+
+
 def _state(state: RankState, waits: bool, is_cancelled: bool) -> str:
     if state.ending is not None and endings.failed(state.ending):
-        return model.ENDED if is_cancelled else model.FAILED
+        return model.ENDED if is_cancelled and not _has_crashed(state.ending) else model.FAILED
     if not state.alive:
         return model.ENDED
     if state.stopped_for:

@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from distobs.model.snapshot import Ending, Error
+from distobs.aggregator.overview import rank_letters
+from distobs.diagnosis import diagnose
+from distobs.model.snapshot import Ending, Error, RankState, Snapshot
 from distobs.web import client_limits
 from distobs.web.routes import open_pages
 from support.fleet import Fleet
@@ -44,6 +46,23 @@ def test_the_overview_learns_how_the_job_ended(browser, tmp_path, ending, ranks,
         tab.wait_for_selector(f"#connection >> text={said}")
         assert tab.inner_text("#standing .badge") == badge
         assert not tab.locator(".tile-r, .tile-x").count()
+
+
+@pytest.mark.parametrize(
+    ("ending", "letter"),
+    [
+        (Ending(code=1, error=Error("KeyError")), "x"),
+        (Ending(signal="SIGSEGV"), "x"),
+        (Ending(signal="SIGTERM"), "e"),
+        (Ending(signal="SIGKILL"), "e"),
+        (Ending(code=1), "e"),
+        (Ending(code=1, error=Error("KeyboardInterrupt")), "e"),
+        (Ending(code=1, error=Error("RuntimeError", "Connection closed by peer")), "e"),
+    ],
+)
+def test_a_cancellation_does_not_hide_a_rank_that_crashed(ending, letter):
+    snapshot = Snapshot("run", 1, cancelled=True, ranks={0: RankState(0, uptime=9.0, ending=ending)})
+    assert rank_letters(diagnose(snapshot), snapshot) == {0: letter}
 
 
 def test_more_tabs_than_a_browser_has_connections_all_learn_of_a_real_jobs_end(launch, browser):
