@@ -10,6 +10,7 @@ from distobs.export.otlp_messages import encode
 from distobs.export.points import ended, points
 from distobs.export.prometheus import Samples, join
 from distobs.model.catalogue import EXTRA, FETCH_ENDPOINTS, FETCH_FAILURE_REASONS, PREFIX
+from distobs.model.findings import Finding
 from distobs.protocol.requests import REQUESTS
 from support.dashboards import FOLDER
 from support.docs.reference import ALL_METRICS
@@ -100,6 +101,16 @@ def test_the_first_lost_second_and_failed_fetch_raise_series_that_were_at_zero()
     causes = {cause.name or name for name, kind in all_kinds().items() for cause in kind.causes}
     assert before.by("cause", "lost_seconds_total") == dict.fromkeys(causes, 0)
     assert before.value("fetch_duration_seconds_count", endpoint="details") == 0
+
+
+def test_the_jobs_own_series_fit_the_sample_limit_that_the_manual_advises():
+    with Fleet(512) as fleet:
+        for endpoint in (*(f"handler_{at}" for at in range(100)), *FETCH_ENDPOINTS):
+            fleet.run(fleet.job.fan_out.handler(endpoint, [999], 1))
+        of_all = {"severity": "warning", "summary": "", "ranks": list(range(512))}
+        fleet.job.verdict.findings = [Finding(kind=kind, **of_all) for kind in sorted(all_kinds())[:8]]
+        metrics = Metrics(http(f"{fleet.url}/metrics?level=job").text)
+    assert len(metrics.find("finding")) == 8 * 32 and len(metrics.samples) < 1500
 
 
 def test_the_lists_of_labels_have_all_that_the_source_uses():

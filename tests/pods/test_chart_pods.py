@@ -113,7 +113,7 @@ def test_the_image_is_left_alone_and_each_way_of_scraping_sees_the_job_and_its_e
     release = install(auth="token", port=9400, ingress=ingress)
     pods, run_id = node.running(release.namespace, 2), run_id_of(release)
     configs = scrape_configs(release)
-    for change in ({"podMonitor": {"enabled": True}}, {"monitoring": {"level": "job", "sampleLimit": 300}}):
+    for change in ({"podMonitor": {"enabled": True}}, {"monitoring": {"level": "job", "sampleLimit": 1500}}):
         release.apply(**change)
         configs += scrape_configs(release)
     with prometheus(tmp_path, configs) as query:
