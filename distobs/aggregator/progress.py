@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from bisect import bisect_left
@@ -14,6 +15,7 @@ import msgspec
 from distobs.model.overview import ProgressPoint, Throughput
 from distobs.model.snapshot import RankState, Snapshot
 from distobs.model.spans import SlowStep
+from distobs.protocol.layout import STEP_MODES
 from distobs.runs.work import JobWork, job_work
 
 KEPT_POINTS = 120
@@ -59,6 +61,8 @@ class Progress:
         self._totals = _Totals(0, 0, 0, 0, 0)
         self._mfu_method = ""
         self._attempt = 0
+        self._mode = 0
+        self._counted_since = -math.inf  # the numbers of earlier points are of another count of the steps
         self._due_at = 0.0
 
     def recent(self) -> list[ProgressPoint]:
@@ -101,7 +105,7 @@ class Progress:
 
     def _add_peaks(self, slow_steps: Iterable[SlowStep]) -> None:
         """A point is a mean over several steps, which would hide one that is slow. Its news may come a little later."""
-        own = [noted for noted in self._points if noted.point.attempt == self._attempt]
+        own = [noted for noted in self._points if noted.at >= self._counted_since]
         ends = [noted.point.step for noted in own]
         for slow in slow_steps:
             at = bisect_left(ends, slow.step)
@@ -116,9 +120,15 @@ class Progress:
     def _add_point(self, snapshot: Snapshot, now: float) -> None:
         states = list(snapshot.ranks.values())
         counts = {s.rank: (s.steps, s.uptime - s.step_age) for s in states if s.step_age is not None}
-        if snapshot.attempt != self._attempt:
+        mode = max(map(STEP_MODES.index, {state.step_mode for state in states}), default=0)
+        if snapshot.attempt != self._attempt or mode > self._mode:
             self._attempt = snapshot.attempt
+            self._mode = mode
+            self._counted_since = now
             self._counts = {}
+            for noted in self._points:
+                if noted.point.attempt == self._attempt:  # its peak stays, but no longer opens a step
+                    noted.point.slowest_step = None
         pairs = [(self._counts[rank], mark) for rank, mark in counts.items() if rank in self._counts]
         moved = [(old, new) for old, new in pairs if new[0] > old[0] and new[1] > old[1]]
         # Nodes report at different moments, so a step counts once most ranks have shown it.

@@ -197,6 +197,25 @@ def test_one_slow_step_is_a_peak_of_its_own_height_on_the_overview():
     assert not charts(overview, Snapshot("run", 1, attempt=1))[0].peaks
 
 
+def test_slow_steps_from_before_the_optimizer_appeared_are_not_taken_for_the_new_ones_of_those_numbers():
+    job, link, now = Job(Settings(), "run", 0), LocalLink(None), 0.0
+
+    def run(mode, count, slow_step):
+        nonlocal now
+        for step in range(1, count):
+            now += 2.0 if step == slow_step else 0.13
+            state = RankState(0, uptime=now, step_age=0.0, steps=step, step_mode=mode)
+            peaks = [slow(step, 2.0, mode)] if step == slow_step else []
+            job.roster.accept(Digest("node", "host", 0, "epoch", 1, [state], peaks=peaks), link)
+            job.progress.note(Snapshot("run", 1, ranks={0: state}), now, job.roster.slowest.latest.values())
+        peaks = [point.slowest_step for point in job.progress.recent() if point.slowest_step]
+        return [each.step for each in job.roster.slowest.steps], peaks
+
+    assert run("forward", 300, 50) == ([50], [50])
+    assert run("optimizer", 100, None) == ([], [])
+    assert run("explicit", 100, 20) == ([20], [20])
+
+
 class Placed(Rank):
     identity = None
 

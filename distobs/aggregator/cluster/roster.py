@@ -166,6 +166,8 @@ class Roster:
                     if self._holders.get(rank) == digest.node:
                         del self._holders[rank]
             self._holders |= dict.fromkeys(ranks, digest.node)
+            for mode in {state.step_mode for state in digest.ranks}:
+                self.slowest.count_by(mode)
             self.slowest.note(digest.peaks or ())
         longest_idle = deltas.longest_idle(digest.ranks)
         now = time.monotonic()

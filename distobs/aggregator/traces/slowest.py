@@ -23,14 +23,17 @@ class Slowest:
         self.steps: list[SlowStep] = []  # the slowest first
         self._heard_at: dict[int, float] = {}
 
+    def count_by(self, mode: str) -> None:
+        """A job that moves on to a later mode counts its steps anew, so the earlier numbers name other steps."""
+        if mode in STEP_MODES[self._mode + 1 :]:
+            self._begin(STEP_MODES.index(mode))
+
     def note(self, reported: Iterable[SlowStep]) -> None:
         """A step is as long as on the rank where it took longest."""
         for each in reported:
-            mode = STEP_MODES.index(each.mode) if each.mode in STEP_MODES else -1
-            if mode > self._mode:  # steps are counted anew
-                self._begin(mode)
+            self.count_by(each.mode)
             known = self.find(each.step)
-            if mode < self._mode or (known and known.seconds >= each.seconds):
+            if each.mode != STEP_MODES[self._mode] or (known and known.seconds >= each.seconds):
                 continue
             self.latest[each.step] = each
             if len(self.latest) > KEPT_LATEST:
