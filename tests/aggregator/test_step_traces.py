@@ -166,6 +166,16 @@ def test_a_rank_that_ends_a_slow_step_later_has_it_kept_too_and_even_steps_are_n
     assert not keeper.kept(second.rank, range(9))
 
 
+def test_a_slow_step_that_ends_during_a_look_is_not_missed(ring):
+    own, keeper = ring(), SlowStepKeeper()
+    own.step()
+    own.step(input=2.0)
+    for counted in (1, 2):  # the count is the last cell that a rank writes
+        own.cells[layout.STEPS] = counted
+        keeper.look([own.rank], "")
+    assert [step.number for step in keeper.kept(own.rank, [2])] == [2]
+
+
 def slow(step, seconds, mode="optimizer"):
     return SlowStep(step, seconds, 0.13, step - 1, 0, mode)
 

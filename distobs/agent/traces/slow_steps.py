@@ -94,7 +94,8 @@ class SlowStepKeeper:
         if now.counts[bucket:] == before.counts[bucket:]:  # spares the walk over thousands of short steps
             return []
         ends = takewhile(lambda end: end.step > before.steps, rank.file.steps())
-        return [(end.step, end.value) for end in ends if end.value >= least and end.step <= now.steps]
+        # Also one that is ending right now: it may be in `counts` already, and the next look would then not walk.
+        return [(end.step, end.value) for end in ends if end.value >= least]
 
     def _note(self, rank: Rank, number: int, seconds: float, is_peak: bool) -> None:
         known = self._slowest.get(number)
