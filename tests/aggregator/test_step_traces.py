@@ -241,6 +241,8 @@ def job_of(world_size, ring_of, link=LocalLink):
             rank.__class__, rank.identity = Placed, identity
         states = [RankState(number, steps=int(rank.cells[layout.STEPS])) for number, rank in node.ranks.items()]
         job.roster.accept(Digest(node.name, "host", 1, "", world_size, states), link(node))
+    for member in job.roster.members:  # they report only once, and must not fall silent on a slow machine
+        member.heard_at += 3600
     return job
 
 
@@ -332,6 +334,25 @@ def test_an_agent_of_an_earlier_release_still_gives_its_spans(ring):
     blame(job, [1])
     found, failures = asyncio.run(step_traces.fetch_spans(job, IDS, [0, 1], [2], 600, "", export=False))
     assert not failures and [(each.rank, list(each.steps)) for each in found] == [(0, [2]), (1, [2])]
+
+
+def test_a_culprit_on_a_silent_node_does_not_hold_up_the_other_ranks(ring):
+    others_answered = asyncio.Event()
+
+    class Frozen(LocalLink):
+        async def ask(self, request, ranks, timeout):
+            if 9 in ranks:
+                await others_answered.wait()
+            others_answered.set()
+            return await super().ask(request, ranks, timeout)
+
+    own = ring()
+    own.step()
+    job = job_of(16, lambda _: own, Frozen)
+    blame(job, [9])
+    job.roster.holder(9).heard_at = time.monotonic() - 60
+    found, failures = asyncio.run(step_traces.fetch_spans(job, IDS, job.all_ranks, [2], 60, "", export=False))
+    assert not failures and len(found) == 16
 
 
 def test_a_finding_about_the_whole_job_marks_no_culprit(ring, monkeypatch):

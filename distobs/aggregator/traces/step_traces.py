@@ -74,7 +74,9 @@ async def fetch_spans(
     """The culprits and `suspects` are asked first, and the other ranks share what those leave of a trace's bytes."""
     covering = tuple(b for b in blames.blames(job, ranks) if b.covers(max(steps, default=0), ended=unended is None))
     request = StepSpans((ids.run_id, ids.attempt_key, ids.mode), list(steps), unended, export, covering)
-    first = sorted({*suspects, *(rank for blame in covering for rank in blame.culprits)})
+    named = {*suspects, *(rank for blame in covering for rank in blame.culprits)}
+    # A silent node would hold up the others until the timeout, and the end of a job does not wait that long.
+    first = sorted(rank for rank in named if (member := job.roster.holder(rank)) and member.is_fresh)
     others = [rank for rank in ranks if rank not in first]
     room = trace_size.RANKS_BYTES
     fetched = FetchedSpans([], {})
