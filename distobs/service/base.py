@@ -22,6 +22,7 @@ from distobs.export.otlp import exporter
 from distobs.host import tasks
 from distobs.host.addresses import numeric_address, own_host, own_url
 from distobs.model.masking.secrets import remember
+from distobs.model.scale import policy_for
 from distobs.protocol.wire import Digest, Notice, Welcome
 from distobs.runs.address import RunAddress
 from distobs.service.guard import Guard
@@ -56,6 +57,7 @@ class Service:
         self.has_news = asyncio.Event()  # something has happened that the watch loop should not sleep through
         self._relay = Relay()
         self._metrics_due_at = 0.0
+        self._early_export_from = 0.0
         self._exported_facts: object = None
         self._watch(Job(settings, "unknown", 0, roles.NODE, self.say))
 
@@ -159,10 +161,13 @@ class Service:
     async def _export_metrics_if_due(self) -> None:
         # Series need their run's id, and a job that is over must not be sent for ever.
         is_running = self.job.run_id != "unknown" and any(not member.has_ended for member in self.job.roster.members)
+        may_be_early = time.monotonic() >= self._early_export_from
         if is_running and time.monotonic() >= self._metrics_due_at:
             self._metrics_due_at = time.monotonic() + exporter.settings.metric_interval - 0.05
             await self.export_metrics()
-        elif is_running and federation.alerting_facts(self.job) != self._exported_facts:
+        elif is_running and may_be_early and federation.alerting_facts(self.job) != self._exported_facts:
+            # A verdict may flap, and the roll-ups of a large job take long to work out.
+            self._early_export_from = time.monotonic() + policy_for(self.job.roster.world_size).grace_seconds
             self._export_job_series()
 
     async def export_metrics(self) -> None:

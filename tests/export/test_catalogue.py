@@ -1,7 +1,10 @@
 """What holds for every metric: which start at 0, which can be left out, and what they are called over OTLP."""
 
+import math
 import re
 from pathlib import Path
+
+import pytest
 
 from distobs.aggregator.metrics import federation
 from distobs.diagnosis.rules import all_kinds
@@ -11,7 +14,9 @@ from distobs.export.points import ended, points
 from distobs.export.prometheus import Samples, join
 from distobs.model.catalogue import EXTRA, FETCH_ENDPOINTS, FETCH_FAILURE_REASONS, PREFIX
 from distobs.model.findings import Finding
+from distobs.model.scale import ScalePolicy
 from distobs.protocol.requests import REQUESTS
+from distobs.service import base
 from support.dashboards import FOLDER
 from support.docs.reference import ALL_METRICS
 from support.fleet import Fleet
@@ -154,6 +159,20 @@ def test_a_verdict_that_stays_the_same_is_no_reason_to_export():
         facts = federation.alerting_facts(slow.job)
         slow.run(slow.service.watch.look())
         assert facts == federation.alerting_facts(slow.job) != federation.alerting_facts(well.job)
+
+
+@pytest.mark.parametrize(("grace", "expected"), [(0.0, 3), (3600.0, 1)], ids=["small job", "large job"])
+def test_a_flapping_verdict_is_exported_less_often_in_a_large_job(monkeypatch, grace, expected):
+    exported = []
+    with Fleet(4) as fleet:
+        monkeypatch.setattr(base, "policy_for", lambda _: ScalePolicy(grace_seconds=grace))
+        monkeypatch.setattr(base.exporter, "sends", lambda signal: signal == "metrics")
+        monkeypatch.setattr(federation, "export_job_series", exported.append)
+        fleet.service._metrics_due_at = math.inf
+        for status in ("warning", "healthy", "warning", "warning"):
+            fleet.job.verdict.status = status
+            fleet.run(fleet.service._export_metrics_if_due())
+    assert len(exported) == expected
 
 
 def test_a_histogram_with_a_negative_bucket_has_its_count_and_sum_where_the_format_allows_them():
