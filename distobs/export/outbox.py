@@ -20,7 +20,7 @@ class RetryableError(ConnectionError):
 
     def __init__(self, reason: str, pause: float | None = None) -> None:
         super().__init__(reason)
-        self.pause = pause
+        self.pause = pause and min(pause, LONGEST_PAUSE_SECONDS)
 
 
 class Outbox:
@@ -65,7 +65,7 @@ class Outbox:
                 batch = batch or self._take()
                 self.dropped["not_accepted"] += len(batch)
                 if isinstance(error, RetryableError) and error.pause:
-                    pause = min(error.pause, LONGEST_PAUSE_SECONDS)
+                    pause = error.pause
             else:
                 self.exported += len(batch)
                 for _, receipt in batch:

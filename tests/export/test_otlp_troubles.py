@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,9 +16,11 @@ from google.protobuf.any_pb2 import Any
 from google.protobuf.duration_pb2 import Duration
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from distobs.export import otlp_transport
 from distobs.export.otlp import Exporter
 from distobs.export.otlp_replies import read_status, retry_after
 from distobs.export.otlp_settings import OtlpSettings
+from distobs.export.outbox import RetryableError
 from distobs.export.points import otlp_name
 from distobs.export.prometheus import Samples, join
 from distobs.model.spans import Span, parse_traceparent
@@ -140,6 +143,18 @@ def test_a_pause_too_long_for_one_batch_holds_for_the_next(monkeypatch):
         began = time.monotonic()
         export(monkeypatch, [[SPAN] * 2], **{ENDPOINT: sink.url}, **limits)
     assert time.monotonic() - began >= 1 and len(sink.headers) == 2
+
+
+def test_a_batch_without_a_timeout_pauses_for_five_minutes_at_most(monkeypatch):
+    pauses = []
+
+    def refuse(request, seconds):
+        raise RetryableError("busy", 86400.0)
+
+    monkeypatch.setattr(otlp_transport, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
+    with pytest.raises(RetryableError):
+        otlp_transport.deliver(refuse, b"", 1e9)
+    assert set(pauses) == {300}
 
 
 def test_a_pause_is_also_kept_over_grpc(monkeypatch):
