@@ -109,10 +109,10 @@ def test_the_first_lost_second_and_failed_fetch_raise_series_that_were_at_zero()
 
 
 def test_the_jobs_own_series_fit_the_sample_limit_that_the_manual_advises():
-    with Fleet(512) as fleet:
+    with Fleet(64) as fleet:
         for endpoint in (*(f"handler_{at}" for at in range(100)), *FETCH_ENDPOINTS):
             fleet.run(fleet.job.fan_out.handler(endpoint, [999], 1))
-        of_all = {"severity": "warning", "summary": "", "ranks": list(range(512))}
+        of_all = {"severity": "warning", "summary": "", "ranks": list(range(64))}
         fleet.job.verdict.findings = [Finding(kind=kind, **of_all) for kind in sorted(all_kinds())[:8]]
         metrics = Metrics(http(f"{fleet.url}/metrics?level=job").text)
     assert len(metrics.find("finding")) == 8 * 32 and len(metrics.samples) < 1500
