@@ -166,6 +166,16 @@ def test_a_rank_that_ends_a_slow_step_later_has_it_kept_too_and_even_steps_are_n
     assert not keeper.kept(second.rank, range(9))
 
 
+def test_a_slow_step_that_ends_during_a_look_is_not_missed(ring):
+    own, keeper = ring(), SlowStepKeeper()
+    own.step()
+    own.step(input=2.0)
+    for counted in (1, 2):  # the count is the last cell that a rank writes
+        own.cells[layout.STEPS] = counted
+        keeper.look([own.rank], "")
+    assert [step.number for step in keeper.kept(own.rank, [2])] == [2]
+
+
 def slow(step, seconds, mode="optimizer"):
     return SlowStep(step, seconds, 0.13, step - 1, 0, mode)
 
@@ -197,6 +207,25 @@ def test_one_slow_step_is_a_peak_of_its_own_height_on_the_overview():
     assert not charts(overview, Snapshot("run", 1, attempt=1))[0].peaks
 
 
+def test_slow_steps_from_before_the_optimizer_appeared_are_not_taken_for_the_new_ones_of_those_numbers():
+    job, link, now = Job(Settings(), "run", 0), LocalLink(None), 0.0
+
+    def run(mode, count, slow_step):
+        nonlocal now
+        for step in range(1, count):
+            now += 2.0 if step == slow_step else 0.13
+            state = RankState(0, uptime=now, step_age=0.0, steps=step, step_mode=mode)
+            peaks = [slow(step, 2.0, mode)] if step == slow_step else []
+            job.roster.accept(Digest("node", "host", 0, "epoch", 1, [state], peaks=peaks), link)
+            job.progress.note(Snapshot("run", 1, ranks={0: state}), now, job.roster.slowest.latest.values())
+        peaks = [point.slowest_step for point in job.progress.recent() if point.slowest_step]
+        return [each.step for each in job.roster.slowest.steps], peaks
+
+    assert run("forward", 300, 50) == ([50], [50])
+    assert run("optimizer", 100, None) == ([], [])
+    assert run("explicit", 100, 20) == ([20], [20])
+
+
 class Placed(Rank):
     identity = None
 
@@ -212,6 +241,8 @@ def job_of(world_size, ring_of, link=LocalLink):
             rank.__class__, rank.identity = Placed, identity
         states = [RankState(number, steps=int(rank.cells[layout.STEPS])) for number, rank in node.ranks.items()]
         job.roster.accept(Digest(node.name, "host", 1, "", world_size, states), link(node))
+    for member in job.roster.members:  # they report only once, and must not fall silent on a slow machine
+        member.heard_at += 3600
     return job
 
 
@@ -303,6 +334,25 @@ def test_an_agent_of_an_earlier_release_still_gives_its_spans(ring):
     blame(job, [1])
     found, failures = asyncio.run(step_traces.fetch_spans(job, IDS, [0, 1], [2], 600, "", export=False))
     assert not failures and [(each.rank, list(each.steps)) for each in found] == [(0, [2]), (1, [2])]
+
+
+def test_a_culprit_on_a_silent_node_does_not_hold_up_the_other_ranks(ring):
+    others_answered = asyncio.Event()
+
+    class Frozen(LocalLink):
+        async def ask(self, request, ranks, timeout):
+            if 9 in ranks:
+                await others_answered.wait()
+            others_answered.set()
+            return await super().ask(request, ranks, timeout)
+
+    own = ring()
+    own.step()
+    job = job_of(16, lambda _: own, Frozen)
+    blame(job, [9])
+    job.roster.holder(9).heard_at = time.monotonic() - 60
+    found, failures = asyncio.run(step_traces.fetch_spans(job, IDS, job.all_ranks, [2], 60, "", export=False))
+    assert not failures and len(found) == 16
 
 
 def test_a_finding_about_the_whole_job_marks_no_culprit(ring, monkeypatch):

@@ -1,7 +1,10 @@
 """What holds for every metric: which start at 0, which can be left out, and what they are called over OTLP."""
 
+import math
 import re
 from pathlib import Path
+
+import pytest
 
 from distobs.aggregator.metrics import federation
 from distobs.diagnosis.rules import all_kinds
@@ -10,7 +13,10 @@ from distobs.export.otlp_messages import encode
 from distobs.export.points import ended, points
 from distobs.export.prometheus import Samples, join
 from distobs.model.catalogue import EXTRA, FETCH_ENDPOINTS, FETCH_FAILURE_REASONS, PREFIX
+from distobs.model.findings import Finding
+from distobs.model.scale import ScalePolicy
 from distobs.protocol.requests import REQUESTS
+from distobs.service import base
 from support.dashboards import FOLDER
 from support.docs.reference import ALL_METRICS
 from support.fleet import Fleet
@@ -102,6 +108,16 @@ def test_the_first_lost_second_and_failed_fetch_raise_series_that_were_at_zero()
     assert before.value("fetch_duration_seconds_count", endpoint="details") == 0
 
 
+def test_the_jobs_own_series_fit_the_sample_limit_that_the_manual_advises():
+    with Fleet(64) as fleet:
+        for endpoint in (*(f"handler_{at}" for at in range(100)), *FETCH_ENDPOINTS):
+            fleet.run(fleet.job.fan_out.handler(endpoint, [999], 1))
+        of_all = {"severity": "warning", "summary": "", "ranks": list(range(64))}
+        fleet.job.verdict.findings = [Finding(kind=kind, **of_all) for kind in sorted(all_kinds())[:8]]
+        metrics = Metrics(http(f"{fleet.url}/metrics?level=job").text)
+    assert len(metrics.find("finding")) == 8 * 32 and len(metrics.samples) < 1500
+
+
 def test_the_lists_of_labels_have_all_that_the_source_uses():
     def used(pattern, folder=""):
         return {found for path in (SOURCE / folder).rglob("*.py") for found in re.findall(pattern, path.read_text())}
@@ -143,6 +159,20 @@ def test_a_verdict_that_stays_the_same_is_no_reason_to_export():
         facts = federation.alerting_facts(slow.job)
         slow.run(slow.service.watch.look())
         assert facts == federation.alerting_facts(slow.job) != federation.alerting_facts(well.job)
+
+
+@pytest.mark.parametrize(("grace", "expected"), [(0.0, 3), (3600.0, 1)], ids=["small job", "large job"])
+def test_a_flapping_verdict_is_exported_less_often_in_a_large_job(monkeypatch, grace, expected):
+    exported = []
+    with Fleet(4) as fleet:
+        monkeypatch.setattr(base, "policy_for", lambda _: ScalePolicy(grace_seconds=grace))
+        monkeypatch.setattr(base.exporter, "sends", lambda signal: signal == "metrics")
+        monkeypatch.setattr(federation, "export_job_series", exported.append)
+        fleet.service._metrics_due_at = math.inf
+        for status in ("warning", "healthy", "warning", "warning"):
+            fleet.job.verdict.status = status
+            fleet.run(fleet.service._export_metrics_if_due())
+    assert len(exported) == expected
 
 
 def test_a_histogram_with_a_negative_bucket_has_its_count_and_sum_where_the_format_allows_them():
