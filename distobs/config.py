@@ -367,7 +367,8 @@ def load(environ: Mapping[str, str]) -> Settings:
         raise SettingError("DISTOBS_AGGREGATOR needs DISTOBS_TOKEN: set it to the token of `distobs serve`")
     if settings.tls_key and not settings.tls_cert:
         raise SettingError("DISTOBS_TLS_KEY needs DISTOBS_TLS_CERT")
-    if settings.webhook and webhook_format(settings) == "pagerduty" and not settings.webhook_key:
+    # Not where the URL alone says so: jobs started with such a URL before there was a key, and must go on starting.
+    if settings.webhook and settings.webhook_format == "pagerduty" and not settings.webhook_key:
         raise SettingError("a webhook to PagerDuty needs DISTOBS_WEBHOOK_KEY: set it to the service's integration key")
     if settings.aggregator and (settings.tls_cert or settings.tls_ca):
         return replace(settings, aggregator=agent_url(texts["aggregator"], secure=True))

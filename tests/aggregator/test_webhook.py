@@ -16,6 +16,7 @@ import pytest
 from msgspec.structs import replace
 
 from distobs import config
+from distobs.aggregator import roles
 from distobs.aggregator.incidents import bundle
 from distobs.aggregator.watch.webhook import formats, request, sender
 from distobs.aggregator.watch.webhook.message import Message
@@ -107,9 +108,18 @@ def test_the_url_chooses_the_format_unless_a_setting_does(url, name):
 
 def test_pagerduty_without_a_good_key_is_refused_at_the_start_and_the_key_is_not_quoted():
     with pytest.raises(config.SettingError, match="needs DISTOBS_WEBHOOK_KEY"):
-        config.load({"DISTOBS_WEBHOOK": "https://events.pagerduty.com/v2/enqueue"})
+        config.load({"DISTOBS_WEBHOOK": "http://127.0.0.1/relay", "DISTOBS_WEBHOOK_FORMAT": "pagerduty"})
     with pytest.raises(config.SettingError, match=r"32 letters and digits$"):
         config.load({"DISTOBS_WEBHOOK_KEY": ROUTING_KEY[1:]})
+
+
+def test_a_job_with_only_pagerdutys_url_is_watched_and_one_node_says_what_is_missing(tmp_path):
+    with Replay(tmp_path, DISTOBS_WEBHOOK="https://events.pagerduty.com/v2/enqueue") as run:
+        assert run.watch.webhook is None
+        run.job.role = roles.NODE
+        assert sender.webhook_of(run.job, run.warnings.append) is None
+    (warning,) = run.warnings
+    assert "set DISTOBS_WEBHOOK_KEY" in warning
 
 
 def test_discord_is_asked_to_confirm_and_an_address_for_slacks_format_still_works():

@@ -22,7 +22,7 @@ from distobs.aggregator.watch.evidence import Evidence
 from distobs.aggregator.watch.last_seen import LastSeen
 from distobs.aggregator.watch.schedule import Schedule
 from distobs.aggregator.watch.webhook.message import Message
-from distobs.aggregator.watch.webhook.sender import Webhook
+from distobs.aggregator.watch.webhook.sender import webhook_of
 from distobs.diagnosis import diagnose
 from distobs.diagnosis.analysis import endings
 from distobs.diagnosis.rules.stopped import collective_mismatch, node_unreachable
@@ -48,7 +48,7 @@ class Watch:
         self._say = say
         self._warn = warn
         self._node = node
-        self.webhook = Webhook(job.settings, warn) if job.settings.webhook else None
+        self.webhook = webhook_of(job, warn)
         self.tracer = Tracer(job)
         self._episodes = job.episodes
         self._schedule = Schedule(job)

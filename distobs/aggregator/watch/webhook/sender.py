@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
+from distobs.aggregator.job import Job
 from distobs.aggregator.watch.webhook import request
 from distobs.aggregator.watch.webhook.formats import Document, format_for
 from distobs.aggregator.watch.webhook.message import Message
-from distobs.config import Settings
+from distobs.config import Settings, webhook_format
 from distobs.host import tasks
 from distobs.host.log import log
 from distobs.model.findings import Finding
@@ -80,3 +81,14 @@ class Webhook:
                 self._warn(f"the webhook refused a finding: {failure}")
                 return
         self._warn(f"the webhook did not take a finding in {len(PAUSES_SECONDS) + 1} tries: {self._failure}")
+
+
+def webhook_of(job: Job, warn: Callable[[str], None]) -> Webhook | None:
+    settings = job.settings
+    if not settings.webhook:
+        return None
+    if settings.webhook_key or webhook_format(settings) != "pagerduty":
+        return Webhook(settings, warn)
+    if job.role.sees_whole_job:  # or every node would say it
+        warn("nothing is sent to PagerDuty: set DISTOBS_WEBHOOK_KEY to the service's integration key.")
+    return None
