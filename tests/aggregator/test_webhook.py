@@ -152,6 +152,15 @@ def test_any_other_url_gets_the_released_fields():
     assert (cleared["event"], cleared["text"]) == ("cleared", f"distobs otter: cleared: {FINDING.summary}")
 
 
+@pytest.mark.parametrize("host", ["prod-1.westus.logic.azure.com", "default1.2a.environment.api.powerplatform.com"])
+def test_a_workflow_that_may_be_the_users_own_gets_the_released_fields_beside_the_card(host):
+    def written(name):
+        return formats.format_for(config.load(variables(f"https://{host}/workflows/1", name))).write(MESSAGE)
+
+    assert written("auto") == written("json") | written("teams")
+    assert written("json").keys().isdisjoint(written("teams"))
+
+
 @each_service
 def test_the_users_text_stays_text(name):
     (post,) = shown(name, saying(MARKUP))

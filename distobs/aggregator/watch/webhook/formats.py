@@ -32,16 +32,7 @@ class Format:
 
     def write(self, message: Message) -> Document | None:
         """None if this format has nothing to say about it."""
-        parts = message.parts(TEXT_BYTES)
-        text = "\n".join(filter(None, (parts.headline, parts.code, parts.advice, _link(message))))
-        return {
-            "event": "cleared" if message.cleared else "found",
-            "run_id": message.run_id,
-            "text": _escaped_for_chat(text),
-            "finding": message.finding,
-            "incident": message.incident,
-            "url": message.url,
-        }
+        return _own_json(message)
 
     def resolve_all_but(self, standing: Iterable[Finding]) -> list[Document]:
         """What closes the alerts of the other findings, where a service keeps alerts open."""
@@ -115,6 +106,13 @@ class Teams(Format):
         return {"type": "message", "attachments": [attachment]}
 
 
+class AnyWorkflow(Teams):
+    """Teams' workflows have the same addresses as any Logic App or flow, which may read distobs's own JSON."""
+
+    def write(self, message: Message) -> Document:
+        return _own_json(message) | super().write(message)
+
+
 class _Alert(NamedTuple):
     """With the severity, since PagerDuty tells nobody of a further event for an alert that is open."""
 
@@ -172,7 +170,22 @@ def format_for(settings: Settings) -> Format:
     name = webhook_format(settings)
     if name == "pagerduty":
         return PagerDuty(settings.webhook_key)
+    if name == "teams" and settings.webhook_format == "auto":
+        return AnyWorkflow()
     return {"json": Format, "slack": Slack, "discord": Discord, "teams": Teams}[name]()
+
+
+def _own_json(message: Message) -> Document:
+    parts = message.parts(TEXT_BYTES)
+    text = "\n".join(filter(None, (parts.headline, parts.code, parts.advice, _link(message))))
+    return {
+        "event": "cleared" if message.cleared else "found",
+        "run_id": message.run_id,
+        "text": _escaped_for_chat(text),
+        "finding": message.finding,
+        "incident": message.incident,
+        "url": message.url,
+    }
 
 
 def _link(message: Message) -> str | None:
