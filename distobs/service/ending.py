@@ -23,6 +23,7 @@ from distobs.service.run_names import new_run_id
 OTHER_NODES_SECONDS = 2.5
 STRAY_RANKS_SECONDS = 2.0
 NO_RANK_SECONDS = 10.0
+WEBHOOK_SECONDS = 1.0  # all that a webhook can add to the end of a job
 _DEAD_RUN_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 
@@ -108,7 +109,7 @@ async def conclude(agent: Agent) -> None:
     await agent.pod_message.conclude(lines)
     await agent.guard.run(agent.export_metrics)
     if agent.watch.webhook:
-        await agent.watch.webhook.flush(max(1.0, deadline - time.monotonic()))
+        await agent.watch.webhook.flush(WEBHOOK_SECONDS)
     if unsent := await exporter.flush(deadline):
         console.warn(f"the job is over, and {unsent} spans, data points and log records could not be sent in time.")
     for run in runs:
