@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import socket
 import sys
+import threading
 
-from distobs.probe.hooks import interrupts
+from distobs.probe.hooks import hidden_threads
 from distobs.probe.log import warn
 
 MAX_PATH = 500
+FOLDER_SECONDS = 10.0
 _SWITCH = "CUDA_ENABLE_COREDUMP_ON_EXCEPTION"
 _FILE = "CUDA_COREDUMP_FILE"
 # A whole dump is as large as the GPU's memory. Not `skip_abort`, which is reported to let a job run past its error.
@@ -21,18 +23,30 @@ def ask_for(folder: str) -> None:
     if _SWITCH not in os.environ and _has_cuda_started():
         warn("cuda cores", "there will be no CUDA core dumps, as CUDA started before distobs did. Training goes on.")
         return
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        interrupts.pass_on(error)
-        warn(
-            "cuda cores",
-            f"there will be no CUDA core dumps: cannot make {folder} ({error.strerror}). Training goes on.",
-        )
+    if trouble := _make(folder):
+        warn("cuda cores", f"there will be no CUDA core dumps: cannot make {folder} ({trouble}). Training goes on.")
         return
     os.environ.setdefault(_SWITCH, "1")
     os.environ.setdefault(_FILE, os.path.join(folder, "cuda-core.%h.%p.%t"))
     os.environ.setdefault("CUDA_COREDUMP_GENERATION_FLAGS", ",".join(f"skip_{part}" for part in _LEFT_OUT))
+
+
+def _make(folder: str) -> str | None:
+    """Returns what went wrong. On a thread, since a shared file system may never answer."""
+    errors: list[OSError] = []
+    done = threading.Event()
+
+    def make() -> None:
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            errors.append(error)
+        done.set()
+
+    hidden_threads.start_hidden(make)
+    if not done.wait(FOLDER_SECONDS):
+        return f"no answer within {FOLDER_SECONDS:g} s"
+    return errors[0].strerror if errors else None
 
 
 def _has_cuda_started() -> bool:

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -147,3 +149,14 @@ def test_core_dumps_that_cannot_be_had_are_a_warning(monkeypatch, tmp_path, capf
     (tmp_path / "file").touch()
     cuda_cores.ask_for(str(tmp_path / "file" / "cores"))
     assert reason in capfd.readouterr().err and not os.environ
+
+
+def test_a_folder_for_core_dumps_that_hangs_does_not_hang_the_job(monkeypatch, tmp_path, capfd):
+    answered = threading.Event()
+    monkeypatch.setattr(cuda_cores, "os", SimpleNamespace(environ={}, makedirs=lambda *_, **__: answered.wait()))
+    monkeypatch.setattr(cuda_cores, "FOLDER_SECONDS", 0.01)
+    monkeypatch.setattr("distobs.probe.log._said", set())
+    monkeypatch.setattr(torch.cuda, "_initialized", False)
+    cuda_cores.ask_for(str(tmp_path))
+    answered.set()
+    assert "no answer within 0.01 s" in capfd.readouterr().err and not cuda_cores.os.environ
