@@ -30,6 +30,7 @@ from support.jobs import PATIENCE_SECONDS, need
 from support.ports import free_port
 from support.replay import Replay
 from support.servers.webhooks import PATH, ROUTING_KEY, SERVICES, PagerDuty, Receiver
+from support.simulated_node import node as node
 
 PAGES = "https://pages.example/train"
 FINDING = Finding(
@@ -250,6 +251,23 @@ def test_a_node_that_finds_its_aggregator_again_resolves_the_alerts_that_it_rais
 
     asyncio.run(reconnect())
     assert (len(service.paged), service.open) == (1, {})
+
+
+def test_a_node_that_becomes_the_aggregator_resolves_the_alerts_that_it_raised_before(node):
+    async def take_over(service):
+        node.rank(1)
+        agent = await node.agent(**variables(service.url, "pagerduty"))
+        webhook = agent.watch.webhook
+        webhook.post(MESSAGE)
+        await webhook.flush(PATIENCE_SECONDS)
+        assert agent.job.role is roles.NODE and service.open
+        node.rank(0)
+        await agent.report()
+        await webhook.flush(PATIENCE_SECONDS)
+        assert agent.job.role is roles.AGGREGATOR and not service.open
+
+    with PagerDuty() as service:
+        asyncio.run(take_over(service))
 
 
 @pytest.mark.parametrize(("status", "left_open"), [(0, []), (1, ["critical"])])

@@ -73,6 +73,11 @@ for _ in range(3):
     late.step()
     sampled.step()
 open("device.gate", "w").close()
+
+inductors = gpu.Graph()
+code = "with gpu.capture(inductors): late.dump('x', x)"  # as a custom operator would
+exec(code, globals() | {"__name__": "torch._inductor.cudagraph_trees"})
+reached("compiled", nodes=len(inductors.nodes), errors=late.status()["errors"])
 late.close()
 sampled.close()
 graph.replay()
@@ -119,6 +124,13 @@ def test_a_graph_gains_only_the_copies_that_are_wanted_and_safe_and_owns_them(jo
     budget, stream = job.warnings()
     assert "'large'" in budget and "cuda_graph_budget_mb" in budget
     assert "'aside'" in stream and "another stream" in stream
+
+
+def test_a_graph_that_torch_compile_captures_gains_no_copy(job):
+    """It takes a GPU to make one, so the job captures under the name of the module that would."""
+    assert "torch.cuda.graph(" in (Path(torch.__file__).parent / "_inductor" / "cudagraph_trees.py").read_text()
+    (said,) = job.reached("compiled")
+    assert (said["nodes"], said["errors"]) == (0, 1)
 
 
 def test_an_abort_with_core_dumps_on_names_the_file(job):
