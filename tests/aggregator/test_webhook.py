@@ -16,6 +16,7 @@ import pytest
 from msgspec.structs import replace
 
 from distobs import config
+from distobs.aggregator import roles
 from distobs.aggregator.incidents import bundle
 from distobs.aggregator.watch.webhook import formats, request, sender
 from distobs.aggregator.watch.webhook.message import Message
@@ -29,6 +30,7 @@ from support.jobs import PATIENCE_SECONDS, need
 from support.ports import free_port
 from support.replay import Replay
 from support.servers.webhooks import PATH, ROUTING_KEY, SERVICES, PagerDuty, Receiver
+from support.simulated_node import node as node
 
 PAGES = "https://pages.example/train"
 FINDING = Finding(
@@ -107,9 +109,18 @@ def test_the_url_chooses_the_format_unless_a_setting_does(url, name):
 
 def test_pagerduty_without_a_good_key_is_refused_at_the_start_and_the_key_is_not_quoted():
     with pytest.raises(config.SettingError, match="needs DISTOBS_WEBHOOK_KEY"):
-        config.load({"DISTOBS_WEBHOOK": "https://events.pagerduty.com/v2/enqueue"})
+        config.load({"DISTOBS_WEBHOOK": "http://127.0.0.1/relay", "DISTOBS_WEBHOOK_FORMAT": "pagerduty"})
     with pytest.raises(config.SettingError, match=r"32 letters and digits$"):
         config.load({"DISTOBS_WEBHOOK_KEY": ROUTING_KEY[1:]})
+
+
+def test_a_job_with_only_pagerdutys_url_is_watched_and_one_node_says_what_is_missing(tmp_path):
+    with Replay(tmp_path, DISTOBS_WEBHOOK="https://events.pagerduty.com/v2/enqueue") as run:
+        assert run.watch.webhook is None
+        run.job.role = roles.NODE
+        assert sender.webhook_of(run.job, run.warnings.append) is None
+    (warning,) = run.warnings
+    assert "set DISTOBS_WEBHOOK_KEY" in warning
 
 
 def test_discord_is_asked_to_confirm_and_an_address_for_slacks_format_still_works():
@@ -140,6 +151,15 @@ def test_any_other_url_gets_the_released_fields():
     assert found["text"].splitlines()[0] == f"distobs otter: CRITICAL {FINDING.summary}"
     assert found["finding"]["where"][0]["line"] == 42
     assert (cleared["event"], cleared["text"]) == ("cleared", f"distobs otter: cleared: {FINDING.summary}")
+
+
+@pytest.mark.parametrize("host", ["prod-1.westus.logic.azure.com", "default1.2a.environment.api.powerplatform.com"])
+def test_a_workflow_that_may_be_the_users_own_gets_the_released_fields_beside_the_card(host):
+    def written(name):
+        return formats.format_for(config.load(variables(f"https://{host}/workflows/1", name))).write(MESSAGE)
+
+    assert written("auto") == written("json") | written("teams")
+    assert written("json").keys().isdisjoint(written("teams"))
 
 
 @each_service
@@ -231,6 +251,23 @@ def test_a_node_that_finds_its_aggregator_again_resolves_the_alerts_that_it_rais
 
     asyncio.run(reconnect())
     assert (len(service.paged), service.open) == (1, {})
+
+
+def test_a_node_that_becomes_the_aggregator_resolves_the_alerts_that_it_raised_before(node):
+    async def take_over(service):
+        node.rank(1)
+        agent = await node.agent(**variables(service.url, "pagerduty"))
+        webhook = agent.watch.webhook
+        webhook.post(MESSAGE)
+        await webhook.flush(PATIENCE_SECONDS)
+        assert agent.job.role is roles.NODE and service.open
+        node.rank(0)
+        await agent.report()
+        await webhook.flush(PATIENCE_SECONDS)
+        assert agent.job.role is roles.AGGREGATOR and not service.open
+
+    with PagerDuty() as service:
+        asyncio.run(take_over(service))
 
 
 @pytest.mark.parametrize(("status", "left_open"), [(0, []), (1, ["critical"])])

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -71,6 +73,11 @@ for _ in range(3):
     late.step()
     sampled.step()
 open("device.gate", "w").close()
+
+inductors = gpu.Graph()
+code = "with gpu.capture(inductors): late.dump('x', x)"  # as a custom operator would
+exec(code, globals() | {"__name__": "torch._inductor.cudagraph_trees"})
+reached("compiled", nodes=len(inductors.nodes), errors=late.status()["errors"])
 late.close()
 sampled.close()
 graph.replay()
@@ -119,6 +126,13 @@ def test_a_graph_gains_only_the_copies_that_are_wanted_and_safe_and_owns_them(jo
     assert "'aside'" in stream and "another stream" in stream
 
 
+def test_a_graph_that_torch_compile_captures_gains_no_copy(job):
+    """It takes a GPU to make one, so the job captures under the name of the module that would."""
+    assert "torch.cuda.graph(" in (Path(torch.__file__).parent / "_inductor" / "cudagraph_trees.py").read_text()
+    (said,) = job.reached("compiled")
+    assert (said["nodes"], said["errors"]) == (0, 1)
+
+
 def test_an_abort_with_core_dumps_on_names_the_file(job):
     (said,) = job.reached("served")
     cores = job.folder / "the cores"
@@ -147,3 +161,14 @@ def test_core_dumps_that_cannot_be_had_are_a_warning(monkeypatch, tmp_path, capf
     (tmp_path / "file").touch()
     cuda_cores.ask_for(str(tmp_path / "file" / "cores"))
     assert reason in capfd.readouterr().err and not os.environ
+
+
+def test_a_folder_for_core_dumps_that_hangs_does_not_hang_the_job(monkeypatch, tmp_path, capfd):
+    answered = threading.Event()
+    monkeypatch.setattr(cuda_cores, "os", SimpleNamespace(environ={}, makedirs=lambda *_, **__: answered.wait()))
+    monkeypatch.setattr(cuda_cores, "FOLDER_SECONDS", 0.01)
+    monkeypatch.setattr("distobs.probe.log._said", set())
+    monkeypatch.setattr(torch.cuda, "_initialized", False)
+    cuda_cores.ask_for(str(tmp_path))
+    answered.set()
+    assert "no answer within 0.01 s" in capfd.readouterr().err and not cuda_cores.os.environ
