@@ -76,7 +76,7 @@ def test_a_finding_is_told_everywhere_once_and_again_when_it_clears(launch, webh
     assert json.loads(files["snapshot.json"])["details"]["1"]["events"]
 
     job.open_gate("go")
-    job.logged("cleared after")
+    job.logged("distobs: cleared")
     assert not job.metrics().find("finding", kind="rank_stuck")
     job.until(lambda: posts[-1]["event"] == "cleared")
     job.finish()

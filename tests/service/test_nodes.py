@@ -85,7 +85,7 @@ def test_a_silent_node_is_down_within_the_scrape_timeout_and_comes_back(nodes):
     assert "PARTIAL DATA: 1/2 workers responded" in first.get("/stacks").text
     assert first.metrics().value("failed_ranks") == 1
     os.kill(agent, signal.SIGCONT)
-    first.logged("cleared after")
+    first.logged("distobs: cleared")
     assert first.metrics().per_rank("rank_up") == [1, 1]
     first.finish()
 
