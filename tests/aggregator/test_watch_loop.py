@@ -17,7 +17,7 @@ from distobs.aggregator.watch.webhook import request, sender
 from distobs.aggregator.watch.webhook.message import Message
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Finding
-from distobs.model.snapshot import Ending, Error, Frame, LostNode
+from distobs.model.snapshot import Ending, Error, Frame, LostNode, Snapshot
 from distobs.service.standalone import Standalone
 from support.histories import STEPS, Instruction, Program, snapshot
 from support.replay import Replay
@@ -394,3 +394,11 @@ def test_a_finding_that_needed_no_stacks_gets_those_that_can_still_be_had(name):
     saved = LastSeen(without, verdict).completed(whole)
     assert [each.stacks for each in saved.details.values()] == [each.stacks for each in whole.details.values()]
     assert [each.kind for each in diagnose(saved).findings] == [each.kind for each in verdict.findings]
+
+
+def test_a_large_jobs_last_round_is_kept_whole_but_not_as_its_objects():
+    state = next(iter(bundle.read(BUNDLES["uneven_inputs"]).snapshot.ranks.values()))
+    large = Snapshot("large", 512, ranks={rank: replace(state, rank=rank) for rank in range(512)})
+    kept = LastSeen(large, diagnose(large)).snapshot
+    assert kept == large
+    assert kept.ranks[0] is not large.ranks[0]

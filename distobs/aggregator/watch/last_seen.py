@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
+import msgspec
 from msgspec.structs import replace
 
 from distobs.diagnosis import diagnose
 from distobs.model.findings import Diagnosis
-from distobs.model.snapshot import RankDetail, Snapshot
+from distobs.model.snapshot import RankDetail, RankState, Snapshot
 
 
 class LastSeen:
@@ -15,8 +18,18 @@ class LastSeen:
     def __init__(self, snapshot: Snapshot, verdict: Diagnosis) -> None:
         # Two sets of a large job's details may not fit, and its agents keep what the ranks have left.
         is_too_much = snapshot.details_are_scarce and not snapshot.singled_out
-        self.snapshot = replace(snapshot, details={}) if is_too_much else snapshot
+        self._snapshot = replace(snapshot, details={}) if is_too_much else snapshot
+        self._packed_states = b""
+        if snapshot.details_are_scarce:  # as objects, they would double the memory when the next refresh replaces them
+            self._packed_states = msgspec.msgpack.encode(snapshot.ranks)
+            self._snapshot = replace(self._snapshot, ranks={})
         self.verdict = replace(verdict)
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        if not self._packed_states:
+            return self._snapshot
+        return replace(self._snapshot, ranks=msgspec.msgpack.decode(self._packed_states, type=dict[int, RankState]))
 
     @property
     def has_stacks(self) -> bool:

@@ -128,6 +128,8 @@ class Watch:
             verdict.status = WARNING
         passed = self._episodes.clear(verdict.findings) if goes_on or verdict.findings else []
         news = self._episodes.note(verdict.findings)
+        if not self._episodes.open:
+            self._last_seen = None
         verdict.attempt = max(verdict.attempt, self._job.books.restart_count)
         self._job.verdict = verdict
         self._concluded = over
