@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections.abc import Iterator
-from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 
 from google.protobuf.any_pb2 import Any as Packed
@@ -20,16 +17,6 @@ _RETRY_DELAY = 1  # of google.rpc.RetryInfo
 class RpcStatus(NamedTuple):
     message: str = ""
     pause: float | None = None
-
-
-def retry_after(header: str) -> float | None:
-    """The seconds that the header asks for, as a count or as a date."""
-    if header.isdecimal():
-        return float(header)
-    with contextlib.suppress(ValueError, OverflowError):
-        if date := parsedate_tz(header):
-            return max(0.0, mktime_tz(date) - time.time())
-    return None
 
 
 def read_status(encoded: bytes) -> RpcStatus:

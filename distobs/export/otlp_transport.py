@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 import requests
 
 from distobs import __version__
-from distobs.export.otlp_replies import read_status, retry_after
+from distobs.export.otlp_replies import read_status
 from distobs.export.otlp_settings import Destination
 from distobs.export.outbox import RetryableError
+from distobs.export.retry_after import retry_after
 from distobs.model.masking.secrets import mask_text
 from distobs.model.text import printable
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import time
-from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +12,7 @@ import aiohttp
 
 from distobs.aggregator.watch.webhook.message import one_line, shortened
 from distobs.config import Settings
+from distobs.export.retry_after import retry_after
 from distobs.model.masking.secrets import mask_text
 
 TIMEOUT_SECONDS = 5.0
@@ -44,7 +43,7 @@ async def post(url: str, body: bytes, settings: Settings) -> Failure | None:
                 return None
             said = mask_text(await _beginning(reply), _secrets(settings))
             shown = shortened(one_line(" ".join(said.split())), MAX_SHOWN_BYTES)
-            pause = _retry_after(reply.headers.get("Retry-After", ""))
+            pause = min(retry_after(reply.headers.get("Retry-After", "")), MAX_PAUSE_SECONDS)
             return Failure(f"HTTP {reply.status}", _may_pass(reply.status), shown, pause)
     except aiohttp.ClientHttpProxyError as error:
         return Failure(f"HTTP {error.status} from the proxy", _may_pass(error.status))
@@ -90,15 +89,3 @@ def _secrets(settings: Settings) -> list[str]:
     found += [url.path.rstrip("/"), url.query, url.password or "", settings.webhook_key or ""]
     found.append(urlsplit(settings.webhook_proxy or "").password or "")
     return [form for secret in found if secret for form in (secret, unquote(secret))]
-
-
-def _retry_after(header: str) -> float:
-    """It gives seconds or a date."""
-    seconds = 0.0
-    try:
-        seconds = float(header)
-    except ValueError:
-        with contextlib.suppress(ValueError, OverflowError):
-            if date := parsedate_tz(header):
-                seconds = mktime_tz(date) - time.time()
-    return min(seconds, MAX_PAUSE_SECONDS) if seconds > 0 else 0.0
