@@ -18,11 +18,12 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from distobs.export import otlp_transport
 from distobs.export.otlp import Exporter
-from distobs.export.otlp_replies import read_status, retry_after
+from distobs.export.otlp_replies import read_status
 from distobs.export.otlp_settings import OtlpSettings
 from distobs.export.outbox import RetryableError
 from distobs.export.points import otlp_name
 from distobs.export.prometheus import Samples, join
+from distobs.export.retry_after import retry_after
 from distobs.model.spans import Span, parse_traceparent
 from support.docs.reference import ALL_METRICS
 from support.jobs import Metrics, need, until
@@ -182,7 +183,7 @@ def test_a_refusal_is_read_whatever_its_form():
     assert read_status(status(b"why", 7)) == ("why", 7)
     assert {read_status(junk) for junk in (b"", b"<html>", b"\xff" * 20, field(3, b"\xff"))} == {("", None)}
     assert retry_after(formatdate(time.time() + 1000, usegmt=True)) == pytest.approx(1000, abs=100)
-    assert [retry_after(header) for header in ("3", "", "soon", "-1", formatdate(1))] == [3, None, None, None, 0]
+    assert [retry_after(header) for header in ("3", "", "soon", "-1", formatdate(1))] == [3, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("kind", ["text/plain", "application/x-protobuf"])
