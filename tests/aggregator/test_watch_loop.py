@@ -402,3 +402,17 @@ def test_a_large_jobs_last_round_is_kept_whole_but_not_as_its_objects():
     kept = LastSeen(large, diagnose(large)).snapshot
     assert kept == large
     assert kept.ranks[0] is not large.ranks[0]
+
+
+@pytest.mark.parametrize("answering", [[], [0]])
+def test_a_stall_does_not_clear_because_the_nodes_were_too_slow_to_answer(run, answering):
+    stall(run, 5)
+    for second in (6, 7, 8):
+        late = held_up(second, CHECKPOINT)
+        for state in late.ranks.values():
+            state.waiting = None  # as under DDP, which waits in C++
+        late.details = {rank: late.details[rank] for rank in answering}
+        assert [finding.kind for finding in run.show(late)] == ["rank_stuck"]
+    assert [line.split()[0] for line in run.headlines] == ["WARNING"]
+    run.show(training())
+    assert [line.split()[0] for line in run.headlines] == ["WARNING", "cleared"]

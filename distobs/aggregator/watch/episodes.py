@@ -14,6 +14,7 @@ from distobs.diagnosis.rules import kind_of
 from distobs.diagnosis.rules.running import duplicate_data, environment_mismatch, gpu_fault
 from distobs.diagnosis.rules.stopped import activities
 from distobs.model.findings import CRITICAL, Finding
+from distobs.model.snapshot import Snapshot
 
 MAX_REMEMBERED = 100  # of the episodes that have cleared, and of the symptoms that earlier ones had
 REPEATS_FOR_ROUTINE = 5
@@ -95,6 +96,17 @@ class Episodes:
             for each in stalls
             if each.finding.seconds >= max(each.worth_saving_after, overdue_after(longest_passed))
         ]
+
+    def has_unmoved_stall(self, snapshot: Snapshot) -> bool:
+        """None of its ranks has made progress or ended since the rules last found it."""
+        now = time.monotonic()
+        for episode in self.open:
+            finding = episode.finding
+            states = [snapshot.ranks.get(rank) for rank in (*finding.ranks, *finding.waiting_ranks)]
+            unmoved = (each and each.ending is None and each.idle >= now - episode.seen_at for each in states)
+            if finding.costs_everything and states and all(unmoved):
+                return True
+        return False
 
     def held(self, findings: list[Finding]) -> list[Finding]:
         """Trends that the rules found a moment ago, and that nothing has replaced."""

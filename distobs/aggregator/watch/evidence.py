@@ -72,6 +72,12 @@ class Evidence:
         self._suspicion = current
         return snapshot
 
+    def is_incomplete(self, snapshot: Snapshot) -> bool:
+        """Ranks stand still, and the details of some have not come in time."""
+        if not self._suspicion.stalled or snapshot.singled_out:
+            return False
+        return any(state.rank not in snapshot.details for state in View(snapshot).living)
+
     async def everything(self, with_stacks: bool = True) -> Snapshot:
         self._details = {}  # two sets of them may not fit
         policy = policy_for(len(self._job.all_ranks))

@@ -120,6 +120,11 @@ class Watch:
         self.proven = self.proven or lasting(verdict.findings)
         # What was open when the job ended or was cancelled has not cleared.
         goes_on = not over and verdict.state != "cancelled"
+        is_blind = not any(each.costs_everything for each in verdict.findings) and self._evidence.is_incomplete(
+            snapshot
+        )
+        if goes_on and is_blind and self._episodes.has_unmoved_stall(snapshot):
+            return  # missing evidence clears nothing, so the last verdict stands
         if goes_on and verdict.findings:
             self._last_seen = LastSeen(snapshot, verdict)
         held = self._episodes.held(verdict.findings)
